@@ -1,0 +1,44 @@
+// What each instruction set provides: single-threaded kernels over a range of a checked grid.
+#pragma once
+
+#include "nuq.h"
+
+namespace nuq {
+
+// Values handled at a time: few enough for their scratch copies to stay in the L1 cache.
+// Ranges of values start at a multiple of it.
+constexpr int kTile = 1024;
+
+// One thread's share of a histogram. Most of its octaves stay empty, so each is zeroed on first use.
+struct PartialHistogram {
+  // Two signs times 256 exponents, and one more for exact zeros.
+  static constexpr int kOctaves = 513;
+  // Zeros are common. They take turns among these bins, so that no addition waits for the last.
+  static constexpr int kZeroBins = 16;
+  double* bins;
+  bool in_use[kOctaves];
+  int64_t left_out;
+};
+
+struct Kernels {
+  void (*fake_quantize)(const nuq_grid&, int64_t begin, int64_t end, const void* x, void* out);
+  void (*encode)(const nuq_grid&, int64_t begin, int64_t end, const void* x, uint8_t* codes);
+  void (*dequantize)(const nuq_grid&, int64_t begin, int64_t end, const uint8_t* packed, void* out);
+  void (*mask_gradient)(const nuq_grid&, int64_t begin, int64_t end, const void* x,
+                        const void* gradient, void* out);
+  void (*run_range)(const nuq_grid&, int64_t first_run, int64_t end_run, const void* x, void* low,
+                    void* high);
+  void (*accumulate)(const nuq_grid&, int64_t begin, int64_t end, const void* x,
+                     const nuq_histogram&, PartialHistogram&);
+  void (*pack)(const uint8_t* codes, int64_t count, int bits, uint8_t* packed);
+  void (*unpack)(const uint8_t* packed, int64_t count, int bits, uint8_t* codes);
+};
+
+// clang-format off
+namespace generic { extern const Kernels kKernels; }
+namespace avx2 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels; }
+namespace neon { extern const Kernels kKernels; }
+// clang-format on
+
+}  // namespace nuq

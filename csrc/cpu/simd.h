@@ -1,0 +1,145 @@
+// Vector types, and the few operations that differ between instruction sets.
+#pragma once
+
+#include "element.h"
+
+#if defined(NUQ_ISA_AVX512) || defined(NUQ_ISA_AVX2)
+#include <immintrin.h>
+#define NUQ_X86
+#elif defined(NUQ_ISA_NEON)
+#include <arm_neon.h>
+#endif
+
+namespace nuq::NUQ_ISA {
+
+#if defined(NUQ_ISA_AVX512)
+constexpr int kVectorBytes = 64;
+#elif defined(NUQ_ISA_AVX2)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class Real>
+struct Lanes;
+template <>
+struct Lanes<float> {
+  static constexpr int kCount = kVectorBytes / 4;
+  using Index = int32_t;
+  typedef float Reals __attribute__((vector_size(kVectorBytes)));
+  typedef int32_t Indices __attribute__((vector_size(kVectorBytes)));
+  typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
+  typedef int32_t Ints __attribute__((vector_size(kVectorBytes)));
+};
+template <>
+struct Lanes<double> {
+  static constexpr int kCount = kVectorBytes / 8;
+  using Index = int64_t;
+  typedef double Reals __attribute__((vector_size(kVectorBytes)));
+  typedef int64_t Indices __attribute__((vector_size(kVectorBytes)));
+  typedef uint32_t Words __attribute__((vector_size(kVectorBytes / 2)));
+  typedef int32_t Ints __attribute__((vector_size(kVectorBytes / 2)));
+};
+template <class Real>
+using Reals = typename Lanes<Real>::Reals;
+template <class Real>
+using Indices = typename Lanes<Real>::Indices;
+
+template <class T>
+NUQ_INLINE T load(const void* from) {
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+NUQ_INLINE void store(void* to, T value) {
+  memcpy(to, &value, sizeof value);
+}
+
+template <class Real>
+NUQ_INLINE Reals<Real> broadcast(Real value) {
+  return value - Reals<Real>{};  // Adding zero instead would turn -0 into +0.
+}
+
+// table[index] in each lane, for indices below kSize. At least 32 entries must be readable.
+template <int kSize, class Real>
+NUQ_INLINE Reals<Real> look_up(const Real* table, Indices<Real> index) {
+  using V = Reals<Real>;
+  if constexpr (kSize == 1) return broadcast(table[0]);
+  if constexpr (sizeof(Real) == 4) {
+#if defined(NUQ_ISA_AVX512)
+    const auto at = bit_cast<__m512i>(index);
+    if constexpr (kSize <= 32) {
+      return bit_cast<V>(_mm512_permutex2var_ps(load<__m512>(table), at, load<__m512>(table + 16)));
+    }
+#elif defined(NUQ_ISA_AVX2)
+    const auto at = bit_cast<__m256i>(index);
+    if constexpr (kSize <= 4) {
+      // A permute inside each half is several times cheaper than one across them.
+      const __m128 four = load<__m128>(table);
+      return _mm256_permutevar_ps(_mm256_set_m128(four, four), at);
+    } else if constexpr (kSize == 8) {
+      return _mm256_permutevar8x32_ps(load<__m256>(table), at);
+    } else if constexpr (kSize <= 32) {
+      constexpr int half = kSize / 2, to_sign_bit = kSize == 16 ? 28 : 27;
+      return _mm256_blendv_ps(look_up<half>(table, index), look_up<half>(table + half, index),
+                              bit_cast<__m256>(_mm256_slli_epi32(at, to_sign_bit)));
+    }
+#elif defined(NUQ_ISA_NEON)
+    const auto bytes = bit_cast<uint8x16_t>(index * 0x04040404 + 0x03020100);
+    if constexpr (kSize <= 4) {
+      return bit_cast<V>(vqtbl1q_u8(load<uint8x16_t>(table), bytes));
+    } else if constexpr (kSize == 8) {
+      return bit_cast<V>(vqtbl2q_u8(load<uint8x16x2_t>(table), bytes));
+    } else if constexpr (kSize == 16) {
+      return bit_cast<V>(vqtbl4q_u8(load<uint8x16x4_t>(table), bytes));
+    }
+#endif
+  }
+  V found{};
+  for (int lane = 0; lane < Lanes<Real>::kCount; ++lane) found[lane] = table[index[lane]];
+  return found;
+}
+
+// Conversions of whole arrays. The compiler vectorises the plain loops.
+
+template <class Stored>
+NUQ_INLINE void widen_all(const Stored* from, int count, float* to) {
+  for (int i = 0; i < count; ++i) to[i] = widen(from[i]);
+}
+
+template <class Stored>
+NUQ_INLINE void narrow_all(const float* from, int count, Stored* to) {
+  for (int i = 0; i < count; ++i) narrow(from[i], to[i]);
+}
+
+#if defined(NUQ_X86)
+NUQ_INLINE void widen_all(const Half* from, int count, float* to) {
+  int i = 0;
+  for (; i + 8 <= count; i += 8) store(to + i, _mm256_cvtph_ps(load<__m128i>(from + i)));
+  widen_all<Half>(from + i, count - i, to + i);
+}
+
+NUQ_INLINE void narrow_all(const float* from, int count, Half* to) {
+  int i = 0;
+  for (; i + 8 <= count; i += 8) {
+    store(to + i, _mm256_cvtps_ph(load<__m256>(from + i), _MM_FROUND_TO_NEAREST_INT));
+  }
+  narrow_all<Half>(from + i, count - i, to + i);
+}
+#elif defined(NUQ_ISA_NEON)
+NUQ_INLINE void widen_all(const Half* from, int count, float* to) {
+  int i = 0;
+  for (; i + 4 <= count; i += 4) store(to + i, vcvt_f32_f16(load<float16x4_t>(from + i)));
+  widen_all<Half>(from + i, count - i, to + i);
+}
+
+NUQ_INLINE void narrow_all(const float* from, int count, Half* to) {
+  int i = 0;
+  for (; i + 4 <= count; i += 4) store(to + i, vcvt_f16_f32(load<float32x4_t>(from + i)));
+  narrow_all<Half>(from + i, count - i, to + i);
+}
+#endif
+
+}  // namespace nuq::NUQ_ISA

@@ -1,0 +1,162 @@
+// Walks a grid tile by tile, and shows each tile as whole vectors of float or double with their
+// scales. The kernels then need no case for storage types, granularities or ragged ends.
+#pragma once
+
+#include <type_traits>
+
+#include "cpu/kernels.h"
+#include "cpu/simd.h"
+
+namespace nuq::NUQ_ISA {
+
+template <class Stored>
+using RealOf = typename Format<Stored>::Real;
+
+// Calls body(Stored{}) with the storage type that a dtype code names.
+template <class Body>
+NUQ_INLINE void with_dtype(int64_t dtype, Body body) {
+  if (dtype == NUQ_FLOAT32) body(float{});
+  if (dtype == NUQ_FLOAT16) body(Half{});
+  if (dtype == NUQ_BFLOAT16) body(BFloat16{});
+  if (dtype == NUQ_FLOAT64) body(double{});
+}
+
+// A tile of a tensor, in place where its type and length allow, and otherwise through a copy.
+template <class Stored>
+class Staging {
+  using Real = RealOf<Stored>;
+  static constexpr bool kIsReal = std::is_same_v<Stored, Real>;
+  static constexpr int kLanes = Lanes<Real>::kCount;
+
+ public:
+  // Spare lanes of the last vector hold NaN, which every statistic leaves out.
+  const Real* read(const void* tensor, int64_t begin, int count) {
+    const Stored* from = static_cast<const Stored*>(tensor) + begin;
+    if constexpr (kIsReal) {
+      if (count % kLanes == 0) return from;
+      memcpy(copy_, from, count * sizeof(Real));
+    } else {
+      widen_all(from, count, copy_);
+    }
+    store(copy_ + count, broadcast<Real>(NAN));
+    return copy_;
+  }
+
+  // Where to write a tile. commit() completes the write.
+  Real* destination(void* tensor, int64_t begin, int count) {
+    return kIsReal && count % kLanes == 0 ? static_cast<Real*>(tensor) + begin : copy_;
+  }
+
+  void commit(void* tensor, int64_t begin, int count) {
+    Stored* to = static_cast<Stored*>(tensor) + begin;
+    if constexpr (!kIsReal) {
+      narrow_all(copy_, count, to);
+    } else if (count % kLanes != 0) {
+      memcpy(to, copy_, count * sizeof(Real));
+    }
+  }
+
+  // As commit(), for level * scale: a scale that was rounded up must not turn 65504 into infinity.
+  void commit_levels(void* tensor, int64_t begin, int count) {
+    if constexpr (std::is_same_v<Stored, Half>) {
+      constexpr float largest = Format<Half>::kLargest;
+      for (int i = 0; i < count; ++i) copy_[i] = greater(-largest, lesser(largest, copy_[i]));
+    }
+    commit(tensor, begin, count);
+  }
+
+ private:
+  alignas(64) Real copy_[kTile + kLanes];
+};
+
+// One number for each scale of the grid, spread over the values of consecutive tiles.
+template <class Real>
+class Spread {
+  static constexpr int kLanes = Lanes<Real>::kCount;
+
+ public:
+  Spread(const nuq_grid& grid, const void* numbers, int64_t begin)
+      : grid_(grid), numbers_(static_cast<const Real*>(numbers)) {
+    const int64_t runs_in_row = (grid.row + grid.run - 1) / grid.run, column = begin % grid.row;
+    index_ = (begin / grid.row * runs_in_row + column / grid.run) % grid.scale_count;
+    left_in_row_ = grid.row - column;
+    left_in_run_ = lesser(grid.run - column % grid.run, left_in_row_);
+  }
+
+  void advance(int count) {
+    uniform_ = count <= left_in_run_;
+    if (uniform_) {
+      spread_[0] = numbers_[index_];
+      consume(count);
+      return;
+    }
+    for (int filled = 0; filled < count;) {
+      const int length = static_cast<int>(lesser<int64_t>(left_in_run_, count - filled));
+      const auto number = broadcast(numbers_[index_]);
+      for (int i = 0; i < length; i += kLanes) store(spread_ + filled + i, number);
+      filled += length;
+      consume(length);
+    }
+    store(spread_ + count, Reals<Real>{});
+  }
+
+  // Whether the whole tile shares values()[0]. If so, the other values are not filled in.
+  bool uniform() const { return uniform_; }
+  const Real* values() const { return spread_; }
+
+  // Calls body(i, vector) for each vector of the tile, with a loop of its own for a uniform tile.
+  template <class Body>
+  __attribute__((always_inline)) void for_each_vector(int count, Body body) const {
+    if (uniform_) {
+      const auto number = broadcast(spread_[0]);
+      for (int i = 0; i < count; i += kLanes) body(i, number);
+    } else {
+      for (int i = 0; i < count; i += kLanes) body(i, load<Reals<Real>>(spread_ + i));
+    }
+  }
+
+ private:
+  void consume(int count) {
+    left_in_row_ -= count;
+    left_in_run_ -= count;
+    if (left_in_run_ > 0) return;
+    if (left_in_row_ == 0) left_in_row_ = grid_.row;
+    left_in_run_ = lesser(grid_.run, left_in_row_);
+    if (++index_ == grid_.scale_count) index_ = 0;
+  }
+
+  const nuq_grid& grid_;
+  const Real* numbers_;
+  int64_t index_, left_in_row_, left_in_run_;
+  bool uniform_ = false;
+  alignas(64) Real spread_[kTile + kLanes];
+};
+
+template <class Real>
+struct Tile {
+  int64_t begin;
+  int count;
+  const float* levels;
+  const Spread<Real>& scales;
+};
+
+// Calls body(tile) from `begin` to `end`. No tile spans two tables, or a multiple of kTile.
+template <class Real, class Body>
+NUQ_INLINE void for_each_tile(const nuq_grid& grid, int64_t begin, int64_t end, Body body) {
+  Spread<Real> scales(grid, grid.scale, begin);
+  while (begin < end) {
+    int64_t stop = lesser(end, (begin / kTile + 1) * kTile);
+    const float* levels = grid.levels;
+    if (grid.table_count > 1) {
+      const int64_t channel = begin / grid.table_run;
+      stop = lesser(stop, (channel + 1) * grid.table_run);
+      levels += channel % grid.table_count * grid.level_count;
+    }
+    const int count = static_cast<int>(stop - begin);
+    scales.advance(count);
+    body(Tile<Real>{begin, count, levels, scales});
+    begin = stop;
+  }
+}
+
+}  // namespace nuq::NUQ_ISA

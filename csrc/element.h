@@ -1,0 +1,186 @@
+// What happens to one value, as nuq_observers/_kernels/reference.py defines it.
+//
+// The templates accept scalars (a CUDA thread) and compiler vectors (the CPU) alike. Everything has
+// internal linkage, so that the linker cannot give one instruction set another's copy.
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifdef __CUDACC__
+#define NUQ_INLINE static __host__ __device__ __forceinline__
+#else
+#define NUQ_INLINE static inline __attribute__((always_inline))
+#endif
+
+namespace nuq {
+
+constexpr int kMaxLevels = 256;
+
+template <class To, class From>
+NUQ_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Both return `b` when either is NaN.
+template <class V>
+NUQ_INLINE V lesser(V a, V b) {
+  return a < b ? a : b;
+}
+template <class V>
+NUQ_INLINE V greater(V a, V b) {
+  return a > b ? a : b;
+}
+
+// Storage types
+
+struct Half {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+
+template <class Stored>
+struct Format;
+template <>
+struct Format<float> {
+  using Real = float;
+  static constexpr Real kLargest = 0x1.fffffep127f;
+};
+template <>
+struct Format<double> {
+  using Real = double;
+  static constexpr Real kLargest = 0x1.fffffffffffffp1023;
+};
+template <>
+struct Format<Half> {
+  using Real = float;
+  static constexpr Real kLargest = 65504.0f;
+};
+template <>
+struct Format<BFloat16> {
+  using Real = float;
+  static constexpr Real kLargest = 0x1.fep127f;
+};
+
+NUQ_INLINE float widen(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
+
+NUQ_INLINE float widen(Half value) {
+  const uint32_t magnitude = (value.bits & 0x7fffu) << 13;
+  const uint32_t finite = bit_cast<uint32_t>(bit_cast<float>(magnitude) * 0x1p112f);
+  const uint32_t unsigned_bits = magnitude >= 0x0f800000u ? magnitude | 0x7f800000u : finite;
+  return bit_cast<float>(unsigned_bits | (value.bits & 0x8000u) << 16);
+}
+
+NUQ_INLINE void narrow(float value, BFloat16& out) {
+  const uint32_t bits = bit_cast<uint32_t>(value);
+  const uint32_t rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+  out.bits = static_cast<uint16_t>(value != value ? 0x7fc0u : rounded);
+}
+
+NUQ_INLINE void narrow(float value, Half& out) {
+  const uint32_t bits = bit_cast<uint32_t>(value), magnitude = bits & 0x7fffffffu;
+  // The last place of 0.5f is the step between subnormal halves, so this addition rounds them.
+  const uint32_t subnormal = bit_cast<uint32_t>(bit_cast<float>(magnitude) + 0.5f) - 0x3f000000u;
+  const uint32_t normal = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1u)) >> 13;
+  const uint32_t rounded = magnitude < (113u << 23) ? subnormal : lesser(normal, 0x7c00u);
+  out.bits = static_cast<uint16_t>((value != value ? 0x7e00u : rounded) | (bits >> 16 & 0x8000u));
+}
+
+// Values
+
+// Whether a value counts in statistics: it is finite, and not an attention mask.
+template <class Stored, class V>
+NUQ_INLINE auto is_ordinary(V x) {
+  constexpr auto largest = Format<Stored>::kLargest;
+  constexpr auto mask_floor = largest / 128 * -127;
+  return (x > mask_floor) & (x <= largest);
+}
+
+// A block of zeros has the scale 0. Its codes do not matter, but they must not come from 0 / 0.
+template <class V>
+NUQ_INLINE V divisor(V scale) {
+  return scale == 0 ? V{} + 1 : scale;
+}
+
+template <class V>
+NUQ_INLINE V keep_nan(V scaled, V result) {
+  return scaled != scaled ? scaled : result;
+}
+
+NUQ_INLINE float just_below(float value) { return nextafterf(value, -INFINITY); }
+NUQ_INLINE double just_below(double value) { return nextafter(value, -HUGE_VAL); }
+
+// The level nearest zero, or the positive one of two. Ties are broken by counting from it.
+NUQ_INLINE int central_level(const float* levels, int count) {
+  int central = 0;
+  for (int i = 1; i < count; ++i) central = fabsf(levels[i]) <= fabsf(levels[central]) ? i : central;
+  return central;
+}
+
+// The greatest value that rounds to levels[i] rather than to levels[i + 1].
+template <class Real>
+NUQ_INLINE Real nearest_threshold(const float* levels, int i, int central) {
+  const Real lower = levels[i], upper = levels[i + 1];
+  const Real a = lower / 2, b = upper / 2, middle = a + b;
+  // Knuth's two-sum: the true midpoint is middle + error.
+  const Real b_part = middle - a, error = (a - (middle - b_part)) + (b - b_part);
+  const bool tie_goes_up = ((i - central) & 1) != 0;
+  const bool middle_goes_up = error < 0 || (error == 0 && tie_goes_up) || middle >= upper;
+  return greater(middle_goes_up ? just_below(middle) : middle, lower);
+}
+
+// The gradient passes from half the outermost gap below the table to half the gap above it.
+template <class Real>
+NUQ_INLINE Real gradient_limit(float end, float neighbour) {
+  return Real{end} + (Real{end} - Real{neighbour}) / 2;
+}
+
+// Stochastic rounding
+
+// 24 random bits from a seed and an element index, which arrives as its two 32-bit halves.
+template <class U>
+NUQ_INLINE U random_bits(uint64_t seed, uint32_t index_high, U index_low) {
+  U h = index_low + static_cast<uint32_t>(seed);
+  h = (h ^ h >> 16) * 0x21f0aaadu;
+  h ^= static_cast<uint32_t>(seed >> 32) + index_high * 0x3c6ef372u;
+  h = (h ^ h >> 15) * 0x735a2d97u;
+  return (h ^ h >> 15) >> 8;
+}
+
+// `draw` is random_bits() converted to the type of the values.
+template <class V>
+NUQ_INLINE auto rounds_up(V scaled, V lower, V upper, V draw) {
+  return draw * 0x1p-24f * (upper - lower) < scaled - lower;
+}
+
+// Packing: eight codes, one in each byte of a word, to and from the word's low 8 * bits bits.
+
+NUQ_INLINE int bits_for(int64_t level_count) {
+  int bits = 1;
+  while ((int64_t{1} << bits) < level_count) ++bits;
+  return bits;
+}
+
+NUQ_INLINE uint64_t pack_eight(uint64_t word, int bits) {
+  word &= 0x0101010101010101u * ((1u << bits) - 1);
+  word = (word & 0x00ff00ff00ff00ffu) | (word & 0xff00ff00ff00ff00u) >> (8 - bits);
+  word = (word & 0x0000ffff0000ffffu) | (word & 0xffff0000ffff0000u) >> (16 - 2 * bits);
+  return (word & 0x00000000ffffffffu) | (word & 0xffffffff00000000u) >> (32 - 4 * bits);
+}
+
+NUQ_INLINE uint64_t unpack_eight(uint64_t word, int bits) {
+  const uint64_t fours = (uint64_t{1} << 4 * bits) - 1;
+  const uint64_t twos = 0x0000000100000001u * ((1u << 2 * bits) - 1);
+  const uint64_t ones = 0x0001000100010001u * ((1u << bits) - 1);
+  word = (word & fours) | (word >> 4 * bits & fours) << 32;
+  word = (word & twos) | (word >> 2 * bits & twos) << 16;
+  return (word & ones) | (word >> bits & ones) << 8;
+}
+
+}  // namespace nuq

@@ -1,0 +1,66 @@
+// The C interface of the kernels. It knows nothing of torch, so one build serves every release.
+// nuq_observers/_kernels/native.py mirrors these declarations: change NUQ_ABI_VERSION with them.
+#pragma once
+
+#include <stdint.h>
+
+#define NUQ_ABI_VERSION 1
+#define NUQ_EXPORT __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { NUQ_OK, NUQ_BAD_ARGUMENT, NUQ_BAD_LEVELS, NUQ_NO_MEMORY };
+enum { NUQ_GENERIC, NUQ_AVX2, NUQ_AVX512, NUQ_NEON };
+enum { NUQ_FLOAT32, NUQ_FLOAT16, NUQ_BFLOAT16, NUQ_FLOAT64 };
+
+// A contiguous tensor, cut into rows, and each row into runs of `run` values (the last may be
+// short). Run r takes scale[r % scale_count]. Value i takes table (i / table_run) % table_count.
+typedef struct {
+  int64_t size, row, run, scale_count, table_run, table_count, level_count;
+  int64_t dtype;
+  const float* levels;  // table_count x level_count
+  const void* scale;    // float64 for NUQ_FLOAT64, otherwise float32
+  const int64_t* seed;  // null rounds to nearest
+} nuq_grid;
+
+// A weighted histogram of x / scale, binned by the leading bits of float32(x / scale - pivot).
+typedef struct {
+  double* bins;  // (weight, weighted sum) for 2^(9 + mantissa_bits) bins, then for exact zeros
+  int64_t mantissa_bits;
+  double pivot;
+  const double* scale_weight;  // one for each scale
+  const double* value_weight;  // one for each value, or null
+  int64_t left_out;            // result: how many values were NaN, infinite or masks
+} nuq_histogram;
+
+typedef void (*nuq_range_body)(int64_t begin, int64_t end, void* context);
+typedef int32_t (*nuq_parallel_for)(int64_t begin, int64_t end, int64_t grain, nuq_range_body body,
+                                    void* context);
+
+NUQ_EXPORT int nuq_abi_version(void);
+NUQ_EXPORT int nuq_supports(int isa);
+// Lends the caller's thread pool to the kernels. Without one they run on the calling thread.
+NUQ_EXPORT void nuq_set_parallel_for(nuq_parallel_for parallel_for);
+
+NUQ_EXPORT int nuq_fake_quantize(int isa, const nuq_grid* grid, const void* x, void* out);
+NUQ_EXPORT int nuq_encode(int isa, const nuq_grid* grid, const void* x, uint8_t* codes);
+NUQ_EXPORT int nuq_dequantize(int isa, const nuq_grid* grid, const uint8_t* packed, void* out);
+NUQ_EXPORT int nuq_mask_gradient(int isa, const nuq_grid* grid, const void* x, const void* gradient,
+                                 void* out);
+// The least and greatest ordinary value of each run, in the scale's type.
+NUQ_EXPORT int nuq_run_range(int isa, const nuq_grid* grid, const void* x, void* low, void* high);
+NUQ_EXPORT int nuq_accumulate(int isa, const nuq_grid* grid, const void* x, nuq_histogram* into);
+NUQ_EXPORT int nuq_pack(int isa, const uint8_t* codes, int64_t count, int bits, uint8_t* packed);
+NUQ_EXPORT int nuq_unpack(int isa, const uint8_t* packed, int64_t count, int bits, uint8_t* codes);
+
+// The best `level_count` levels for `count` > `level_count` increasing, weighted points. Every
+// pinned point becomes a level, as do the two ends when `stochastic` is set.
+NUQ_EXPORT int nuq_optimal_levels(const double* points, const double* weights,
+                                  const uint8_t* pinned, int64_t count, int64_t level_count,
+                                  int stochastic, double* levels);
+
+#ifdef __cplusplus
+}
+#endif

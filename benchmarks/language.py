@@ -1,0 +1,72 @@
+"""Measures a quantized language model against its float original."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import nuq_observers as nuq
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+WINDOW = 256
+
+
+class Quality(NamedTuple):
+    kl: float
+    perplexity: float
+
+
+def load_model(name: str = MODEL) -> nn.Module:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+
+
+def read_windows(path: Path, count: int, model_name: str = MODEL) -> Tensor:
+    return windows(path.read_text(encoding="utf-8-sig"), count, model_name)
+
+
+def windows(text: str, count: int, model_name: str = MODEL) -> Tensor:
+    """`count` windows of tokens, spread evenly over the text."""
+    tokenizer = AutoTokenizer.from_pretrained(model_name, model_max_length=10**9)
+    tokens = torch.tensor(tokenizer(text)["input_ids"])
+    available = len(tokens) // WINDOW
+    if available < count:
+        raise SystemExit(
+            f"the text has {available} windows of {WINDOW} tokens, and {count} are needed"
+        )
+    return tokens[: available * WINDOW].view(available, WINDOW)[:: available // count][:count]
+
+
+class Judge:
+    """Remembers the float model's last hidden states, which are far smaller than its logits."""
+
+    @torch.no_grad()
+    def __init__(self, model: nn.Module, tokens: Tensor) -> None:
+        self.batches = tokens.split(2)
+        self.head = model.get_output_embeddings()
+        self.hidden = [model.base_model(batch).last_hidden_state for batch in self.batches]
+
+    @torch.no_grad()
+    def __call__(self, model: nn.Module) -> Quality:
+        """The mean KL divergence from the float model for each token, and the perplexity."""
+        kl = loss = count = 0.0
+        for batch, hidden in zip(self.batches, self.hidden, strict=True):
+            expected = self.head(hidden)[:, :-1].log_softmax(-1)
+            actual = model(batch).logits[:, :-1].log_softmax(-1)
+            kl += nn.functional.kl_div(actual, expected, reduction="sum", log_target=True).item()
+            loss -= actual.gather(-1, batch[:, 1:, None]).sum().item()
+            count += batch[:, 1:].numel()
+        return Quality(kl / count, math.exp(loss / count))
+
+
+def quantize(model: nn.Module, observer: object, **options: object) -> nn.Module:
+    """Every Linear but the head, which is tied to the embedding."""
+    return nuq.quantize_model(model, nuq.qconfig(observer), skip=["lm_head"], **options)
+
+
+def bits_per_weight(model: nn.Module) -> float:
+    """Over the quantized layers, with their scales and tables."""
+    packed = [m.packed() for m in model.modules() if isinstance(m, nuq.nn.PackedLayer)]
+    return 8 * sum(p.nbytes for p in packed) / sum(p.shape.numel() for p in packed)

@@ -1,0 +1,65 @@
+"""Non-uniform quantization for PyTorch."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from nuq_observers import levels, nn
+from nuq_observers._kernels.loader import backend
+from nuq_observers.fit.tensor import fit_levels
+from nuq_observers.flows.calibration import quantize_model
+from nuq_observers.flows.checkpoint import save
+from nuq_observers.flows.config import qconfig
+from nuq_observers.flows.conversion import convert
+from nuq_observers.flows.loading import load
+from nuq_observers.flows.preparation import prepare, prepare_qat
+from nuq_observers.observers.apot import APoTObserver
+from nuq_observers.observers.base import NonUniformObserverBase
+from nuq_observers.observers.fitted import (
+    ALQObserver,
+    AMQObserver,
+    OptimalObserver,
+    QuantileObserver,
+)
+from nuq_observers.observers.fixed import ExponentialObserver, FixedLevelsObserver
+from nuq_observers.ops import fake_quantize
+from nuq_observers.packed import PackedTensor, quantize
+from nuq_observers.qat import FakeQuantize
+
+if TYPE_CHECKING:
+    from nuq_observers import plot as plot
+
+__version__ = "0.1.0"
+__all__ = [
+    "ALQObserver",
+    "AMQObserver",
+    "APoTObserver",
+    "ExponentialObserver",
+    "FakeQuantize",
+    "FixedLevelsObserver",
+    "NonUniformObserverBase",
+    "OptimalObserver",
+    "PackedTensor",
+    "QuantileObserver",
+    "backend",
+    "convert",
+    "fake_quantize",
+    "fit_levels",
+    "levels",
+    "load",
+    "nn",
+    "prepare",
+    "prepare_qat",
+    "qconfig",
+    "quantize",
+    "quantize_model",
+    "save",
+]
+
+_LOADED_ON_USE = ("plot",)
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _LOADED_ON_USE:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,87 @@
+"""Argument checks, shared so that the same mistake gets the same message everywhere."""
+
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+SCALE_DTYPES = FLOAT_DTYPES
+ROUNDINGS = ("nearest", "stochastic")
+MAX_BITS = 8
+
+
+def integer(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
+    span = (
+        "" if low is None else f" of at least {low}" if high is None else f" from {low} to {high}"
+    )
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer{span}, got {value!r}")
+    number = int(value)
+    if (low is not None and number < low) or (high is not None and number > high):
+        raise ValueError(f"{name} must be an integer{span}, got {number}")
+    return number
+
+
+def bits(value: Any) -> int:
+    return integer("bits", value, 1, MAX_BITS)
+
+
+def one_of(name: str, value: Any, allowed: Collection[Any]) -> None:
+    if value not in tuple(allowed):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {value!r}")
+
+
+def granularity(axis: Any, group_size: Any) -> tuple[int | None, int | None]:
+    return (
+        None if axis is None else integer("axis", axis),
+        None if group_size is None else integer("group_size", group_size, 1),
+    )
+
+
+def float_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout is not torch.strided or value.is_nested:
+        kind = "a nested tensor" if value.is_nested else value.layout
+        raise TypeError(f"{name} must be a dense tensor, got {kind}")
+    if value.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, got {value.dtype}")
+
+
+def table_shape(levels: Any) -> Tensor:
+    """Returns `levels` as a float32 tensor, without looking at its values."""
+    if not isinstance(levels, Tensor):
+        try:
+            levels = torch.tensor(levels, dtype=torch.float32, device="cpu")
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"levels must be a tensor or numbers, got {levels!r}") from None
+    if levels.is_complex():
+        raise TypeError(f"levels must be real, got {levels.dtype}")
+    if levels.dim() not in (1, 2) or not 2 <= levels.shape[-1] <= 2**MAX_BITS:
+        raise ValueError(
+            f"levels must have the shape (K,) or (C, K) with K from 2 to {2**MAX_BITS}, "
+            f"got {tuple(levels.shape)}"
+        )
+    return levels if levels.dtype is torch.float32 else levels.float()
+
+
+def table_values(levels: Tensor) -> None:
+    finite = levels.isfinite()
+    if not finite.all():
+        raise ValueError(f"levels must be finite, got {levels[~finite][0].item()}")
+    lower, upper = levels[..., :-1], levels[..., 1:]
+    wrong = lower >= upper
+    if wrong.any():
+        raise ValueError(
+            "levels must be sorted and distinct in float32, "
+            f"got {lower[wrong][0].item():g} before {upper[wrong][0].item():g}"
+        )
+
+
+def table(levels: Any) -> Tensor:
+    levels = table_shape(levels)
+    table_values(levels)
+    return levels

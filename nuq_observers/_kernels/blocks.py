@@ -1,0 +1,97 @@
+"""Which values share a scale, and which share a table."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def code_bits(level_count: int) -> int:
+    return (level_count - 1).bit_length()
+
+
+def packed_size(count: int, bits: int) -> int:
+    return (count * bits + 7) // 8
+
+
+class Blocks:
+    """A shape cut into blocks: groups along the last dimension, else channels, else one block."""
+
+    __slots__ = ("axis", "group_size", "shape")
+
+    def __init__(self, shape: Sequence[int], axis: int | None, group_size: int | None) -> None:
+        if axis is not None and not -len(shape) <= axis < len(shape):
+            raise ValueError(f"axis {axis} is out of range for the shape {tuple(shape)}")
+        if group_size is not None and group_size < 1:
+            raise ValueError(f"group_size must be at least 1, got {group_size}")
+        self.shape = tuple(shape)
+        self.axis = None if axis is None else axis % len(shape)
+        self.group_size = group_size
+
+    @property
+    def is_whole(self) -> bool:
+        return self.axis is None and self.group_size is None
+
+    @property
+    def row(self) -> int:
+        """The length of the stretches that are cut into groups, or that lie in one channel."""
+        if self.group_size is not None:
+            return self.shape[-1] if self.shape else 1
+        return self.channel_run
+
+    @property
+    def channel_run(self) -> int:
+        """How many consecutive values lie in one channel."""
+        return math.prod(self.shape if self.axis is None else self.shape[self.axis + 1 :])
+
+    @property
+    def scale_shape(self) -> tuple[int, ...]:
+        if self.group_size is not None:
+            return (*self.shape[:-1], -(-self.row // self.group_size))
+        return () if self.axis is None else (self.shape[self.axis],)
+
+    def check(self, levels: Tensor, scale: Tensor | None) -> None:
+        if levels.dim() == 2 and (self.axis is None or len(levels) != self.shape[self.axis]):
+            raise ValueError(
+                f"levels of the shape {tuple(levels.shape)} need an axis of length {len(levels)}, "
+                f"got axis={self.axis} of the shape {self.shape}"
+            )
+        if levels.dim() == 2 and self.group_size is not None and self.axis == len(self.shape) - 1:
+            raise ValueError("groups run along the last dimension, so tables need another axis")
+        if scale is not None and scale.numel() != 1 and scale.shape != self.scale_shape:
+            other = "" if self.is_whole else f" or the shape {self.scale_shape}"
+            raise ValueError(
+                f"with axis={self.axis} and group_size={self.group_size}, a tensor of the shape "
+                f"{self.shape} needs a scale with one element{other}, got {tuple(scale.shape)}"
+            )
+
+    def spread(self, scale: Tensor) -> Tensor:
+        """`scale`, shaped to broadcast against the values."""
+        if scale.numel() == 1:
+            return scale.reshape(())
+        if self.group_size is None:
+            return self.along_axis(scale)
+        return scale.repeat_interleave(min(self.group_size, self.row), -1)[..., : self.row]
+
+    def along_axis(self, per_channel: Tensor, dims: int | None = None) -> Tensor:
+        """One number per channel, shaped to broadcast against `dims` dimensions."""
+        if per_channel.dim() == 0 or self.axis is None:
+            return per_channel
+        dims = len(self.shape) if dims is None else dims
+        return per_channel.reshape(-1, *[1] * (dims - self.axis - 1))
+
+    def gather(self, x: Tensor, fill: float) -> Tensor:
+        """`x` in the shape ``(*scale_shape, block length)``, with short groups padded."""
+        if self.group_size is None:
+            moved = x if self.axis is None else x.movedim(self.axis, 0)
+            return moved.reshape(*self.scale_shape, math.prod(moved.shape[self.axis is not None :]))
+        length = max(min(self.group_size, self.row), 1)
+        x = torch.atleast_1d(x)
+        if self.row % length:
+            x = torch.nn.functional.pad(x, (0, -self.row % length), value=fill)
+        return x.reshape(*self.scale_shape, length)

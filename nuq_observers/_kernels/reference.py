@@ -1,0 +1,187 @@
+"""The arithmetic in plain PyTorch, on any device. Every native backend equals it bit for bit."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nuq_observers import _checks
+from nuq_observers._kernels import reference_optimal
+from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype, packed_size
+from nuq_observers.summary import bin_indices
+
+_WORD = 0xFFFFFFFF
+
+
+def is_ordinary(x: Tensor) -> Tensor:
+    """Finite, and not an attention mask: those sit at, or within 1% of, the dtype's minimum."""
+    largest = torch.tensor(torch.finfo(x.dtype).max, dtype=compute_dtype(x.dtype), device="cpu")
+    wide = x.to(largest.dtype)
+    return (wide > largest / 128 * -127) & (wide <= largest)
+
+
+def divide(x: Tensor, scale: Tensor, blocks: Blocks) -> Tensor:
+    """``x / scale``. A block of zeros has the scale 0, and its codes must not come from 0 / 0."""
+    return x.to(scale.dtype) / blocks.spread(torch.where(scale == 0, 1, scale))
+
+
+def nearest_thresholds(levels: Tensor) -> Tensor:
+    """The greatest value that rounds to each level but the last.
+
+    A tie goes to the level an even number of places from the one nearest zero.
+    """
+    lower, upper = levels[..., :-1], levels[..., 1:]
+    a, b = lower / 2, upper / 2
+    middle = a + b
+    b_part = middle - a
+    error = (a - (middle - b_part)) + (b - b_part)  # The true midpoint is middle + error.
+    central = levels.shape[-1] - 1 - levels.abs().flip(-1).argmin(-1, keepdim=True)
+    tie_goes_up = (torch.arange(lower.shape[-1], device=levels.device) - central) % 2 == 1
+    goes_up = (error < 0) | ((error == 0) & tie_goes_up) | (middle >= upper)
+    below = middle.nextafter(torch.full_like(middle, -math.inf))
+    return torch.where(goes_up, below, middle).maximum(lower)
+
+
+def random_bits(seed: Tensor, index: Tensor) -> Tensor:
+    """24 random bits for each element index: a keyed multiply-xorshift hash on 32-bit words."""
+    h = ((index & _WORD) + (seed & _WORD)) & _WORD
+    h = ((h ^ (h >> 16)) * 0x21F0AAAD) & _WORD
+    h = h ^ (((seed >> 32) + (index >> 32) * 0x3C6EF372) & _WORD)
+    h = ((h ^ (h >> 15)) * 0x735A2D97) & _WORD
+    return (h ^ (h >> 15)) >> 8
+
+
+def look_up(levels: Tensor, codes: Tensor, blocks: Blocks) -> Tensor:
+    """``levels[code]``, from each value's own table."""
+    return levels.flatten().take(flat_codes(levels, codes, blocks))
+
+
+def flat_codes(levels: Tensor, codes: Tensor, blocks: Blocks) -> Tensor:
+    """Codes as indices into ``levels.flatten()``."""
+    if levels.dim() == 1:
+        return codes.long()
+    return (
+        codes + blocks.along_axis(torch.arange(len(levels), device=codes.device)) * levels.shape[1]
+    )
+
+
+def _count_below(thresholds: Tensor, scaled: Tensor, blocks: Blocks) -> Tensor:
+    scaled = torch.where(scaled.isnan(), -math.inf, scaled)
+    if thresholds.dim() == 1 or blocks.axis is None:
+        return torch.bucketize(scaled.contiguous(), thresholds.contiguous())
+    moved = scaled.movedim(blocks.axis, 0)
+    counts = torch.searchsorted(thresholds.contiguous(), moved.reshape(len(moved), -1).contiguous())
+    return counts.reshape(moved.shape).movedim(0, blocks.axis)
+
+
+def _choose(scaled: Tensor, levels: Tensor, blocks: Blocks, seed: Tensor | None) -> Tensor:
+    _checks.table_values(levels)
+    levels = levels.to(scaled.dtype)
+    if seed is None:
+        return _count_below(nearest_thresholds(levels), scaled, blocks)
+    below = _count_below(levels[..., 1:-1], scaled, blocks)
+    lower, upper = look_up(levels, below, blocks), look_up(levels, below + 1, blocks)
+    index = torch.arange(scaled.numel(), device=scaled.device).reshape(scaled.shape)
+    draw = random_bits(seed, index).to(scaled.dtype) * 2.0**-24
+    return below + (draw * (upper - lower) < scaled - lower)
+
+
+def _decode(
+    codes: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, dtype: torch.dtype
+) -> Tensor:
+    values = look_up(levels.to(scale.dtype), codes, blocks) * blocks.spread(scale)
+    if dtype is torch.float16:  # A scale that was rounded up must not turn 65504 into infinity.
+        values = values.clamp(-65504, 65504)
+    return values.to(dtype)
+
+
+class Reference:
+    """The kernels. Inputs are contiguous and not empty, and scales are in the compute dtype."""
+
+    name = "reference"
+
+    def fake_quantize(
+        self, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, seed: Tensor | None
+    ) -> Tensor:
+        scaled = divide(x, scale, blocks)
+        values = _decode(_choose(scaled, levels, blocks, seed), levels, scale, blocks, x.dtype)
+        return torch.empty_like(x).copy_(values.masked_fill(scaled.isnan(), math.nan))
+
+    def encode(
+        self, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, seed: Tensor | None
+    ) -> Tensor:
+        return _choose(divide(x, scale, blocks), levels, blocks, seed).byte().contiguous()
+
+    def dequantize(
+        self, packed: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, dtype: torch.dtype
+    ) -> Tensor:
+        _checks.table_values(levels)
+        count = levels.shape[-1]
+        codes = self.unpack(packed, code_bits(count), math.prod(blocks.shape))
+        return _decode(
+            codes.clamp(max=count - 1).reshape(blocks.shape), levels, scale, blocks, dtype
+        )
+
+    def mask_gradient(
+        self, gradient: Tensor, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks
+    ) -> Tensor:
+        """Zeroes the gradient more than half the outermost gap beyond an end level."""
+        scaled, levels = divide(x, scale, blocks), levels.to(scale.dtype)
+        low = blocks.along_axis(levels[..., 0] + (levels[..., 0] - levels[..., 1]) / 2)
+        high = blocks.along_axis(levels[..., -1] + (levels[..., -1] - levels[..., -2]) / 2)
+        return torch.empty_like(x).copy_(gradient).masked_fill_((scaled < low) | (scaled > high), 0)
+
+    def block_range(self, x: Tensor, blocks: Blocks) -> tuple[Tensor, Tensor]:
+        """The least and greatest ordinary value of each block, or (inf, -inf) if it has none."""
+        other, wide = ~is_ordinary(x), x.to(compute_dtype(x.dtype))
+        low = blocks.gather(wide.masked_fill(other, math.inf), math.inf).amin(-1)
+        high = blocks.gather(wide.masked_fill(other, -math.inf), -math.inf).amax(-1)
+        return low + 0.0, high + 0.0  # -0 becomes +0
+
+    def accumulate(
+        self,
+        bins: Tensor,
+        pivot: float,
+        x: Tensor,
+        scale: Tensor,
+        blocks: Blocks,
+        scale_weight: Tensor,
+        value_weight: Tensor | None,
+    ) -> int:
+        """Adds ``x / scale`` to a summary's bins, and returns how many values were left out.
+
+        Sums of unequal weights may differ between backends in the last bits of float64.
+        """
+        ordinary = is_ordinary(x)
+        scaled = divide(x, scale, blocks)[ordinary].cpu()
+        weight = blocks.spread(scale_weight).expand(x.shape)
+        weight = (weight if value_weight is None else weight * value_weight)[ordinary].cpu()
+        indices = bin_indices(scaled, pivot, len(bins).bit_length() - 10)
+        bins[:, 0] += torch.bincount(indices, weight, len(bins))
+        bins[:, 1] += torch.bincount(indices, weight * scaled, len(bins))
+        return x.numel() - len(scaled)
+
+    def pack(self, codes: Tensor, bits: int) -> Tensor:
+        """Code i fills the bits from ``i * bits`` of the stream, least significant first."""
+        return _regroup_bits(codes.flatten(), bits, 8, packed_size(codes.numel(), bits))
+
+    def unpack(self, packed: Tensor, bits: int, count: int) -> Tensor:
+        return _regroup_bits(packed, 8, bits, count)
+
+    def optimal_levels(
+        self,
+        points: np.ndarray,
+        weights: np.ndarray,
+        pinned: np.ndarray,
+        count: int,
+        stochastic: bool,
+    ) -> np.ndarray:
+        return reference_optimal.optimal_levels(points, weights, pinned, count, stochastic)
+
+
+def _regroup_bits(words: Tensor, width: int, new_width: int, count: int) -> Tensor:
+    places = torch.arange(8, dtype=torch.uint8, device=words.device)
+    stream = ((words[:, None] >> places[:width]) & 1).flatten()
+    stream = torch.nn.functional.pad(stream, (0, count * new_width - len(stream)))
+    return (stream.reshape(count, new_width) << places[:new_width]).sum(1, dtype=torch.uint8)

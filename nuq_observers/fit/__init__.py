@@ -1,0 +1,1 @@
+"""Fitters: pure functions from a summary of the data to levels."""

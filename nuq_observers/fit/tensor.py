@@ -1,0 +1,82 @@
+"""Fits levels to one tensor."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from nuq_observers import _checks
+from nuq_observers.fit import methods
+from nuq_observers.fit.distribution import Distribution
+from nuq_observers.fit.record import record
+from nuq_observers.summary import MANTISSA_BITS, Summary
+
+
+def fit_levels(
+    x: Tensor,
+    bits: int,
+    *,
+    method: str = "optimal",
+    rounding: str = "nearest",
+    weight: Tensor | None = None,
+    bounds: tuple[float, float] | None = None,
+) -> Tensor:
+    """At most ``2**bits`` levels for `x`, in its units: round onto them with ``scale=1.0``.
+
+    NaN, infinities and attention masks are left out, with a warning.
+
+    Args:
+        method: "optimal" (exact), "quantile", "alq" or "amq".
+        rounding: the rounding whose error to minimise. For "stochastic" the levels span the data.
+        weight: how much each value's error counts. It broadcasts to the shape of `x`.
+        bounds: the first and the last level.
+
+    >>> fit_levels(torch.tensor([0.0, 1.0, 2.0, 9.0, 11.0]), 1)
+    tensor([ 1., 10.])
+    """
+    _checks.float_tensor("x", x)
+    bits = _checks.bits(bits)
+    _checks.one_of("method", method, methods.METHODS)
+    _checks.one_of("rounding", rounding, _checks.ROUNDINGS)
+    pins = () if bounds is None else _checked_bounds(bounds)
+    if weight is not None:
+        weight = _checked_weight(weight, x)
+        if not weight.all():  # Values that do not count must not stretch the range.
+            x, weight = x[weight > 0], weight[weight > 0]
+
+    # A cell should span many bins, so more levels need finer ones.
+    summary = Summary(max(MANTISSA_BITS, bits + 3))
+    left_out = record(summary, x, weight=weight)
+    if summary.is_empty:
+        raise ValueError("cannot fit levels: x has no finite value with a positive weight")
+    if left_out:
+        warnings.warn(f"left {left_out} NaN, infinite or mask values out of the fit", stacklevel=2)
+    data = Distribution.of(summary)
+    if pins:
+        data = data.clamped(*pins)
+    levels = methods.fit(data, method, 2**bits, rounding == "stochastic", pins)
+    return torch.from_numpy(levels).to(x.device)
+
+
+def _checked_bounds(bounds: tuple[float, float]) -> tuple[float, ...]:
+    try:
+        pins = _checks.table([float(bound) for bound in bounds]).tolist()
+    except (TypeError, ValueError):
+        pins = []
+    if len(pins) != 2:
+        raise ValueError(f"bounds must be two finite numbers, the lower first, got {bounds!r}")
+    return tuple(pins)
+
+
+def _checked_weight(weight: Tensor, x: Tensor) -> Tensor:
+    if not isinstance(weight, Tensor) or weight.is_complex():
+        raise TypeError(f"weight must be a real tensor, got {weight!r}")
+    weight = weight.detach().to(x.device, torch.float64)
+    if not (weight.isfinite() & (weight >= 0)).all():
+        raise ValueError("weight must be finite and not negative")
+    try:
+        return weight.expand(x.shape)
+    except RuntimeError:
+        raise ValueError(
+            f"weight of the shape {tuple(weight.shape)} does not broadcast to {tuple(x.shape)}"
+        ) from None

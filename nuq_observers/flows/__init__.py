@@ -1,0 +1,1 @@
+"""Whole-model steps: prepare, calibrate, convert, save and load."""

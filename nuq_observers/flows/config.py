@@ -1,0 +1,95 @@
+"""QConfigs for our observers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from nuq_observers import _ao, _checks
+from nuq_observers.observers.base import NonUniformObserverBase
+from nuq_observers.observers.factory import Factory, FloatObserver
+from nuq_observers.qat import FakeQuantize
+
+Constructor = Callable[..., nn.Module]
+
+
+def qconfig(
+    weight: Constructor | None, activation: Constructor | None = None, *, qat: bool = False
+) -> _ao.QConfig:
+    """A torch.ao QConfig, for our flows and for torch's own.
+
+    Args:
+        weight, activation: an observer or FakeQuantize class, or its `with_args()`, or None.
+        qat: wraps observers in FakeQuantize, as torch's own `prepare_qat` needs.
+    """
+    if weight is None and activation is None:
+        raise ValueError("a qconfig needs a weight or an activation observer, got None for both")
+    return _ao.QConfig(
+        activation=_tagged(activation, "activation", qat), weight=_tagged(weight, "weight", qat)
+    )
+
+
+def _tagged(constructor: Any, role: str, qat: bool) -> Any:
+    built = _construct(constructor, role)
+    if built is None:
+        return Factory(FloatObserver)
+    if not isinstance(built, NonUniformObserverBase | FakeQuantize):
+        return constructor
+    if qat and not isinstance(built, FakeQuantize):
+        return Factory(FakeQuantize, observer=constructor, role=role)
+    if isinstance(constructor, Factory):
+        return constructor.with_args(role=role)
+    return Factory(constructor, role=role)
+
+
+def build(constructor: Any, role: str, layer: str | None, qat: bool) -> nn.Module | None:
+    """The observer, or for `qat` the FakeQuantize, that one half of a QConfig describes."""
+    built = _construct(constructor, role)
+    observer, where = (
+        observer_of(built),
+        f"the {role}" + ("" if layer is None else f" of layer {layer!r}"),
+    )
+    if observer is None:
+        if built is not None and (
+            role == "weight" or qat != isinstance(built, _ao.FakeQuantizeBase)
+        ):
+            raise TypeError(
+                f"{where} has a {type(built).__name__}: use an observer of "
+                "nuq_observers, such as FixedLevelsObserver with nuq.levels.uniform()"
+            )
+        return built
+    if qat and built is observer:
+        built = FakeQuantize(constructor)
+        observer = built.activation_post_process
+    _checks.bits(observer.bits)
+    observer._assume_role(role)
+    if observer._state.role != role:
+        raise ValueError(f"{where} has an observer with role={observer._state.role!r}")
+    observer._layer = layer
+    return built if qat else observer
+
+
+def observer_of(module: object) -> NonUniformObserverBase | None:
+    inner = module.activation_post_process if isinstance(module, FakeQuantize) else module
+    return inner if isinstance(inner, NonUniformObserverBase) else None
+
+
+def is_quantizer(module: object) -> bool:
+    return isinstance(module, _ao.ObserverBase | _ao.FakeQuantizeBase)
+
+
+def stays_float(constructor: Any, role: str) -> bool:
+    return _construct(constructor, role) is None
+
+
+def _construct(constructor: Any, role: str) -> nn.Module | None:
+    if constructor is None:
+        return None
+    built = (
+        constructor() if callable(constructor) and not isinstance(constructor, nn.Module) else None
+    )
+    if isinstance(built, _ao.PlaceholderObserver | nn.Identity):
+        return None
+    if not is_quantizer(built):
+        raise TypeError(f"{role} must be an observer class or its with_args(), got {constructor!r}")
+    return built

@@ -1,0 +1,216 @@
+"""Turns a prepared model, whoever prepared it, into one with packed weights."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from nuq_observers import _ao
+from nuq_observers._kernels.reference import is_ordinary
+from nuq_observers.flows import config, selection
+from nuq_observers.flows.plan import LayerPlan, Model, Plan, fused_layer
+from nuq_observers.flows.preparation import SELECTED
+from nuq_observers.nn import ActivationQuantizer, hooks
+from nuq_observers.nn.layers import WeightView, weight_names
+from nuq_observers.nn.packed import PackedWeight
+from nuq_observers.observers.base import statistics_mode
+from nuq_observers.packed import quantize
+from nuq_observers.qat import FakeQuantize
+
+
+def convert(prepared: Model, *, inplace: bool = False) -> Model:
+    """Packs the weights of a prepared model, and freezes its activations' levels.
+
+    The model may come from `prepare` or `prepare_qat`, ours or torch.ao's eager ones. After QAT
+    nothing is refitted: the packed weights are the fake-quantized ones of `eval()`, bit for bit.
+    On an error the model is unchanged, even with `inplace`.
+    """
+    return plan_conversion(prepared).applied(prepared, inplace)
+
+
+def plan_conversion(prepared: nn.Module, progress: bool = False) -> Plan:
+    if not isinstance(prepared, nn.Module):
+        raise TypeError(f"the model must be an nn.Module, got {type(prepared).__name__}")
+    if (
+        isinstance(prepared, torch.fx.GraphModule)
+        and "_observed_graph_module_attrs" in prepared.meta
+    ):
+        raise NotImplementedError("cannot convert a model from prepare_fx yet: use nuq.prepare")
+    if not any(map(config.is_quantizer, prepared.modules())):
+        raise ValueError("the model has no observers: call nuq.prepare or nuq.prepare_qat first")
+
+    plan = Plan()
+    with statistics_mode():
+        for name, owner, quantizer in _activation_quantizers(prepared):
+            side = (
+                hooks.activation_side(owner)
+                if name.rpartition(".")[2] == hooks.ACTIVATION
+                else None
+            )
+            with _naming(name.removesuffix(hooks.ACTIVATION).rstrip(".")):
+                plan.activations[name] = _freeze(quantizer), side
+
+        packed: dict[tuple[int, int], PackedWeight] = {}
+        for name in tqdm(
+            _layers_to_pack(prepared), "Quantizing", unit="layer", disable=not progress
+        ):
+            with _naming(name):
+                planned = _plan_layer(name, prepared.get_submodule(name), packed)
+            outer = name.rpartition(".")[0]
+            if _is_layer_then_relu(prepared.get_submodule(outer)):
+                name, planned.fused_relu = outer, True
+            plan.layers[name] = planned
+    if not plan.layers and not plan.activations:
+        raise ValueError("the model has nothing to quantize: check its qconfig")
+    return plan
+
+
+@contextlib.contextmanager
+def _naming(layer: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError) as error:
+        kind = next(k for k in (TypeError, ValueError, RuntimeError) if isinstance(error, k))
+        raise kind(f"cannot convert layer {layer!r}: {error}") from error
+
+
+# Activations
+
+
+def _activation_quantizers(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module]]:
+    for owner_name, owner in model.named_modules():
+        if config.is_quantizer(owner):
+            continue
+        of_weights = [key + hooks.WEIGHT_SUFFIX for key in weight_names(owner)]
+        for key, child in owner._modules.items():
+            placeholder = isinstance(child, _ao.PlaceholderObserver)
+            if (
+                child is not None
+                and config.is_quantizer(child)
+                and not placeholder
+                and key not in of_weights
+            ):
+                yield f"{owner_name}.{key}".lstrip("."), owner, child
+
+
+def _freeze(quantizer: Any) -> ActivationQuantizer:
+    observer = config.observer_of(quantizer)
+    if observer is None:
+        return _freeze_uniform(quantizer)
+    if observer._is_weight:
+        raise TypeError("it quantizes a weight of a layer whose type is not supported")
+    return ActivationQuantizer(
+        *quantizer.calculate_levels(),
+        axis=observer.axis,
+        group_size=observer.group_size,
+        scale_dtype=observer.scale_dtype,
+        clip=observer._clip,
+        signed=observer._options.signed is not False,
+    )
+
+
+def _freeze_uniform(quantizer: Any) -> ActivationQuantizer:
+    """One of torch's own, as a table. They follow Sigmoid and Tanh whatever the qconfig says."""
+    if hasattr(quantizer, "fake_quant_enabled"):
+        scale, zero_point = quantizer.scale, quantizer.zero_point
+        quantizer = quantizer.activation_post_process
+    else:
+        scale, zero_point = quantizer.calculate_qparams()
+    if zero_point.numel() != 1 or quantizer.quant_max - quantizer.quant_min > 255:
+        raise TypeError(f"its {type(quantizer).__name__} is not per tensor with at most 8 bits")
+    steps = torch.arange(quantizer.quant_min, quantizer.quant_max + 1, device=scale.device)
+    return ActivationQuantizer(
+        (steps - zero_point).float(), scale.detach().float().reshape(()).clone()
+    )
+
+
+# Weights
+
+
+def _trained_quantizer(layer: nn.Module, key: str) -> Any:
+    quantizer = layer._modules.get(key + hooks.WEIGHT_SUFFIX)
+    return quantizer if isinstance(quantizer, _ao.FakeQuantizeBase) else None
+
+
+def _asks_for_packing(layer: nn.Module, layer_config: Any) -> bool:
+    if layer_config is None or config.stays_float(layer_config.weight, "weight"):
+        return False
+    return hasattr(layer, SELECTED) or not isinstance(layer, nn.Embedding)
+
+
+def _layers_to_pack(model: nn.Module) -> list[str]:
+    trained: list[str] = []
+    others: dict[str, Any] = {}
+    for name, layer in model.named_modules():
+        keys, layer_config = weight_names(layer), getattr(layer, "qconfig", None)
+        if any(_trained_quantizer(layer, key) for key in keys):
+            trained.append(name)
+        elif keys and _asks_for_packing(layer, layer_config):
+            others[name] = layer_config
+    reason = "torch.ao's prepare_qat left them out of training. nuq.prepare_qat covers them"
+    if trained:
+        selection.warn_float(list(others), reason)
+        return trained
+    stock = [name for name in others if not hasattr(model.get_submodule(name), SELECTED)]
+    if model.training and any(isinstance(others[name].weight(), FakeQuantize) for name in stock):
+        warnings.warn(
+            "no weight was fake-quantized in training, so all are fitted now.", stacklevel=2
+        )
+    return list(selection.without_float_ties(model, others))
+
+
+def _plan_layer(
+    name: str, layer: nn.Module, packed: dict[tuple[int, int], PackedWeight]
+) -> LayerPlan:
+    is_stock_qat = type(layer).__module__.startswith("torch.ao.")
+    plan = LayerPlan({}, fused_relu=is_stock_qat and "ReLU" in type(layer).__name__)
+    for key, parameter in selection.layer_weights(name, layer).items():
+        weight, trained = parameter.detach(), _trained_quantizer(layer, key)
+        if is_stock_qat and hasattr(layer, "bn"):
+            weight, plan.bias = _fold_batch_norm(layer)
+        identity = id(parameter), id(trained)
+        if identity not in packed:
+            packed[identity] = _pack(layer, key, weight, trained)
+        plan.weights[key] = packed[identity]
+    return plan
+
+
+def _pack(layer: Any, key: str, weight: Tensor, trained: Any) -> PackedWeight:
+    if weight.is_meta:
+        raise ValueError(f"{key} is on the meta device, and has no values")
+    if not (ordinary := is_ordinary(weight)).all():
+        index = tuple((~ordinary).nonzero()[0].tolist())
+        raise ValueError(f"{key} has a non-finite or mask value, {weight[index].item()} at {index}")
+    view = WeightView.of(layer, weight)
+    matrix = view.to_matrix(weight)
+    quantizer: Any = trained
+    if trained is None:
+        quantizer = config.build(layer.qconfig.weight, "weight", None, qat=False)
+        quantizer(matrix)
+    observer = config.observer_of(quantizer)
+    if observer is None:
+        raise TypeError(f"{key} has torch's {type(quantizer).__name__}, not a nuq_observers one")
+    levels, scale = quantizer.calculate_levels()
+    options = {name: getattr(observer, name) for name in ("axis", "group_size", "scale_dtype")}
+    return PackedWeight(quantize(matrix, levels, scale.to(matrix.device), **options), view)
+
+
+def _fold_batch_norm(layer: Any) -> tuple[Tensor, Tensor]:
+    """The weight exactly as torch.ao's fused modules show it to FakeQuantize, and its bias."""
+    norm = layer.bn
+    factor = norm.weight / torch.sqrt(norm.running_var + norm.eps)
+    shift = -norm.running_mean if layer.bias is None else layer.bias - norm.running_mean
+    weight = layer.weight * factor.reshape(-1, *[1] * (layer.weight.dim() - 1))
+    return weight, (shift * factor + norm.bias).requires_grad_(norm.bias.requires_grad)
+
+
+def _is_layer_then_relu(module: nn.Module) -> bool:
+    """Whether torch.ao fused these two, and observed only their joint output."""
+    if fused_layer(module) is None or getattr(module, "qconfig", None) is None:
+        return False
+    rest = [child for child in module.children() if not config.is_quantizer(child)][1:]
+    return type(module).forward is nn.Sequential.forward and [type(m) for m in rest] == [nn.ReLU]

@@ -1,0 +1,226 @@
+"""Reads a checkpoint into a float model's architecture, checking it before any kernel sees it."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from nuq_observers import _checks
+from nuq_observers.flows.checkpoint import FORMAT_VERSION, MANIFEST_KEY, join, tensor_slots
+from nuq_observers.flows.plan import LayerPlan, Model, Plan, copy_sharing, fused_layer
+from nuq_observers.flows.preparation import require_float_model
+from nuq_observers.flows.selection import layer_weights
+from nuq_observers.nn import ActivationQuantizer, hooks
+from nuq_observers.nn.layers import WeightView
+from nuq_observers.nn.packed import SUFFIX, PackedWeight
+from nuq_observers.packed import PackedTensor, validate
+
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in _checks.FLOAT_DTYPES}
+# What torch.ao's fuse_modules replaces with an Identity.
+_FUSED_AWAY = (nn.modules.batchnorm._BatchNorm, nn.ReLU)
+_ELSEWHERE = "It was saved from another architecture."
+
+
+def load(model: Model, path: str | os.PathLike[str]) -> Model:
+    """Returns the model that `save` stored. `model` gives the architecture, and is unchanged.
+
+    The result takes its dtypes from the file, and its devices and training mode from `model`.
+    A model on the meta device loads onto the CPU, without the float weights ever being built.
+    """
+    require_float_model(model)
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"cannot load {path}: there is no such file")
+    try:
+        with safe_open(path, "pt") as file, torch.inference_mode(False), torch.device("cpu"):
+            return _Reader(file).build(model)
+    except SafetensorError as error:
+        raise ValueError(
+            f"cannot load {path}: it is cut off, or not a safetensors file ({error})"
+        ) from error
+    except (KeyError, IndexError, AttributeError, RecursionError) as error:
+        raise ValueError(f"cannot load {path}: its manifest is damaged ({error!r})") from error
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"cannot load {path}: {error}") from error
+
+
+class _Reader:
+    def __init__(self, file: Any) -> None:
+        text = (file.metadata() or {}).get(MANIFEST_KEY)
+        if text is None:
+            raise ValueError("it is a safetensors file, but not one that nuq.save wrote")
+        self.manifest = json.loads(text)
+        version = _checks.integer("the format version", self.manifest["version"], 1)
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"its format version is {version}, and this release reads up to {FORMAT_VERSION}: "
+                "upgrade nuq_observers"
+            )
+        self.file = file
+        # The stored name behind every name.
+        self.sources = {name: name for name in file.keys()} | self.manifest["aliases"]  # noqa: SIM118
+        self.tensors: dict[str, Tensor] = {}
+        self.weights: dict[str, PackedWeight] = {}
+
+    def build(self, model: Model) -> Model:
+        result = copy_sharing(model, [*model.parameters(), *model.buffers()])
+        unfused = self.drop_fused_away(result)
+        plan, planned = Plan(), set()
+        for name, entry in self.manifest["layers"].items():
+            if (module := _module(result, name)) not in planned:
+                planned.add(module)
+                plan.layers[name] = self.layer(name, entry, module, unfused)
+        hooked = set()
+        for name, entry in self.manifest["activations"].items():
+            owner_name, _, attribute = name.rpartition(".")
+            owner, side = _module(result, owner_name), entry["side"]
+            _checks.one_of(
+                "side", side, ("input", "output", None) if attribute == hooks.ACTIVATION else [None]
+            )
+            if side is None:
+                _module(result, name)
+            if (owner, attribute) not in hooked:
+                hooked.add((owner, attribute))
+                device = _device(next(owner.parameters(), next(model.parameters(), None)))
+                plan.activations[name] = self.activation(name, entry).to(device), side
+        plan.apply(result)
+        self.fill(result)
+        return result
+
+    def drop_fused_away(self, model: nn.Module) -> bool:
+        """Lets a checkpoint of a fused model load into the model as its constructor makes it."""
+        fused_away = [
+            n
+            for n in self.manifest["identities"]
+            if isinstance(_module(model, n, False), _FUSED_AWAY)
+        ]
+        for name in fused_away:
+            model.set_submodule(name, nn.Identity())
+        return bool(fused_away)
+
+    def layer(
+        self, name: str, entry: dict[str, Any], module: nn.Module, unfused: bool
+    ) -> LayerPlan:
+        inner = fused_layer(module)
+        layer = module if inner is None else inner
+        floats = layer_weights(name, layer)
+        if not floats or floats.keys() != entry["weights"].keys():
+            raise ValueError(
+                f"it has the weights {list(entry['weights'])} for {name!r}, where the model has a "
+                f"{type(layer).__name__}. {_ELSEWHERE}"
+            )
+        _checks.one_of("relu", entry["relu"], (True, False))
+        plan = LayerPlan({}, bool(entry["relu"]))
+        for key, weight in floats.items():
+            described, view = entry["weights"][key], WeightView.of(layer, weight)
+            if WeightView(tuple(described["shape"]), described["transposed_groups"]) != view:
+                raise ValueError(
+                    f"{join(name, key)} has the shape {tuple(described['shape'])} in the file, and "
+                    f"{view.shape} in the model's {type(layer).__name__}. {_ELSEWHERE}"
+                )
+            plan.weights[key] = self.weight(join(name, key + SUFFIX), described, view).to(
+                _device(weight)
+            )
+        lacks_bias = "bias" in layer._parameters and layer.bias is None
+        if lacks_bias and (unfused or inner is not None) and join(name, "bias") in self.sources:
+            plan.bias = torch.empty(
+                view.matrix_shape[0], device=_device(weight), requires_grad=True
+            )
+        return plan
+
+    def weight(self, name: str, entry: dict[str, Any], view: WeightView) -> PackedWeight:
+        codes, levels, scale = (
+            self.tensor(f"{name}.{part}") for part in ("codes", "levels", "scale")
+        )
+        shape, dtype = torch.Size(view.matrix_shape), _dtype(entry["dtype"])
+        matrix = PackedTensor(
+            codes, levels, scale, shape, dtype, entry["axis"], entry["group_size"]
+        )
+        try:
+            validate(matrix)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} is damaged: {error}") from error
+        shared = self.weights.setdefault(self.sources[f"{name}.codes"], PackedWeight(matrix, view))
+        if shared.view != view:
+            raise ValueError(f"{name} shares its codes with a weight of another shape")
+        return shared
+
+    def activation(self, name: str, entry: dict[str, Any]) -> ActivationQuantizer:
+        levels, scale = (
+            self.tensor(f"{name}.levels"),
+            self.tensor(f"{name}.scale") if entry["static"] else None,
+        )
+        options = {key: entry[key] for key in ("axis", "group_size", "clip", "signed")}
+        try:
+            return ActivationQuantizer(
+                levels, scale, scale_dtype=_dtype(entry["scale_dtype"]), **options
+            )
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} is damaged: {error}") from error
+
+    def fill(self, model: nn.Module) -> None:
+        """Gives every other parameter and buffer the file's value, with the file's ties."""
+        slots = list(tensor_slots(model))
+        unused = self.sources.keys() - {slot[0] for slot in slots} - set(self.manifest["transient"])
+        if unused:
+            raise ValueError(f"it has {min(unused)!r}, and the model does not. {_ELSEWHERE}")
+        made: dict[tuple[str, bool], Tensor] = {}
+        filled: dict[tuple[nn.Module, str], str] = {}
+        for name, owner, key, old in slots:
+            # Buffers outside the state_dict may be caches, which are there or sized by use.
+            cache = key in owner._non_persistent_buffers_set
+            if (
+                cache
+                and (name not in self.sources or self.tensor(name).shape != old.shape)
+                and not old.is_meta
+            ):
+                setattr(owner, key, old.clone())
+                continue
+            new, source = self.tensor(name), self.sources[name]
+            if filled.setdefault((owner, key), source) != source:
+                raise ValueError(
+                    f"the model shares the module of {name!r}, and the file does not. {_ELSEWHERE}"
+                )
+            if not cache and (new.shape, new.is_floating_point()) != (
+                old.shape,
+                old.is_floating_point(),
+            ):
+                raise ValueError(
+                    f"{name} is {new.dtype} {tuple(new.shape)} in the file, and {old.dtype} "
+                    f"{tuple(old.shape)} in the model. {_ELSEWHERE}"
+                )
+            is_parameter, new = key in owner._parameters, new.to(_device(old))
+            new = nn.Parameter(new, old.requires_grad) if is_parameter else new
+            setattr(owner, key, made.setdefault((source, is_parameter), new))
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self.sources:
+            raise ValueError(f"it lacks {name!r}. {_ELSEWHERE}")
+        source = self.sources[name]
+        if source not in self.tensors:
+            # A copy, so that the model does not depend on the file staying as it is.
+            self.tensors[source] = self.file.get_tensor(source).clone()
+        return self.tensors[source]
+
+
+def _module(model: nn.Module, name: str, required: bool = True) -> Any:
+    try:
+        return model.get_submodule(name)
+    except AttributeError:
+        if required:
+            raise ValueError(
+                f"it has a layer {name!r}, and the model does not. {_ELSEWHERE}"
+            ) from None
+        return None
+
+
+def _device(tensor: Tensor | None) -> torch.device:
+    return torch.device("cpu") if tensor is None or tensor.is_meta else tensor.device
+
+
+def _dtype(name: Any) -> torch.dtype:
+    _checks.one_of("dtype", name, _DTYPES)
+    return _DTYPES[name]

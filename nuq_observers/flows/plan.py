@@ -1,0 +1,99 @@
+"""What makes a model quantized, apart from the model.
+
+Conversion and loading both draw up a plan first, which may fail, and then apply it, which cannot.
+That is why an error leaves the caller's model as it was.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from nuq_observers.flows.config import is_quantizer
+from nuq_observers.flows.preparation import SELECTED
+from nuq_observers.nn import ActivationQuantizer, hooks
+from nuq_observers.nn.layers import weight_names
+from nuq_observers.nn.packed import PackedWeight, pack_layer
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+@dataclasses.dataclass
+class LayerPlan:
+    weights: dict[str, PackedWeight]
+    fused_relu: bool = False
+    bias: Tensor | None = None  # The new bias, where a BatchNorm is folded in.
+
+
+@dataclasses.dataclass
+class Plan:
+    layers: dict[str, LayerPlan] = dataclasses.field(default_factory=dict)
+    # By the quantizer's own name. The side is "input", "output", or None if its owner calls it.
+    activations: dict[str, tuple[ActivationQuantizer, str | None]] = dataclasses.field(
+        default_factory=dict
+    )
+
+    def apply(self, model: nn.Module) -> None:
+        _strip(model)
+        for name, planned in self.layers.items():
+            layer = model.get_submodule(name)
+            if (inner := fused_layer(layer)) is not None:
+                _become(layer, inner)
+            if planned.bias is not None:
+                layer._modules.pop("bn", None)
+                layer._parameters["bias"] = nn.Parameter(planned.bias, planned.bias.requires_grad)
+            pack_layer(layer, planned.weights, planned.fused_relu)
+        for name, (quantizer, side) in self.activations.items():
+            owner, _, attribute = name.rpartition(".")
+            if side is None:
+                model.get_submodule(owner).add_module(attribute, quantizer)
+            else:
+                hooks.attach_activation(model.get_submodule(owner), quantizer, side)
+        hooks.keep_tensors_dense(model)
+
+    def applied(self, model: Model, inplace: bool) -> Model:
+        if inplace:
+            self.apply(model)
+            return model
+        # Copying afterwards means that the float weights are never copied.
+        shell = copy_sharing(model, [*model.parameters(), *filter(is_quantizer, model.modules())])
+        self.apply(shell)
+        return copy.deepcopy(shell)
+
+
+def copy_sharing(model: Model, shared: Iterable[object]) -> Model:
+    """A deep copy of `model` that holds the very objects in `shared`."""
+    return copy.deepcopy(model, {id(item): item for item in shared})
+
+
+def fused_layer(module: nn.Module) -> nn.Module | None:
+    """The Conv or Linear in one of the Sequentials that torch.ao's `fuse_modules` makes."""
+    is_fused = isinstance(module, nn.Sequential) and type(module).__module__.startswith("torch.ao.")
+    first = next(module.children(), None) if is_fused else None
+    return first if first is not None and weight_names(first) else None
+
+
+def _strip(module: nn.Module) -> None:
+    """Removes what preparation added. A quantizer that its owner calls leaves an Identity."""
+    removable = [key + hooks.WEIGHT_SUFFIX for key in weight_names(module)]
+    if hasattr(module, SELECTED) or hooks.activation_side(module) is not None:
+        removable.append(hooks.ACTIVATION)
+    hooks.remove_hooks(module)
+    for key in ("qconfig", SELECTED):
+        vars(module).pop(key, None)
+    for name, child in list(module._modules.items()):
+        if not is_quantizer(child):
+            if child is not None:
+                _strip(child)
+        elif name in removable:
+            del module._modules[name]
+        else:
+            module._modules[name] = nn.Identity()
+
+
+def _become(container: nn.Module, layer: nn.Module) -> None:
+    """Makes a fused container into the layer in it. The container's names and hooks stay."""
+    vars(container).update({key: value for key, value in vars(layer).items() if "hook" not in key})
+    container.__class__ = type(layer)

@@ -1,0 +1,115 @@
+"""Puts observers or FakeQuantize modules on the layers of any model."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from nuq_observers.flows import config, selection
+from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
+from nuq_observers.nn.layers import WeightView
+from nuq_observers.observers.factory import FloatObserver
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# Tells our choice of a layer from torch.ao's, which hands a qconfig to every module.
+SELECTED = "_nuq_selected"
+
+
+def prepare(
+    model: Model, qconfig: Any, *, skip: Iterable[str] = (), inplace: bool = False
+) -> Model:
+    """Prepares for post-training quantization: run batches through the result, then `convert`.
+
+    The weight and the input of each layer are quantized. Until conversion, outputs do not change.
+
+    Args:
+        qconfig: a QConfig or a QConfigMapping.
+        skip: names and globs of modules that stay float, with all that they contain.
+    """
+    return _prepare(model, qconfig, skip, inplace, qat=False)
+
+
+def prepare_qat(
+    model: Model, qconfig: Any, *, skip: Iterable[str] = (), inplace: bool = False
+) -> Model:
+    """Prepares for quantization-aware training: train the result, then `convert`.
+
+    Layers keep their classes and their parameters' names. The arguments are those of `prepare`.
+    """
+    return _prepare(model, qconfig, skip, inplace, qat=True)
+
+
+def require_float_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    for name, module in model.named_modules():
+        if isinstance(module, PackedLayer | ActivationQuantizer) or config.is_quantizer(module):
+            state = "prepared" if config.is_quantizer(module) else "quantized"
+            raise ValueError(
+                f"the model is already {state} (at {name!r}): start from a float model"
+            )
+
+
+def _prepare(model: Model, qconfig: Any, skip: Iterable[str], inplace: bool, qat: bool) -> Model:
+    require_float_model(model)
+    chosen = selection.select(model, qconfig, skip)
+    attentions = [m for m in model.modules() if isinstance(m, nn.MultiheadAttention)]
+    never_called = {attention.out_proj for attention in attentions}
+
+    # Everything that can fail comes before the first change.
+    weight_quantizers = _weight_quantizers(model, chosen, qat)
+    input_quantizers = {}
+    for name, layer_config in chosen.items():
+        layer = model.get_submodule(name)
+        if layer not in never_called and not isinstance(layer, nn.Embedding):
+            input_quantizers[name] = config.build(layer_config.activation, "activation", name, qat)
+
+    model = model if inplace else copy.deepcopy(model)
+    for name, layer_config in chosen.items():
+        layer = model.get_submodule(name)
+        vars(layer).update({"qconfig": layer_config, SELECTED: True})
+        if (quantizer := input_quantizers.get(name)) is not None:
+            hooks.attach_activation(layer, quantizer, "input")
+        else:  # It marks the model as prepared, and makes torch.ao's convert refuse it.
+            layer.add_module(hooks.ACTIVATION, FloatObserver())
+        if qat and weight_quantizers[name]:
+            for key, quantizer in weight_quantizers[name].items():
+                layer.add_module(key + hooks.WEIGHT_SUFFIX, quantizer.train(layer.training))
+            hooks.attach_weight_hooks(layer)
+    for module in model.modules():
+        if qat and isinstance(module, nn.MultiheadAttention) and hasattr(module.out_proj, SELECTED):
+            hooks.attach_weight_hooks(module)
+    hooks.keep_tensors_dense(model)
+    return model
+
+
+def _weight_quantizers(
+    model: nn.Module, chosen: dict[str, Any], qat: bool
+) -> dict[str, dict[str, nn.Module]]:
+    """A quantizer for each weight of each layer. Tied weights share theirs."""
+    quantizers: dict[str, dict[str, nn.Module]] = {name: {} for name in chosen}
+    first_use: dict[int, tuple[str, Any, nn.Module]] = {}
+    for name, layer_config in chosen.items():
+        if config.stays_float(layer_config.weight, "weight"):
+            continue
+        layer = model.get_submodule(name)
+        for key, weight in selection.layer_weights(name, layer).items():
+            quantizer = config.build(layer_config.weight, "weight", name, qat)
+            observer = config.observer_of(quantizer)
+            assert quantizer is not None and observer is not None
+            if observer.axis is not None and not -2 <= observer.axis < 2:
+                raise ValueError(
+                    "a weight is seen as (output channels, the rest), so axis must be 0 or 1, "
+                    f"got {observer.axis}"
+                )
+            use = observer._settings(), WeightView.of(layer, weight)
+            first, first_way, shared = first_use.setdefault(id(weight), (name, use, quantizer))
+            if use != first_way:
+                raise ValueError(
+                    f"layers {first!r} and {name!r} share a weight, but would quantize it "
+                    "differently. Give them one QConfig, or leave them float with skip=."
+                )
+            quantizers[name][key] = shared
+    return quantizers

@@ -1,0 +1,156 @@
+"""Decides which layers of a model get which QConfig."""
+
+import collections
+import fnmatch
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from nuq_observers.flows.config import stays_float
+from nuq_observers.nn.layers import weight_names
+
+_NAMES_SHOWN = 5
+# Their parameters can have several dimensions, but are not multiplied as matrices.
+_NORMS = (nn.LayerNorm, nn.RMSNorm)
+
+
+def select(model: nn.Module, qconfig: Any, skip: str | Iterable[str]) -> dict[str, Any]:
+    """The QConfig of each layer to quantize, by its first name."""
+    if not (hasattr(qconfig, "global_qconfig") or _is_qconfig(qconfig)):
+        raise TypeError(f"qconfig must be a QConfig or a QConfigMapping, got {qconfig!r}")
+    names: dict[nn.Module, list[str]] = collections.defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        names[module].append(name)
+    all_names = [name for aliases in names.values() for name in aliases]
+    skipped = _skipped(all_names, [skip] if isinstance(skip, str) else list(skip))
+    _check_mapping(qconfig, all_names)
+
+    chosen, unsupported = {}, []
+    for module, aliases in names.items():
+        config = None if skipped.intersection(aliases) else _look_up(qconfig, module, aliases)
+        if config is None:
+            continue
+        if weight_names(module):
+            chosen[aliases[0]] = config
+        elif _holds_a_matrix(module):
+            unsupported.append(aliases[0])
+    chosen = without_float_ties(model, chosen)
+    if not chosen:
+        raise ValueError(
+            "no layer was selected. A QConfig covers Linear, Conv, ConvTranspose, Conv1D, "
+            "recurrent and attention layers; an Embedding needs a QConfigMapping. Check skip= too."
+        )
+    warn_float(unsupported, "their types are not supported. Name them in skip= to silence this")
+    return chosen
+
+
+def without_float_ties(model: nn.Module, chosen: dict[str, Any]) -> dict[str, Any]:
+    """`chosen`, less the layers that share a weight with something that stays float."""
+    weights = {
+        name: layer_weights(name, model.get_submodule(name))
+        for name in chosen
+        if not stays_float(chosen[name].weight, "weight")
+    }
+    dropped: list[str] = []
+    while True:
+        floats = {
+            id(parameter)
+            for name, module in model.named_modules()
+            for key, parameter in module._parameters.items()
+            if key not in weights.get(name, ())
+        }
+        tied = [
+            name for name, own in weights.items() if not floats.isdisjoint(map(id, own.values()))
+        ]
+        if not tied:
+            break
+        dropped += tied
+        weights = {name: own for name, own in weights.items() if name not in tied}
+    warn_float(
+        dropped,
+        "each shares its weight with a layer that does. Name them in skip= to silence this, or "
+        "name both layers in a QConfigMapping to quantize them",
+    )
+    return {name: config for name, config in chosen.items() if name not in dropped}
+
+
+def layer_weights(name: str, layer: nn.Module) -> dict[str, nn.Parameter]:
+    weights = {}
+    for key in weight_names(layer):
+        weight = layer._parameters.get(key)
+        if weight is None or isinstance(weight, nn.UninitializedParameter):
+            raise ValueError(
+                f"{key} of layer {name!r} is not a plain parameter. Remove its parametrization or "
+                "pruning, run a lazy layer once, or leave it float with skip=."
+            )
+        weights[key] = weight
+    return weights
+
+
+def warn_float(names: list[str], reason: str) -> None:
+    if names:
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        shown = ", ".join(map(repr, names[:_NAMES_SHOWN]))
+        warnings.warn(f"these layers stay float: {shown}{more}, because {reason}.", stacklevel=2)
+
+
+def _is_qconfig(config: Any) -> bool:
+    return isinstance(config, tuple) and hasattr(config, "weight") and hasattr(config, "activation")
+
+
+def _lineage(name: str) -> list[str]:
+    """`name`, then the names of the modules around it."""
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
+
+
+def _skipped(names: list[str], patterns: list[str]) -> set[str]:
+    matched = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip takes module names and globs, got {pattern!r}")
+        found = {name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)}
+        if not found:
+            raise ValueError(f"skip={pattern!r} matches no module. Names look like {names[-1]!r}.")
+        matched |= found
+    return {name for name in names if matched.intersection(_lineage(name))}
+
+
+def _check_mapping(mapping: Any, names: list[str]) -> None:
+    if _is_qconfig(mapping):
+        return
+    if mapping.module_name_object_type_order_qconfigs:
+        raise ValueError(
+            "set_module_name_object_type_order needs a traced graph: use set_module_name"
+        )
+    if unknown := [name for name in mapping.module_name_qconfigs if name not in names]:
+        raise ValueError(
+            f"the QConfigMapping names {unknown[0]!r}, and the model has no such module"
+        )
+
+
+def _look_up(mapping: Any, module: nn.Module, aliases: list[str]) -> Any:
+    """By torch.ao's order of priority: name, regex, type, global. An Embedding must be named."""
+    inherits = not isinstance(module, nn.Embedding)
+    if _is_qconfig(mapping):
+        return mapping if inherits else None
+    for alias in aliases:
+        for name in [*_lineage(alias), ""] if inherits else [alias]:
+            if name in mapping.module_name_qconfigs:
+                return mapping.module_name_qconfigs[name]
+    for pattern, config in mapping.module_name_regex_qconfigs.items():
+        if any(re.match(pattern, alias) for alias in aliases):
+            return config
+    for cls in type(module).__mro__:
+        if cls in mapping.object_type_qconfigs:
+            return mapping.object_type_qconfigs[cls]
+    return mapping.global_qconfig if inherits else None
+
+
+def _holds_a_matrix(module: nn.Module) -> bool:
+    if module._modules or isinstance(module, _NORMS):
+        return False
+    return any(sum(size > 1 for size in p.shape) > 1 for p in module.parameters())

@@ -1,0 +1,137 @@
+"""Fixed tables of levels: sorted float32 tensors of 2 to 256 distinct values.
+
+`bits` counts the sign, so a table has at most ``2**bits`` levels. Levels that coincide in float32
+are dropped.
+"""
+
+import torch
+from torch import Tensor
+
+from nuq_observers import _checks
+
+__all__ = ["apot", "exponential", "iq4_nl", "minifloat", "nf4", "ternary", "uniform"]
+
+# QLoRA's NormalFloat (Dettmers et al., arXiv 2305.14314) and ggml's IQ4_NL.
+_NF4 = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+)  # fmt: skip
+_IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+# Exponent bits, mantissa bits, and how many of the top codes stand for infinity or NaN.
+_MINIFLOATS = {
+    "e2m1": (2, 1, 0),
+    "e2m3": (2, 3, 0),
+    "e3m2": (3, 2, 0),
+    "e4m3": (4, 3, 1),
+    "e5m2": (5, 2, 4),
+}
+
+
+def uniform(bits: int, signed: bool = True, zero: bool = False) -> Tensor:
+    """Evenly spaced levels on [-1, 1], or on [0, 1] if unsigned.
+
+    A signed table lacks zero. `zero=True` gives the symmetric one with a level fewer that has it.
+
+    >>> uniform(2, zero=True)
+    tensor([-1.,  0.,  1.])
+    """
+    count = _level_count(bits, signed, zero)
+    steps = count - 1
+    return _table([(2 * i - steps if signed else i) / steps for i in range(count)])
+
+
+def exponential(bits: int, base: float = 0.5, signed: bool = True, zero: bool = False) -> Tensor:
+    """The powers 1, base, base**2 and so on. `signed` and `zero` are as in `uniform`.
+
+    >>> exponential(2)
+    tensor([-1.0000, -0.5000,  0.5000,  1.0000])
+    """
+    if not 0 < base < 1:
+        raise ValueError(f"base must lie strictly between 0 and 1, got {base!r}")
+    count = _level_count(bits, signed, zero)
+    magnitudes = [base**j for j in range(count // 2 if signed else count - 1)]
+    if zero or not signed:
+        magnitudes.append(0.0)
+    return _table(magnitudes, mirror=signed)
+
+
+def apot(bits: int, k: int = 2, signed: bool = True) -> Tensor:
+    """Additive powers of two (Li, Dong and Wang, arXiv 1909.13144), with `k` bits for each term.
+
+    A signed table has ``2**bits - 1`` levels, except at one bit, where it is the sign alone.
+
+    >>> apot(3, signed=False) * 10
+    tensor([ 0.,  1.,  2.,  3.,  4.,  6.,  8., 10.])
+    """
+    magnitude_bits = _checks.bits(bits) - bool(signed)
+    k = _checks.integer("k", k, 1)
+    if magnitude_bits == 0:
+        return _table([1.0], mirror=True)
+    sums = [0.0]
+    for exponents in _apot_exponents(magnitude_bits, k):
+        sums = [total + term for total in sums for term in (0.0, *(2.0**-e for e in exponents))]
+    largest = max(sums)
+    return _table([total / largest for total in sums], mirror=signed)
+
+
+def ternary() -> Tensor:
+    """-1, 0 and 1."""
+    return _table([-1.0, 0.0, 1.0])
+
+
+def nf4() -> Tensor:
+    """The 16 NormalFloat levels of QLoRA and bitsandbytes."""
+    return _table(list(_NF4))
+
+
+def iq4_nl() -> Tensor:
+    """The 16 levels of ggml's IQ4_NL, in their native range of -127 to 113."""
+    return _table([float(level) for level in _IQ4_NL])
+
+
+def minifloat(name: str) -> Tensor:
+    """The finite values of an OCP float format: "e2m1", "e2m3", "e3m2", "e4m3" or "e5m2".
+
+    >>> minifloat("e2m1")[7:]
+    tensor([0.0000, 0.5000, 1.0000, 1.5000, 2.0000, 3.0000, 4.0000, 6.0000])
+    """
+    _checks.one_of("name", name, _MINIFLOATS)
+    exponent_bits, mantissa_bits, reserved = _MINIFLOATS[name]
+    bias, steps = 2 ** (exponent_bits - 1) - 1, 2**mantissa_bits
+    magnitudes = []
+    for code in range(2**exponent_bits * steps - reserved):
+        exponent, mantissa = divmod(code, steps)
+        magnitudes.append(((exponent > 0) + mantissa / steps) * 2.0 ** (max(exponent, 1) - bias))
+    return _table(magnitudes, mirror=True)
+
+
+def _level_count(bits: int, signed: bool, zero: bool) -> int:
+    count = 2 ** _checks.bits(bits) - bool(signed and zero)
+    if count < 2:
+        raise ValueError("a signed table with zero needs bits of at least 2, got 1")
+    return count
+
+
+def _apot_exponents(magnitude_bits: int, k: int) -> list[list[int]]:
+    """The negated exponents that each term chooses from. The terms take turns to draw them."""
+    k = min(k, magnitude_bits)
+    whole, remainder = divmod(magnitude_bits, k)
+    # A remainder makes a short term, which joins the last rounds, as in the paper's rule for k = 2.
+    rounds, short_rounds = 2**k - 1, 2**remainder - 1
+    exponents: list[list[int]] = [[] for _ in range(whole + 1)]
+    drawn = 0
+    for turn in range(rounds):
+        for term in exponents[turn < rounds - short_rounds :]:
+            term.append(drawn)
+            drawn += 1
+    return exponents
+
+
+def _table(values: list[float], mirror: bool = False) -> Tensor:
+    if mirror:
+        values = [*values, *(-value for value in values)]
+    distinct = torch.tensor(values, dtype=torch.float32, device="cpu").unique()
+    return distinct + 0.0  # -0 becomes +0

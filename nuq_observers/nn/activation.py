@@ -1,0 +1,66 @@
+"""What an activation's observer becomes on conversion."""
+
+import torch
+from torch import Tensor
+
+from nuq_observers import _checks, ops
+from nuq_observers._kernels.blocks import Blocks, compute_dtype
+from nuq_observers.nn.buffers import ExactBuffers
+from nuq_observers.observers import clipping
+from nuq_observers.observers.options import checked_clip
+
+
+class ActivationQuantizer(ExactBuffers):
+    """Rounds to the nearest of fixed levels. Without a scale, it computes them on each call."""
+
+    levels: Tensor
+    scale: Tensor | None
+
+    def __init__(
+        self,
+        levels: Tensor,
+        scale: Tensor | None,
+        *,
+        axis: int | None = None,
+        group_size: int | None = None,
+        scale_dtype: torch.dtype = torch.float32,
+        clip: str | float = "max",
+        signed: bool = True,
+    ) -> None:
+        super().__init__()
+        _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
+        self.axis, self.group_size = _checks.granularity(axis, group_size)
+        self.scale_dtype, self.clip, self.signed = scale_dtype, checked_clip(clip) or "max", signed
+        self.register_buffer("levels", levels)
+        self.register_buffer("scale", scale)
+        self._check(dict(self.named_buffers()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        _checks.float_tensor("x", x)
+        if self.scale is None:
+            blocks = Blocks(x.shape, self.axis, self.group_size)
+            scale = clipping.choose_scale(
+                x, self.levels, blocks, self.clip, self.scale_dtype, signed=self.signed
+            )
+        else:
+            scale = self.scale.to(compute_dtype(x.dtype))
+        masked = self.scale is not None
+        return ops.round_to_grid(x, self.levels, scale, self.axis, self.group_size, None, masked)
+
+    def extra_repr(self) -> str:
+        return f"levels={len(self.levels)}, axis={self.axis}, group_size={self.group_size}"
+
+    def _check(self, buffers: dict[str, Tensor]) -> None:
+        levels, scale = buffers["levels"], buffers.get("scale")
+        if _checks.table(levels) is not levels or levels.dim() != 1:
+            raise TypeError(
+                f"levels must be one float32 table, got {levels.dtype} {tuple(levels.shape)}"
+            )
+        if scale is not None:
+            _checks.float_tensor("scale", scale)
+            if not scale.isfinite().all():
+                raise ValueError("scale must be finite")
+            if scale.numel() != 1 and (self.axis is None or scale.dim() != 1):
+                raise ValueError(
+                    f"with axis={self.axis}, scale cannot have the shape {tuple(scale.shape)}"
+                )

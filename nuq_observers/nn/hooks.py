@@ -1,0 +1,124 @@
+"""Attaches quantizers to a layer without changing its class or the names of its parameters."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from nuq_observers.nn.layers import WeightView, float_class, weight_names
+
+# torch.ao's names, so that its tools find our modules too.
+ACTIVATION = "activation_post_process"
+WEIGHT_SUFFIX = "_fake_quant"
+_STOCK_HOOKS = ("_observer_forward_hook", "_observer_forward_pre_hook")
+
+
+def attach_activation(layer: nn.Module, quantizer: nn.Module, side: str) -> None:
+    """Runs `quantizer` on the "input" or the "output" of `layer`."""
+    layer.add_module(ACTIVATION, quantizer.train(layer.training))
+    if side == "input":
+        layer.register_forward_pre_hook(_quantize_input, with_kwargs=True)
+    elif type(layer).forward is not nn.Sequential.forward:  # That calls its last child anyway.
+        layer.register_forward_hook(_quantize_output, prepend=True)
+
+
+def activation_side(layer: nn.Module) -> str | None:
+    """Where a hook, ours or torch.ao's, runs the layer's activation quantizer."""
+    if any(
+        hook is _quantize_input or _is_stock(hook) for hook in layer._forward_pre_hooks.values()
+    ):
+        return "input"
+    hooked = any(
+        hook is _quantize_output or _is_stock(hook) for hook in layer._forward_hooks.values()
+    )
+    return "output" if hooked or type(layer).forward is nn.Sequential.forward else None
+
+
+def attach_weight_hooks(layer: nn.Module) -> None:
+    """While `layer` runs, and only then, its weight attributes give the fake-quantized weights."""
+    if _shadow_weights not in layer._forward_pre_hooks.values():
+        layer.register_forward_pre_hook(_shadow_weights)
+        layer.register_forward_hook(_restore_weights, always_call=True)
+
+
+def remove_hooks(layer: nn.Module) -> None:
+    """Removes the hooks of this module and of torch.ao. The user's own stay."""
+    ours = (_quantize_input, _quantize_output, _shadow_weights, _restore_weights)
+    for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
+        for key in [key for key, hook in hooks.items() if hook in ours or _is_stock(hook)]:
+            del hooks[key]
+            layer._forward_pre_hooks_with_kwargs.pop(key, None)
+            layer._forward_hooks_always_called.pop(key, None)
+
+
+def keep_tensors_dense(model: nn.Module) -> None:
+    """Stops TransformerEncoder from sending nested tensors to layers that have hooks."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            hooked = any(m._forward_pre_hooks or m._forward_hooks for m in module.layers.modules())
+            module.use_nested_tensor = module.use_nested_tensor and not hooked
+
+
+def _is_stock(hook: Any) -> bool:
+    return getattr(hook, "__name__", None) in _STOCK_HOOKS
+
+
+def _input_names(cls: type[nn.Module]) -> list[str]:
+    names = list(inspect.signature(cls.forward).parameters)[1:]
+    return names[:3] if issubclass(cls, nn.MultiheadAttention) else names[:1]
+
+
+def _quantize_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    quantizer = getattr(layer, ACTIVATION)
+    done: list[tuple[Any, Any]] = []
+
+    def quantized(x: Any) -> Any:
+        # Self-attention passes one tensor three times, and recognises that by identity.
+        for original, result in done:
+            if original is x:
+                return result
+        result = (
+            x._replace(data=quantizer(x.data)) if isinstance(x, PackedSequence) else quantizer(x)
+        )
+        done.append((x, result))
+        return result
+
+    count = 3 if isinstance(layer, nn.MultiheadAttention) else 1
+    if len(args) < count:
+        names = _input_names(getattr(layer, "_float_class", None) or float_class(layer))
+        kwargs = {key: quantized(x) if key in names else x for key, x in kwargs.items()}
+    return (*map(quantized, args[:count]), *args[count:]), kwargs
+
+
+def _quantize_output(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+    return getattr(layer, ACTIVATION)(output)
+
+
+def _weights_read_by(layer: nn.Module) -> list[tuple[nn.Module, str]]:
+    # Attention reads the weight of out_proj, and never calls it.
+    owners = [layer, layer.out_proj] if isinstance(layer, nn.MultiheadAttention) else [layer]
+    return [
+        (m, name) for m in owners for name in weight_names(m) if name + WEIGHT_SUFFIX in m._modules
+    ]
+
+
+def _shadow_weights(layer: nn.Module, args: Any) -> None:
+    for owner, name in _weights_read_by(layer):
+        weight = getattr(owner, name)
+        view, quantizer = WeightView.of(owner, weight), getattr(owner, name + WEIGHT_SUFFIX)
+        quantized = view.from_matrix(quantizer(view.to_matrix(weight)))
+        # An instance attribute is found before a parameter. DataParallel's replicas have one.
+        attributes = vars(owner)
+        if name in attributes:
+            attributes[f"_float_{name}"] = attributes[name]
+        attributes[name] = quantized
+
+
+def _restore_weights(layer: nn.Module, args: Any, output: Any) -> None:
+    for owner, name in _weights_read_by(layer):
+        attributes = vars(owner)
+        if f"_float_{name}" in attributes:
+            attributes[name] = attributes.pop(f"_float_{name}")
+        elif name in owner._parameters:
+            attributes.pop(name, None)

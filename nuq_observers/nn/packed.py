@@ -1,0 +1,145 @@
+"""Layers that hold packed codes instead of float weights."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nuq_observers.nn.buffers import ExactBuffers
+from nuq_observers.nn.layers import WeightView, float_class
+from nuq_observers.packed import PackedTensor, validate
+
+SUFFIX = "_packed"
+
+
+class PackedWeight(ExactBuffers):
+    """One weight, as the buffers of a module. Tied layers share it."""
+
+    codes: Tensor
+    levels: Tensor
+    scale: Tensor
+
+    def __init__(self, matrix: PackedTensor, view: WeightView) -> None:
+        super().__init__()
+        self.view, self.dtype = view, matrix.dtype
+        self.axis, self.group_size = matrix.axis, matrix.group_size
+        self.register_buffer("codes", matrix.data)
+        self.register_buffer("levels", matrix.levels)
+        self.register_buffer("scale", matrix.scale)
+
+    @property
+    def matrix(self) -> PackedTensor:
+        shape = torch.Size(self.view.matrix_shape)
+        return PackedTensor(
+            self.codes, self.levels, self.scale, shape, self.dtype, self.axis, self.group_size
+        )
+
+    def dequantize(self) -> Tensor:
+        return self.view.from_matrix(self.matrix.dequantize())
+
+    def extra_repr(self) -> str:
+        return f"bits={self.matrix.bits}, axis={self.axis}, group_size={self.group_size}"
+
+    def _check(self, buffers: dict[str, Tensor]) -> None:
+        parts = {"data": buffers["codes"], "levels": buffers["levels"], "scale": buffers["scale"]}
+        incoming = dataclasses.replace(self.matrix, **parts)  # type: ignore[arg-type]
+        validate(incoming)
+        if incoming.bits != self.matrix.bits:
+            raise ValueError(f"it has {incoming.bits} bits, but the layer has {self.matrix.bits}")
+
+
+class PackedLayer(nn.Module):
+    """Mixed into the class of each converted layer, which keeps its own `forward` and attributes.
+
+    Reading `weight`, or another weight name such as `weight_ih_l0`, dequantizes it into the float
+    layer's shape. No float copy is kept.
+    """
+
+    fused_relu = False
+    _float_class: type[nn.Module]
+
+    def packed(self, name: str = "weight") -> PackedTensor:
+        """A weight as it is stored: (output channels, the rest)."""
+        weights = packed_weights(self)
+        if name not in weights:
+            raise ValueError(f"this layer's packed weights are {list(weights)}, got {name!r}")
+        return weights[name].matrix
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        out = super().forward(*args, **kwargs)
+        return out.relu() if self.fused_relu else out
+
+    def __getattr__(self, name: str) -> Any:
+        weight = self.__dict__.get("_modules", {}).get(name + SUFFIX)
+        return super().__getattr__(name) if weight is None else weight.dequantize()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name + SUFFIX in self.__dict__.get("_modules", {}):
+            raise AttributeError(
+                f"cannot assign {name}: it is packed. Convert the float model again."
+            )
+        super().__setattr__(name, value)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ", fused_relu=True" * self.fused_relu
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # The class is made at run time, so pickle cannot find it by name.
+        return _new_layer, (self._float_class,), self.__getstate__()
+
+
+class _PackedRecurrent(PackedLayer):
+    """nn.RNNBase caches a list of its weights, which here may live only as long as a call."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._flat_weights = [getattr(self, name) for name in vars(self)["_flat_weights_names"]]
+        try:
+            return super().forward(*args, **kwargs)
+        finally:
+            self._flat_weights = []
+
+    def _init_flat_weights(self) -> None:
+        self._flat_weights = []
+        self._flat_weight_refs: list[Any] = []
+
+    def _update_flat_weights(self) -> None:
+        pass
+
+    def flatten_parameters(self) -> None:
+        pass
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # nn.RNNBase would write a new bias into its cache.
+        if name in self.__dict__.get("_parameters", {}):
+            nn.Module.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+
+def packed_weights(layer: nn.Module) -> dict[str, PackedWeight]:
+    children = layer._modules.items()
+    return {name.removesuffix(SUFFIX): w for name, w in children if isinstance(w, PackedWeight)}
+
+
+def pack_layer(layer: nn.Module, weights: dict[str, PackedWeight], fused_relu: bool) -> None:
+    """Turns `layer` itself into a packed layer, so that its hooks and every name for it survive."""
+    for name, weight in weights.items():
+        del layer._parameters[name]
+        layer.add_module(name + SUFFIX, weight.train(layer.training))
+    layer.__class__ = _packed_class(float_class(layer))
+    vars(layer)["fused_relu"] = fused_relu
+    if isinstance(layer, _PackedRecurrent):
+        layer._init_flat_weights()
+
+
+@functools.cache
+def _packed_class(cls: type) -> type[nn.Module]:
+    mixin = _PackedRecurrent if issubclass(cls, nn.RNNBase) else PackedLayer
+    members = {"_float_class": cls, "__module__": __name__, "__repr__": nn.Module.__repr__}
+    return type(f"Packed{cls.__name__}", (mixin, cls), members)
+
+
+def _new_layer(cls: type) -> nn.Module:
+    return object.__new__(_packed_class(cls))

@@ -1,0 +1,1 @@
+"""Observers: a summary of the data and a way to place levels on it, in a module."""

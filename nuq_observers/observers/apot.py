@@ -1,0 +1,145 @@
+"""Additive powers of two, with the interface of PyTorch's experimental observer beside our own."""
+
+import importlib
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nuq_observers import _checks, levels
+from nuq_observers.fit.distribution import Distribution
+from nuq_observers.observers.base import NonUniformObserverBase
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MAX_SUMS = 2**24
+
+
+class APoTObserver(NonUniformObserverBase):
+    """Levels that are sums of powers of two (Li, Dong and Wang, arXiv 1909.13144).
+
+    Args:
+        b: the bits, 4 by default. `bits` is the same. Up to 16 serve for `calculate_qparams` alone.
+        k: the bits of each term.
+    """
+
+    _max_bits = 16
+
+    def __init__(
+        self,
+        b: int | None = None,
+        k: int = 2,
+        dtype: torch.dtype | None = None,
+        *,
+        bits: int | None = None,
+        **options: Any,
+    ) -> None:
+        if b is not None and bits is not None and b != bits:
+            raise ValueError(f"b and bits are the same option, got b={b} and bits={bits}")
+        super().__init__(next(n for n in (b, bits, 4) if n is not None), dtype=dtype, **options)
+        self.k = _checks.integer("k", k, 1)
+
+    @property
+    def b(self) -> int:
+        return self.bits
+
+    @property
+    def n(self) -> int:
+        """The number of terms in `calculate_qparams`."""
+        return self.b // self.k
+
+    @property
+    def min_val(self) -> Tensor:
+        """The least value seen or assigned. It is empty before either."""
+        return self._end(0)
+
+    @min_val.setter
+    def min_val(self, value: Tensor | float) -> None:
+        self._assign_end(0, value)
+
+    @property
+    def max_val(self) -> Tensor:
+        """The greatest value seen or assigned. It is empty before either."""
+        return self._end(1)
+
+    @max_val.setter
+    def max_val(self, value: Tensor | float) -> None:
+        self._assign_end(1, value)
+
+    def calculate_qparams(  # type: ignore[override]
+        self, signed: bool | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """PyTorch's ``(alpha, gamma, quantization_levels, level_indices)``.
+
+        `signed` gives every term its own sign, as PyTorch does, so those levels need more than `b`
+        bits. `calculate_levels` gives the table that fits. Without `signed` the caller is
+        torch.ao's convert, and is refused.
+        """
+        if signed is None:
+            return super().calculate_qparams()
+        return self._calculate_qparams(signed)
+
+    def _calculate_qparams(
+        self, signed: bool, min_val: Tensor | None = None, max_val: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        if self.b % self.k:
+            raise ValueError(
+                f"calculate_qparams needs k to divide b, got b={self.b} and k={self.k}"
+            )
+        powers = 2**self.k - 1
+        if (count := (powers * (1 + bool(signed)) + 1) ** self.n) > _MAX_SUMS:
+            raise ValueError(
+                f"b={self.b} and k={self.k} give {count} levels, and the limit is {_MAX_SUMS}"
+            )
+        if min_val is not None:
+            self.min_val = min_val
+        if max_val is not None:
+            self.max_val = max_val
+        if not (self.min_val.numel() and self.max_val.numel()):
+            raise self._too_early()
+
+        alpha = torch.maximum(-self.min_val, self.max_val).float().cpu()
+        gamma = alpha / sum(2.0**-i for i in range(self.n))
+        sums = torch.zeros(1, dtype=torch.float64)
+        for i in range(self.n):
+            term = [2.0 ** -(i + j * self.n) for j in range(powers)]
+            choices = [*term, 0, *(-p for p in reversed(term))] if signed else [0, *term]
+            sums = (sums[:, None] + sums.new_tensor(choices)).flatten()
+        quantization_levels, level_indices = (gamma * sums.float()).sort(stable=True)
+        return alpha, gamma, quantization_levels, level_indices
+
+    def quant_levels_visualization(self, signed: bool = False, ax: "Axes | None" = None) -> "Axes":
+        """Plots the mapping from float values onto the levels of ``calculate_qparams(signed)``."""
+        # Imported on use: plot is built on the observers, and loads matplotlib.
+        plot = importlib.import_module("nuq_observers.plot")
+        table = self.calculate_qparams(signed)[2].unique().double().numpy()
+        return plot.draw_mapping(table, table[0], table[-1], f"APoT, b={self.b}, k={self.k}", ax)
+
+    def _place_levels(self, data: Distribution, signed: bool, pins: list[float]) -> np.ndarray:
+        return levels.apot(self.bits, self.k, signed).numpy()
+
+    def _fit_weight(self, weight: Tensor) -> None:
+        if self.bits > _checks.MAX_BITS:  # Only the range is of use, and the fit would refuse.
+            self._record(weight)
+        else:
+            super()._fit_weight(weight)
+
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "k": self.k}
+
+    def _end(self, end: int) -> Tensor:
+        if self._state.range is None:
+            return torch.empty(0)
+        value = self._state.range[end].max() if end else self._state.range[end].min()
+        return value if value.isfinite() else torch.empty(0)
+
+    def _assign_end(self, end: int, value: Tensor | float) -> None:
+        if not self._is_whole:
+            raise ValueError("min_val and max_val can be assigned only without axis and group_size")
+        known = self._state.range
+        ends = torch.tensor([math.inf, -math.inf]) if known is None else known.clone()
+        ends[end] = float(value)
+        self._state.range = ends

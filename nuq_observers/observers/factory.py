@@ -1,0 +1,76 @@
+"""How our modules present themselves to torch.ao's flows."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from nuq_observers import _ao
+
+
+class Factory:
+    """A class with some of its arguments. Unlike torch's, it pickles, compares and has a name."""
+
+    def __init__(self, target: Any, **arguments: Any) -> None:
+        self.target, self.arguments = target, arguments
+        self.__name__ = target.__name__
+        self()  # A bad argument fails here, where it was written.
+
+    def __call__(self, *args: Any, **arguments: Any) -> Any:
+        return self.target(*args, **{**self.arguments, **arguments})
+
+    def with_args(self, **arguments: Any) -> "Factory":
+        return Factory(self.target, **{**self.arguments, **arguments})
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Factory)
+            and self.target == other.target
+            and self.arguments.keys() == other.arguments.keys()
+            and all(_same(value, other.arguments[key]) for key, value in self.arguments.items())
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.target, frozenset(self.arguments)))
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{key}={value!r}" for key, value in self.arguments.items())
+        return f"{self.__name__}.with_args({arguments})"
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) or isinstance(b, Tensor) or hasattr(a, "__array__"):
+        return torch.equal(torch.as_tensor(a).cpu(), torch.as_tensor(b).cpu())
+    return bool(a == b)
+
+
+class StockFlowMember:
+    """What observers and FakeQuantize share towards torch.ao."""
+
+    # Without a scheme, torch's reference conversion would not even ask for calculate_qparams.
+    qscheme = torch.per_tensor_affine
+
+    @classmethod
+    def with_args(cls, **arguments: Any) -> Any:
+        """A factory for a QConfig. The arguments are checked at once."""
+        return Factory(cls, **arguments)
+
+    @classmethod
+    def with_callable_args(cls, **arguments: Any) -> NoReturn:
+        # Torch catches this. Otherwise it injects a closure that stops the model from pickling.
+        raise AttributeError(f"{cls.__name__} has no with_callable_args: use with_args")
+
+    def calculate_qparams(self, *args: Any, **kwargs: Any) -> Any:
+        """Refuses: torch.ao would take the answer for a uniform grid, and produce int8."""
+        raise RuntimeError(
+            f"{type(self).__name__} has no scale and zero point for torch.ao's convert to use. "
+            "Call nuq.convert (nuq_observers.convert) on the prepared model, or "
+            "calculate_levels() for the levels themselves."
+        )
+
+
+class FloatObserver(StockFlowMember, _ao.PlaceholderObserver):
+    """Stands where a QConfig has None, which the stock flows cannot take."""
+
+    def __init__(self, factory_kwargs: dict[str, Any] | None = None) -> None:
+        super().__init__(dtype=torch.float32)

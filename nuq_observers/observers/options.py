@@ -1,0 +1,66 @@
+"""The options that all observers share."""
+
+import dataclasses
+import numbers
+from typing import Any
+
+import torch
+
+from nuq_observers import _checks
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    bits: int
+    signed: bool | None
+    axis: int | None
+    group_size: int | None
+    scale_dtype: torch.dtype
+    clip: str | float | None
+    rounding: str
+    momentum: float | None
+
+    @classmethod
+    def checked(
+        cls,
+        bits: Any,
+        signed: Any,
+        axis: Any,
+        group_size: Any,
+        scale_dtype: Any,
+        clip: Any,
+        rounding: Any,
+        momentum: Any,
+    ) -> "Options":
+        _checks.one_of("signed", signed, (None, True, False))
+        _checks.one_of("rounding", rounding, _checks.ROUNDINGS)
+        axis, group_size = _checks.granularity(axis, group_size)
+        if scale_dtype is None:
+            scale_dtype = torch.float32 if group_size is None else torch.bfloat16
+        _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
+        if momentum is not None and not _is_number_in(momentum, 0, 1):
+            raise ValueError(f"momentum must be None, or above 0 and at most 1, got {momentum!r}")
+        signed = None if signed is None else bool(signed)
+        momentum = None if momentum is None else float(momentum)
+        return cls(
+            bits, signed, axis, group_size, scale_dtype, checked_clip(clip), rounding, momentum
+        )
+
+    @property
+    def stochastic(self) -> bool:
+        return self.rounding == "stochastic"
+
+
+def checked_clip(clip: Any) -> str | float | None:
+    if clip is None or clip in ("max", "mse"):
+        return clip
+    if not _is_number_in(clip, 1, 100):
+        raise ValueError(
+            f"clip must be None, 'max', 'mse' or a percentile above 1 and at most 100, got {clip!r}"
+        )
+    return float(clip)
+
+
+def _is_number_in(value: Any, above: float, at_most: float) -> bool:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and above < value <= at_most

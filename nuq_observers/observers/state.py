@@ -1,0 +1,84 @@
+"""Everything that an observer learns, and its form in a state_dict."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nuq_observers import _checks
+from nuq_observers.summary import Summary
+
+FORMAT_VERSION = 1
+_NUMBERS = {"role": (str, type(None)), "steps": int, "seen": int, "left_out": int, "stretch": float}
+_TENSORS = ("range", "unit", "levels", "scale", "fitted_scale", "fitted_reach")
+KEYS = ("header", "bins", "moments", "limits", *_TENSORS)
+
+
+@dataclasses.dataclass
+class State:
+    """Kept outside the module's buffers, which `.half()` would round and DDP would overwrite."""
+
+    summary: Summary
+    role: str | None
+    steps: int = 0  # Training steps that a FakeQuantize has taken.
+    seen: int = 0
+    left_out: int = 0
+    range: Tensor | None = None  # The least and the greatest value, for each channel with `axis`.
+    unit: Tensor | None = None  # What each channel's values were divided by in the summary.
+
+    # The fit in use. `stretch` takes the levels to the summary's units.
+    levels: Tensor | None = None
+    scale: Tensor | None = None
+    stretch: float = 1.0
+    # A weight's scales and largest magnitudes when it was last fitted.
+    fitted_scale: Tensor | None = None
+    fitted_reach: Tensor | None = None
+
+    def to_tensors(self, settings: dict[str, Any]) -> dict[str, Tensor]:
+        """Always the same keys, and only tensors, so that strict loading and safetensors work."""
+        tensors = {name: getattr(self, name) for name in _TENSORS}
+        header = {
+            "version": FORMAT_VERSION,
+            "settings": settings,
+            "absent": [name for name, tensor in tensors.items() if tensor is None],
+            **{name: getattr(self, name) for name in _NUMBERS},
+        }
+        return {
+            "header": torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8),
+            **self.summary.state(),
+            **{name: torch.empty(0) if t is None else t.clone() for name, t in tensors.items()},
+        }
+
+    def restored(self, tensors: Mapping[str, Tensor], settings: dict[str, Any]) -> "State":
+        """A new state from `tensors`, which an observer with the same settings must have saved."""
+        header = json.loads(bytes(tensors["header"].tolist()))
+        if header["version"] != FORMAT_VERSION:
+            raise ValueError(
+                f"its format version is {header['version']}, and this release reads version "
+                f"{FORMAT_VERSION}: upgrade nuq_observers"
+            )
+        for name, saved in header["settings"].items():
+            if saved != settings.get(name):
+                raise ValueError(
+                    f"it has {name}={saved!r}, but the observer has {settings.get(name)!r}"
+                )
+        for name, kind in _NUMBERS.items():
+            if not isinstance(header[name], kind):  # type: ignore[arg-type]
+                raise ValueError(f"its {name} is {header[name]!r}")
+        if None not in (self.role, header["role"]) and self.role != header["role"]:
+            raise ValueError(f"it has role={header['role']!r}, but the observer has {self.role!r}")
+
+        state = State(
+            Summary(self.summary.mantissa_bits), **{name: header[name] for name in _NUMBERS}
+        )
+        state.role = state.role or self.role
+        state.summary.load_state(dict(tensors))
+        for name in set(_TENSORS).difference(header["absent"]):
+            _checks.float_tensor(name, tensors[name])
+            setattr(state, name, tensors[name].detach().clone())
+        if state.levels is not None:
+            state.levels = _checks.table(state.levels)
+        return state

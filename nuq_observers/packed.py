@@ -1,0 +1,116 @@
+"""Codes packed at their true width, with the scales and levels that give them meaning."""
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor
+
+from nuq_observers import _checks, ops
+from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PackedTensor:
+    """A quantized tensor, as `quantize` returns it. Each value is ``levels[code] * scale``.
+
+    Attributes:
+        data: the codes as one stream of bits, in row-major order, least significant bit first.
+        scale: in the dtype in which it is stored.
+        shape, dtype: those of the tensor that `dequantize` returns.
+    """
+
+    data: Tensor
+    levels: Tensor
+    scale: Tensor
+    shape: torch.Size
+    dtype: torch.dtype = torch.float32
+    axis: int | None = None
+    group_size: int | None = None
+
+    @property
+    def bits(self) -> int:
+        """The width of a code."""
+        return code_bits(self.levels.shape[-1])
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the codes, scales and levels together."""
+        return self.data.nbytes + self.scale.nbytes + self.levels.nbytes
+
+    def codes(self) -> Tensor:
+        """The index of each value's level: uint8, in the tensor's shape."""
+        return ops.unpack(self.data, self.bits, math.prod(self.shape)).reshape(self.shape)
+
+    def dequantize(self) -> Tensor:
+        """What `fake_quantize` gives for the same arguments, bit for bit."""
+        scale = self.scale.to(compute_dtype(self.dtype))
+        grid = self.levels, scale, self.axis, self.group_size
+        return ops.dequantize(self.data, *grid, self.shape, self.dtype)
+
+    def __repr__(self) -> str:
+        return (
+            f"PackedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, bits={self.bits}, "
+            f"axis={self.axis}, group_size={self.group_size}, nbytes={self.nbytes})"
+        )
+
+
+def quantize(
+    x: Tensor,
+    levels: Tensor,
+    scale: Tensor | float | None = None,
+    *,
+    axis: int | None = None,
+    group_size: int | None = None,
+    scale_dtype: torch.dtype = torch.float32,
+    rounding: str = "nearest",
+    generator: torch.Generator | None = None,
+) -> PackedTensor:
+    """Rounds `x` as `fake_quantize` does, and packs the codes. NaN or infinity in `x` is an error.
+
+    >>> packed = quantize(torch.tensor([-3.0, 0.2, 1.7]), torch.tensor([-1.0, 0.0, 0.5]))
+    >>> packed.codes(), packed.dequantize()
+    (tensor([0, 1, 2], dtype=torch.uint8), tensor([-3.0000,  0.0000,  1.5000]))
+    """
+    with torch.no_grad():
+        levels, scale, axis, group_size, seed = ops.resolve_grid(
+            x, levels, scale, axis, group_size, scale_dtype, rounding, generator
+        )
+        _require_finite("x", x)
+        _require_finite("scale", scale)
+        codes = ops.encode(x, levels, scale, axis, group_size, seed)
+        data = ops.pack(codes, code_bits(levels.shape[-1]))
+        stored = scale.to(scale_dtype if scale_dtype.itemsize < 4 else scale.dtype, copy=True)
+        return PackedTensor(data, levels.clone(), stored, x.shape, x.dtype, axis, group_size)
+
+
+def validate(packed: PackedTensor) -> None:
+    """Checks a packed tensor that came from outside, before any kernel reads it."""
+    _checks.one_of("dtype", packed.dtype, _checks.FLOAT_DTYPES)
+    _checks.float_tensor("scale", packed.scale)
+    if _checks.table(packed.levels) is not packed.levels:
+        raise TypeError(f"levels must be float32, got {packed.levels.dtype}")
+    blocks = Blocks(packed.shape, *_checks.granularity(packed.axis, packed.group_size))
+    blocks.check(packed.levels, packed.scale)
+    ops.check_packed(packed.data, packed.bits, math.prod(packed.shape))
+    _require_finite("scale", packed.scale)
+    count = packed.levels.shape[-1]
+    if (
+        count < 2**packed.bits
+        and packed.data.numel()
+        and (top := int(packed.codes().max())) >= count
+    ):
+        raise ValueError(f"the code {top} has no level in a table of {count}")
+
+
+def _require_finite(name: str, x: Tensor) -> None:
+    # A sum is the cheapest pass that any NaN or infinity spoils. It may also merely overflow.
+    if x.is_meta or x.sum(dtype=compute_dtype(x.dtype)).isfinite():
+        return
+    wrong = (~x.isfinite()).nonzero()
+    if len(wrong):
+        index = tuple(wrong[0].tolist())
+        raise ValueError(
+            f"cannot pack non-finite values: {name} has {len(wrong)}, "
+            f"the first being {x[index].item()} at {index}"
+        )

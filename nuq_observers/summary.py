@@ -1,0 +1,106 @@
+"""A fixed-size, mergeable, weighted histogram.
+
+A value's bin is the leading bits of ``float32(value - pivot)``: sign, exponent and a few bits of
+mantissa. Such bins need no range in advance, resolve the bulk however far the outliers lie, and
+merge exactly. The pivot is zero except for data far from zero, such as 300 +- 0.05. Each bin keeps
+a weight and a weighted sum, so its mean is exact. Exact zeros have a bin of their own.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+MANTISSA_BITS = 7
+
+
+def bin_indices(values: Tensor, pivot: float, mantissa_bits: int) -> Tensor:
+    """The bin of each value. The last bin is that of exact zeros."""
+    bits = (values - pivot).float().view(torch.int32).long() & 0xFFFFFFFF
+    return torch.where(values == 0, 512 << mantissa_bits, bits >> (23 - mantissa_bits))
+
+
+class Summary:
+    """What an observer remembers. `nuq_observers.fit.record` adds tensors to it."""
+
+    def __init__(self, mantissa_bits: int = MANTISSA_BITS) -> None:
+        self.mantissa_bits = mantissa_bits
+        self.pivot = 0.0
+        self.low, self.high = math.inf, -math.inf
+        # Allocated on first use, because torch.ao builds and discards many observers.
+        self._bins: Tensor | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return self.low > self.high
+
+    @property
+    def bins(self) -> Tensor:
+        """(weight, weighted sum) of every bin."""
+        if self._bins is None:
+            count = (512 << self.mantissa_bits) + 1
+            with torch.inference_mode(False):
+                self._bins = torch.zeros(count, 2, dtype=torch.float64, device="cpu")
+        return self._bins
+
+    def filled(self) -> tuple[Tensor, Tensor]:
+        """The indices and the contents of the bins that have weight."""
+        bins = torch.empty(0, 2, dtype=torch.float64) if self._bins is None else self._bins
+        indices = torch.from_numpy((bins.numpy()[:, 0] > 0).nonzero()[0])
+        return indices, bins[indices]
+
+    def widen(self, low: float, high: float) -> None:
+        self.low, self.high = min(self.low, low), max(self.high, high)
+
+    def move_pivot(self, pivot: float) -> None:
+        """Bins the contents again. Each bin moves whole, so values shift by less than a bin."""
+        if pivot != self.pivot:
+            _, moments = self.filled()
+            self.pivot, self._bins = pivot, None
+            self._add_moments(moments)
+
+    def merge(self, other: "Summary") -> None:
+        """Adds `other` to this summary: exactly if the pivots agree, otherwise to within a bin."""
+        if other.is_empty:
+            return
+        self.move_pivot(other.pivot if self.is_empty else self.common_pivot(other.pivot))
+        indices, moments = other.filled()
+        if (other.pivot, other.mantissa_bits) == (self.pivot, self.mantissa_bits):
+            self.bins.index_add_(0, indices, moments)
+        else:
+            self._add_moments(moments)
+        self.widen(other.low, other.high)
+
+    def common_pivot(self, pivot: float) -> float:
+        """A pivot that serves both this summary and data that suits `pivot`."""
+        return self.pivot if abs(pivot - self.pivot) <= abs(self.pivot) / 2 else 0.0
+
+    def state(self) -> dict[str, Tensor]:
+        """The filled bins alone, which are a few thousand."""
+        indices, moments = self.filled()
+        limits = torch.tensor([self.pivot, self.low, self.high], dtype=torch.float64, device="cpu")
+        return {"bins": indices.int(), "moments": moments, "limits": limits}
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        indices, moments, limits = (state[key].cpu() for key in ("bins", "moments", "limits"))
+        if indices.dim() != 1 or moments.shape != (len(indices), 2) or limits.shape != (3,):
+            raise ValueError("the histogram's tensors disagree in size")
+        if moments.dtype != torch.float64 or not moments.isfinite().all():
+            raise ValueError("the histogram's contents are not finite float64 numbers")
+        if ((indices < 0) | (indices > 512 << self.mantissa_bits)).any():
+            raise ValueError("the histogram has bins out of range")
+        self.pivot, self.low, self.high = limits.tolist()
+        self._bins = None
+        if len(indices):
+            self.bins[indices.long()] = moments
+
+    def __getstate__(self) -> tuple[int, dict[str, Tensor]]:
+        return self.mantissa_bits, self.state()
+
+    def __setstate__(self, state: tuple[int, dict[str, Tensor]]) -> None:
+        self.mantissa_bits = state[0]
+        self.load_state(state[1])
+
+    def _add_moments(self, moments: Tensor) -> None:
+        means = moments[:, 1] / moments[:, 0]
+        self.bins.index_add_(0, bin_indices(means, self.pivot, self.mantissa_bits), moments)

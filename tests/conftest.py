@@ -1,0 +1,20 @@
+import os
+
+import pytest
+import torch
+
+from nuq_observers._kernels.loader import cpu_backends
+
+os.environ["MPLBACKEND"] = "Agg"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=cpu_backends())
+def backend(request, monkeypatch):
+    """Runs a test on every backend that this machine has."""
+    monkeypatch.setenv("NUQ_BACKEND", request.param)
+    return request.param

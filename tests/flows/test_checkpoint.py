@@ -1,0 +1,199 @@
+import json
+import math
+import random
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torch.ao.quantization as ao
+from helpers import Tied, assert_same_bits, mlp, optimal, snapshot
+from torch import nn
+
+import nuq_observers as nuq
+from nuq_observers.flows import checkpoint
+
+DATA = Path(__file__).parents[1] / "data"
+CONFIG = nuq.qconfig(nuq.APoTObserver.with_args(group_size=8), optimal())
+
+
+@pytest.fixture
+def path(tmp_path):
+    model = nuq.quantize_model(mlp(), CONFIG, torch.randn(8, 16), progress=False)
+    nuq.save(model, tmp_path / "model.safetensors")
+    return tmp_path / "model.safetensors"
+
+
+def rewrite(path, change):
+    with safetensors.safe_open(path, "pt") as file:
+        manifest = json.loads(file.metadata()["nuq_observers"])
+    tensors = safetensors.torch.load(path.read_bytes())
+    change(manifest, tensors)
+    path.write_bytes(safetensors.torch.save(tensors, {"nuq_observers": json.dumps(manifest)}))
+
+
+def test_version_1_still_loads():
+    expected = safetensors.torch.load_file(DATA / "expected-v1.safetensors")
+    model = nuq.load(mlp(), DATA / "model-v1.safetensors")
+    assert_same_bits(model[0].weight, expected["weight"])
+    torch.testing.assert_close(model(expected["input"]), expected["output"])
+
+
+def test_version_1_observer_state_still_loads():
+    expected = safetensors.torch.load_file(DATA / "expected-v1.safetensors")
+    model = nuq.prepare_qat(mlp(), CONFIG).eval()
+    model.load_state_dict(safetensors.torch.load_file(DATA / "training-v1.safetensors"))
+    torch.testing.assert_close(model(expected["input"]), expected["output"])
+
+
+@pytest.mark.parametrize("quantize_embedding", [False, True])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_ties_are_stored_once_and_restored(tmp_path, device, quantize_embedding):
+    mapping, tokens = ao.QConfigMapping().set_global(CONFIG), torch.arange(20)
+    mapping.set_module_name(*("embed", CONFIG) if quantize_embedding else ("head", None))
+    model = nuq.quantize_model(Tied(), mapping, tokens, progress=False)
+    nuq.save(model, tmp_path / "tied")
+    stored = safetensors.torch.load_file(tmp_path / "tied")
+    assert not any(name.startswith(("second", "head.weight")) for name in stored)
+    with torch.device(device):
+        fresh = Tied()
+    loaded = nuq.load(fresh, tmp_path / "tied")
+    tied = "weight_packed" if quantize_embedding else "weight"
+    assert (
+        getattr(loaded.head, tied) is getattr(loaded.embed, tied) and loaded.first is loaded.second
+    )
+    assert_same_bits(loaded(tokens), model(tokens))
+
+
+def test_size_on_disk_and_in_memory(tmp_path):
+    layer = nuq.quantize_model(
+        nn.Linear(256, 256, bias=False), nuq.qconfig(optimal(group_size=64)), progress=False
+    )
+    nuq.save(layer, tmp_path / "layer")
+    payload = 32 * 1024 + 2 * 1024 + 64
+    assert sum(tensor.nbytes for tensor in layer.state_dict().values()) == payload
+    assert (tmp_path / "layer").stat().st_size < payload + 600
+
+
+def test_the_file_decides_the_dtype(tmp_path):
+    model, x = (
+        nuq.quantize_model(mlp().bfloat16(), nuq.qconfig(optimal()), progress=False),
+        torch.randn(2, 16).bfloat16(),
+    )
+    nuq.save(model, str(tmp_path / "half"))
+    assert_same_bits(nuq.load(mlp(), str(tmp_path / "half"))(x), model(x))
+
+
+def test_a_failed_save_keeps_the_earlier_file(path, monkeypatch):
+    def fill_the_disk(tensors, target, metadata):
+        Path(target).write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    before, model = path.read_bytes(), nuq.load(mlp(), path)
+    monkeypatch.setattr(checkpoint, "save_file", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        nuq.save(model, path)
+    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def test_saving_keeps_links_and_permissions(path):
+    link = path.with_name("link")
+    link.symlink_to(path)
+    path.chmod(0o640)
+    nuq.save(nuq.load(mlp(), link), link)
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
+
+
+def test_only_converted_models_are_saved(path):
+    for model, message in (
+        (mlp(), "no quantized layer"),
+        (nuq.prepare(mlp(), CONFIG), "nuq.convert first"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            nuq.save(model, path)
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        nuq.save(nuq.load(mlp(), path), path.parent / "nowhere" / "model")
+
+
+def weight_entry(manifest):
+    return manifest["layers"]["0"]["weights"]["weight"]
+
+
+DAMAGE = {
+    "version is 2.*upgrade": lambda m, t: m.update(version=2),
+    "need 256 bytes": lambda m, t: t.update(
+        {"0.weight_packed.codes": t["0.weight_packed.codes"][1:].clone()}
+    ),
+    "code 15 has no level": lambda m, t: t["0.weight_packed.codes"].fill_(255),
+    "sorted and distinct": lambda m, t: t["0.weight_packed.levels"].neg_(),
+    "non-finite": lambda m, t: t["0.weight_packed.scale"].fill_(math.nan),
+    "needs a scale": lambda m, t: weight_entry(m).update(group_size=4),
+    r"shape \(1000000000000, 16\) in the file": lambda m, t: weight_entry(m).update(
+        shape=[10**12, 16]
+    ),
+    "got 'int8'": lambda m, t: weight_entry(m).update(dtype="int8"),
+    "manifest is damaged": lambda m, t: m.pop("layers"),
+    "lacks '2.bias'": lambda m, t: t.pop("2.bias"),
+    "has 'extra', and the model does not": lambda m, t: t.update(extra=torch.ones(1)),
+    "scale must be finite": lambda m, t: t["2.activation_post_process.scale"].fill_(math.inf),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_file_is_refused(path, message):
+    rewrite(path, DAMAGE[message])
+    before = snapshot(model := mlp())
+    with pytest.raises(ValueError, match=message):
+        nuq.load(model, path)
+    assert snapshot(model) == before
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        mlp(width=8),
+        mlp()[:2],
+        mlp().append(nn.LayerNorm(4)),
+        nn.Sequential(nn.ReLU(), nn.ReLU(), nn.ReLU()),
+        nn.Sequential(nn.Linear(16, 32, bias=False), nn.ReLU(), nn.Linear(32, 4)),
+    ],
+)
+def test_another_architecture_is_refused(path, model):
+    with pytest.raises(ValueError, match="another architecture"):
+        nuq.load(model, path)
+
+
+def test_other_files_are_refused(path):
+    whole = path.read_bytes()
+    for length in (0, 5, 100, len(whole) - 1):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match="cut off"):
+            nuq.load(mlp(), path)
+    torch.save(mlp().state_dict(), path)
+    with pytest.raises(ValueError, match="not a safetensors file"):
+        nuq.load(mlp(), path)
+    safetensors.torch.save_file(mlp().state_dict(), path)
+    with pytest.raises(ValueError, match="not one that nuq.save wrote"):
+        nuq.load(mlp(), path)
+    with pytest.raises(FileNotFoundError, match="no such file"):
+        nuq.load(mlp(), path.with_name("missing"))
+
+
+def test_a_scrambled_manifest_loads_or_gives_our_error(path):
+    whole, rng, refused = path.read_bytes(), random.Random(0), 0
+
+    def scramble(node, tensors):
+        key = rng.choice(list(node))
+        if isinstance(node[key], dict) and node[key] and rng.random() < 0.85:
+            return scramble(node[key], tensors)
+        node[key] = rng.choice([None, -1, 2**70, 0.5, "x", [], {}, [[1]], {"a": 1}, True])
+
+    for _ in range(200):
+        path.write_bytes(whole)
+        rewrite(path, scramble)
+        try:
+            nuq.load(mlp(), path)
+        except ValueError as error:
+            assert str(error).startswith("cannot load")
+            refused += 1
+    assert refused > 100

@@ -1,0 +1,116 @@
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import torch
+from torch import nn
+
+import nuq_observers as nuq
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
+FITTED = [nuq.OptimalObserver, nuq.QuantileObserver, nuq.ALQObserver, nuq.AMQObserver]
+OBSERVERS = [
+    *FITTED,
+    nuq.APoTObserver,
+    nuq.ExponentialObserver,
+    nuq.FixedLevelsObserver.with_args(levels=nuq.levels.nf4()),
+]
+GRANULARITIES = [{}, {"axis": 0}, {"group_size": 16}]
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def label(value):
+    return getattr(value, "__name__", None) or str(value)
+
+
+def assert_same_bits(actual, expected):
+    """Equal down to the sign of zero. One NaN is as good as another."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if actual.is_floating_point():
+        assert torch.equal(actual.isnan(), expected.isnan())
+        integers = _INTEGERS[actual.element_size()]
+        actual, expected = (t.masked_fill(t.isnan(), 0).view(integers) for t in (actual, expected))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def using(backend):
+    with mock.patch.dict(os.environ, NUQ_BACKEND=backend):
+        yield
+
+
+def seeded(seed=1):
+    return torch.Generator().manual_seed(seed)
+
+
+def apply_levels(observer, x, **options):
+    levels, scale = observer.calculate_levels()
+    granularity = {key: getattr(observer, key) for key in ("axis", "group_size", "scale_dtype")}
+    return nuq.fake_quantize(x, levels, scale, **granularity, **options)
+
+
+def observed(factory, x, **options):
+    """`x`, rounded onto the levels that an observer learns from it."""
+    observer = factory(**options)
+    observer(x)
+    return apply_levels(observer, x)
+
+
+def relative_error(actual, expected):
+    unit = expected.double().abs().max()
+    return float(
+        ((actual.double() - expected) / unit).square().sum() / (expected / unit).square().sum()
+    )
+
+
+def snapshot(model):
+    """Enough of a model to tell that nothing about it changed."""
+    hooks = [
+        (len(m._forward_hooks), len(m._forward_pre_hooks), m.training) for m in model.modules()
+    ]
+    state = {name: repr(tensor.tolist()) for name, tensor in model.state_dict().items()}
+    return repr(model), hooks, state
+
+
+def run_python(code, *arguments, **options):
+    command = [sys.executable, *(["-c", code] if code else []), *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def mlp(width=32):
+    return nn.Sequential(nn.Linear(16, width), nn.ReLU(), nn.Linear(width, 4))
+
+
+def train(model, batches, learning_rate=0.05):
+    optimizer = torch.optim.SGD(model.parameters(), learning_rate)
+    for batch in batches:
+        optimizer.zero_grad()
+        first_output(model(batch)).square().mean().backward()
+        optimizer.step()
+    return model
+
+
+def first_output(output):
+    return output[0] if isinstance(output, tuple) else output
+
+
+optimal = functools.partial(nuq.OptimalObserver.with_args, bits=4)
+
+
+class Tied(nn.Module):
+    """A tied embedding and head, and one layer under two names."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(20, 16), nn.Linear(16, 20, bias=False)
+        self.head.weight = self.embed.weight
+        self.first = self.second = nn.Linear(16, 16)
+        self.register_buffer("shift", torch.linspace(0, 1, 16), persistent=False)
+
+    def forward(self, tokens):
+        return self.head(self.second(self.first(self.embed(tokens) + self.shift).relu()))

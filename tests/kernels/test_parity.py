@@ -1,0 +1,145 @@
+"""Every native backend against the reference, bit for bit."""
+
+import math
+import random
+
+import pytest
+import torch
+from helpers import DTYPES, assert_same_bits, seeded, using
+
+import nuq_observers as nuq
+from nuq_observers import ops
+from nuq_observers._kernels.loader import cpu_backends
+from nuq_observers.fit.record import record
+from nuq_observers.summary import Summary
+
+pytestmark = pytest.mark.parametrize("native", cpu_backends()[:-1])
+SHAPES = [(), (1,), (7,), (33, 65), (5, 3, 3, 3), (3, 2500), (4, 64, 32), (70_001,), (1100, 2)]
+
+
+def assert_parity(native, compute):
+    with using("reference"):
+        expected = compute()
+    with using(native):
+        assert nuq.backend() == native
+        for actual, wanted in zip(compute(), expected, strict=True):
+            assert_same_bits(actual, wanted)
+
+
+def random_case(rng, dtype):
+    shape = rng.choice(SHAPES)
+    axis = rng.choice([None, *range(len(shape))])
+    count = rng.choice([2, 3, 4, 5, 8, 9, 15, 16, 17, 32, 33, 64, 65, 128, 255, 256])
+    tables = (shape[axis],) if axis is not None and shape[axis] < 100 and rng.random() < 0.3 else ()
+    levels = (torch.rand(*tables, count) + 0.01).cumsum(-1)
+    options = {
+        "axis": axis,
+        "group_size": rng.choice([None, None, 1, 3, 16, 64, 1500]),
+        "scale_dtype": rng.choice([torch.float32, torch.bfloat16, torch.float16]),
+        "rounding": rng.choice(["nearest", "stochastic"]),
+    }
+    if tables and axis == len(shape) - 1:
+        options["group_size"] = None
+    x = (torch.randn(shape, dtype=torch.float64) * rng.choice([1e-6, 1, 1000])).to(dtype)
+    return (
+        x * (torch.rand(shape) < rng.choice([0.02, 1, 1])),
+        levels - levels.mean() * rng.random(),
+        options,
+    )
+
+
+def spoil(x):
+    specials = torch.tensor(
+        [math.nan, math.inf, -math.inf, -0.0, torch.finfo(x.dtype).min], dtype=x.dtype
+    )
+    return torch.where(torch.rand(x.shape) < 0.02, specials[torch.randint(5, x.shape)], x)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("seed", range(40))
+def test_random_grids(native, dtype, seed):
+    torch.manual_seed(seed)
+    x, levels, options = random_case(random.Random(seed), dtype)
+    hard, incoming = spoil(x).requires_grad_(), torch.randn_like(x)
+    scale = nuq.quantize(x, levels, **options).scale
+    scale = scale * torch.randn(scale.shape).to(scale.dtype)
+
+    def compute():
+        packed = nuq.quantize(x, levels, **options, generator=seeded())
+        given = nuq.fake_quantize(hard, levels, scale, **options, generator=seeded())
+        return (
+            *(packed.data, packed.scale, packed.codes(), packed.dequantize()),
+            nuq.fake_quantize(hard, levels, **options, generator=seeded()),
+            given,
+            *torch.autograd.grad(given, hard, incoming),
+            *ops.block_range(hard.detach(), options["axis"], options["group_size"]),
+        )
+
+    assert_parity(native, compute)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("scale", [1.0, 0.3, -7.1, 1e-40, 1e30])
+def test_values_at_and_beside_every_threshold(native, dtype, scale):
+    tables = (
+        nuq.levels.nf4(),
+        nuq.levels.minifloat("e5m2"),
+        nuq.levels.exponential(8, 0.3),
+        nuq.levels.apot(3),
+    )
+    for levels in tables:
+        wide = levels.to(dtype)
+        x = torch.cat([wide, (wide[1:] + wide[:-1]) / 2]) * scale
+        for _ in range(3):
+            x = torch.cat(
+                [x, x.nextafter(x.new_tensor(math.inf)), x.nextafter(x.new_tensor(-math.inf))]
+            ).unique()
+        x = x.repeat(50)
+        assert_parity(native, lambda x=x, levels=levels: [nuq.fake_quantize(x, levels, scale)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_half_precision_value(native, dtype):
+    x = torch.arange(-(2**15), 2**15).short().view(dtype)
+    # With the table (0, 1) the output is the scale itself, narrowed. Some are ties.
+    nudged = (
+        x.float().nan_to_num(1, 1, 1).abs() * (1 + torch.randint(9, x.shape) * 2.0**-11)
+    ).clamp(max=3e38)
+    top = torch.full_like(x, math.inf)
+    assert_parity(
+        native,
+        lambda: [
+            *ops.block_range(x, None, 1),
+            nuq.fake_quantize(top, [0, 1], nudged, group_size=1),
+        ],
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("centre", [0, 300])
+def test_histograms(native, dtype, centre):
+    x = spoil((torch.randn(200_003).relu() + centre).to(dtype))
+    weight = torch.rand(len(x))
+
+    def histogram(backend):
+        summary = Summary()
+        with using(backend):
+            return record(summary, x, weight=weight), summary.pivot, summary.bins
+
+    torch.testing.assert_close(histogram(native), histogram("reference"), rtol=1e-12, atol=0)
+
+
+def test_the_thread_count_changes_nothing(native):
+    x, weight, threads = torch.randn(300_001), torch.rand(300_001), torch.get_num_threads()
+
+    def compute(count):
+        torch.set_num_threads(count)
+        record(summary := Summary(), x, weight=weight)
+        options = {"group_size": 100, "rounding": "stochastic", "generator": seeded()}
+        return summary.bins, nuq.quantize(x, nuq.levels.apot(3), **options).data
+
+    try:
+        with using(native):
+            torch.testing.assert_close(compute(3), compute(1), rtol=0, atol=0)
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,79 @@
+import ast
+import doctest
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+from helpers import run_python
+
+import nuq_observers as nuq
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = Path(nuq.__file__).parent
+# A module may import from its own row and from the rows above.
+ROWS = [
+    {"_checks", "_ao", "levels", "summary"},
+    {"_kernels"},
+    {"ops", "fit"},
+    {"packed", "observers"},
+    {"qat", "nn"},
+    {"flows"},
+    {"plot", "__init__"},
+]
+
+
+def row_of(name):
+    return next(i for i, row in enumerate(ROWS) if name in row)
+
+
+def test_imports_point_upwards():
+    for path in PACKAGE.rglob("*.py"):
+        own = row_of(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("nuq_observers"):
+                for name in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
+                    assert row_of(name) <= own, f"{path} imports {name}"
+
+
+def test_importing_loads_nothing_heavy():
+    heavy = {"matplotlib", "scipy", "torch._dynamo"}
+    code = f"import sys, nuq_observers; print({heavy} & set(sys.modules))"
+    assert run_python(code).stdout.strip() == "set()"
+
+
+def test_our_flows_work_without_torch_ao(tmp_path):
+    code = """
+import sys, torch
+sys.modules["torch.ao.quantization"] = None
+import nuq_observers as nuq
+model = nuq.prepare_qat(torch.nn.Linear(8, 8), nuq.qconfig(nuq.OptimalObserver, nuq.APoTObserver))
+model(x := torch.randn(4, 8))
+nuq.save(nuq.convert(model), sys.argv[1])
+print(torch.equal(nuq.load(torch.nn.Linear(8, 8), sys.argv[1])(x), model.eval()(x)))
+"""
+    assert run_python(code, tmp_path / "model").stdout.strip() == "True"
+
+
+@pytest.mark.parametrize("name", ["levels", "ops", "packed", "fit.tensor"])
+def test_docstring_examples(name):
+    result = doctest.testmod(importlib.import_module(f"nuq_observers.{name}"))
+    assert result.attempted and not result.failed
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/flows.md"])
+def test_the_manuals_examples_run(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    run_python("\n".join(blocks), cwd=tmp_path)
+
+
+def test_the_qat_tutorial_learns(tmp_path):
+    output = run_python(
+        None, ROOT / "tutorials/qat_apot.py", "--epochs", 4, "--output", tmp_path
+    ).stdout
+    trained, reloaded = (
+        float(re.search(rf"{row}\s+([\d.]+)%", output)[1]) for row in ("QAT", "reloaded")
+    )
+    assert trained > 90 and reloaded == trained
+    assert (tmp_path / "levels.png").stat().st_size

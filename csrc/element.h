@@ -8,6 +8,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "nuq.h"
+
 #ifdef __CUDACC__
 #define NUQ_INLINE static __host__ __device__ __forceinline__
 #else
@@ -119,7 +121,8 @@ NUQ_INLINE double just_below(double value) { return nextafter(value, -HUGE_VAL);
 // The level nearest zero, or the positive one of two. Ties are broken by counting from it.
 NUQ_INLINE int central_level(const float* levels, int count) {
   int central = 0;
-  for (int i = 1; i < count; ++i) central = fabsf(levels[i]) <= fabsf(levels[central]) ? i : central;
+  for (int i = 1; i < count; ++i)
+    central = fabsf(levels[i]) <= fabsf(levels[central]) ? i : central;
   return central;
 }
 
@@ -139,6 +142,38 @@ NUQ_INLINE Real nearest_threshold(const float* levels, int i, int central) {
 template <class Real>
 NUQ_INLINE Real gradient_limit(float end, float neighbour) {
   return Real{end} + (Real{end} - Real{neighbour}) / 2;
+}
+
+// Scales
+
+template <class Real>
+NUQ_INLINE Real covering_scale(Real value, Real level) {
+  const Real scale = value / level;
+  return value / scale > level ? -just_below(-scale) : scale;
+}
+
+// `scale`, which is not negative, on the grid of a storage type. It saturates, and never overflows.
+template <class Stored, class Real>
+NUQ_INLINE Real round_scale(Real scale, bool up) {
+  const Real bounded = lesser<Real>(scale, Format<Stored>::kLargest);
+  Stored stored;
+  narrow(static_cast<float>(bounded), stored);
+  stored.bits += up && widen(stored) < bounded;
+  return widen(stored);
+}
+
+// max|x| / max|levels|, for values from `low` to `high` and levels from `bottom` to `top`.
+// With `cover`, for stochastic rounding, both ends of the values stay within the levels.
+template <class Real>
+NUQ_INLINE Real scale_from_range(Real low, Real high, Real bottom, Real top, int dtype,
+                                 bool cover) {
+  const Real reach = greater<Real>(greater(-low, high), 0), extent = greater(-bottom, top);
+  Real scale = cover ? covering_scale(reach, extent) : reach / extent;
+  if (cover && high > 0 && top > 0) scale = greater(scale, covering_scale(high, top));
+  if (cover && low < 0 && bottom < 0) scale = greater(scale, covering_scale(-low, -bottom));
+  if (dtype == NUQ_BFLOAT16) return round_scale<BFloat16>(scale, cover);
+  if (dtype == NUQ_FLOAT16) return round_scale<Half>(scale, cover);
+  return lesser(scale, Format<Real>::kLargest);
 }
 
 // Stochastic rounding

@@ -21,7 +21,7 @@ typedef struct {
   int64_t size, row, run, scale_count, table_run, table_count, level_count;
   int64_t dtype;
   const float* levels;  // table_count x level_count
-  const void* scale;    // float64 for NUQ_FLOAT64, otherwise float32
+  void* scale;          // float64 for NUQ_FLOAT64, otherwise float32
   const int64_t* seed;  // null rounds to nearest
 } nuq_grid;
 
@@ -45,6 +45,12 @@ NUQ_EXPORT int nuq_supports(int isa);
 NUQ_EXPORT void nuq_set_parallel_for(nuq_parallel_for parallel_for);
 
 NUQ_EXPORT int nuq_fake_quantize(int isa, const nuq_grid* grid, const void* x, void* out);
+// Also computes the grid's scales, rounded to `scale_dtype`. Each run must have its own.
+NUQ_EXPORT int nuq_scale_and_round(int isa, const nuq_grid* grid, int scale_dtype, const void* x,
+                                   void* out);
+// Computes the grid's scales from one range each. With `cover`, the table covers both its ends.
+NUQ_EXPORT int nuq_scale_from_range(int isa, const nuq_grid* grid, int scale_dtype, int cover,
+                                    const void* low, const void* high);
 NUQ_EXPORT int nuq_encode(int isa, const nuq_grid* grid, const void* x, uint8_t* codes);
 NUQ_EXPORT int nuq_dequantize(int isa, const nuq_grid* grid, const uint8_t* packed, void* out);
 NUQ_EXPORT int nuq_mask_gradient(int isa, const nuq_grid* grid, const void* x, const void* gradient,

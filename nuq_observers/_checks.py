@@ -14,15 +14,13 @@ MAX_BITS = 8
 
 
 def integer(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
+    whole = type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
+    if whole and (low is None or value >= low) and (high is None or value <= high):
+        return int(value)
     span = (
         "" if low is None else f" of at least {low}" if high is None else f" from {low} to {high}"
     )
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer{span}, got {value!r}")
-    number = int(value)
-    if (low is not None and number < low) or (high is not None and number > high):
-        raise ValueError(f"{name} must be an integer{span}, got {number}")
-    return number
+    raise (ValueError if whole else TypeError)(f"{name} must be an integer{span}, got {value!r}")
 
 
 def bits(value: Any) -> int:
@@ -30,7 +28,7 @@ def bits(value: Any) -> int:
 
 
 def one_of(name: str, value: Any, allowed: Collection[Any]) -> None:
-    if value not in tuple(allowed):
+    if value not in (allowed if isinstance(allowed, tuple) else tuple(allowed)):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {value!r}")
 
 
@@ -58,14 +56,18 @@ def table_shape(levels: Any) -> Tensor:
             levels = torch.tensor(levels, dtype=torch.float32, device="cpu")
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"levels must be a tensor or numbers, got {levels!r}") from None
-    if levels.is_complex():
+    if levels.dtype.is_complex:
         raise TypeError(f"levels must be real, got {levels.dtype}")
-    if levels.dim() not in (1, 2) or not 2 <= levels.shape[-1] <= 2**MAX_BITS:
+    table_size(levels.shape)
+    return levels if levels.dtype is torch.float32 else levels.float()
+
+
+def table_size(shape: tuple[int, ...]) -> None:
+    if len(shape) not in (1, 2) or not 2 <= shape[-1] <= 2**MAX_BITS:
         raise ValueError(
             f"levels must have the shape (K,) or (C, K) with K from 2 to {2**MAX_BITS}, "
-            f"got {tuple(levels.shape)}"
+            f"got {tuple(shape)}"
         )
-    return levels if levels.dtype is torch.float32 else levels.float()
 
 
 def table_values(levels: Tensor) -> None:

@@ -76,6 +76,8 @@ def quantize(
         levels, scale, axis, group_size, seed = ops.resolve_grid(
             x, levels, scale, axis, group_size, scale_dtype, rounding, generator
         )
+        if scale is None:
+            scale = ops.block_scale(x, levels, axis, group_size, scale_dtype, seed is not None)
         _require_finite("x", x)
         _require_finite("scale", scale)
         codes = ops.encode(x, levels, scale, axis, group_size, seed)
@@ -91,7 +93,7 @@ def validate(packed: PackedTensor) -> None:
     if _checks.table(packed.levels) is not packed.levels:
         raise TypeError(f"levels must be float32, got {packed.levels.dtype}")
     blocks = Blocks(packed.shape, *_checks.granularity(packed.axis, packed.group_size))
-    blocks.check(packed.levels, packed.scale)
+    blocks.check(packed.levels.shape, packed.scale.shape)
     ops.check_packed(packed.data, packed.bits, math.prod(packed.shape))
     _require_finite("scale", packed.scale)
     count = packed.levels.shape[-1]

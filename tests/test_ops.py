@@ -5,6 +5,7 @@ import ml_dtypes
 import pytest
 import torch
 from helpers import DTYPES, GRANULARITIES, assert_same_bits, relative_error, seeded
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import nuq_observers as nuq
 from nuq_observers import ops
@@ -202,16 +203,30 @@ def test_operators_pass_opcheck():
     grid = NF4, scale, 1, None
     codes = ops.encode(x, *grid, None)
     learned = [t.clone().requires_grad_() for t in (x, NF4, scale)]
-    for operator, arguments in (
-        (ops.round_to_grid, (*learned, 1, None, torch.tensor(5), True)),
-        (ops.mask_gradient, (x, *grid, torch.randn(x.shape, requires_grad=True))),
-        (ops.encode, (x, *grid, None)),
-        (ops.block_range, (x, None, 2)),
-        (ops.pack, (codes, 4)),
-        (ops.unpack, (ops.pack(codes, 4), 4, 120)),
-        (ops.dequantize, (ops.pack(codes, 4), *grid, x.shape, torch.float16)),
-    ):
-        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+    for name, arguments in {
+        "fake_quantize": (*learned, 1, None, torch.tensor(5), True),
+        "scale_and_round": (learned[0], NF4, None, 2, torch.bfloat16, None),
+        "mask_gradient": (x, *grid, torch.randn(x.shape, requires_grad=True)),
+        "encode": (x, *grid, None),
+        "block_range": (x, None, 2),
+        "block_scale": (x, NF4, 1, None, torch.float16, True),
+        "pack": (codes, 4),
+        "unpack": (ops.pack(codes, 4), 4, 120),
+        "dequantize": (ops.pack(codes, 4), *grid, x.shape, torch.float16),
+    }.items():
+        results = torch.library.opcheck(getattr(torch.ops.nuq, name).default, arguments)
+        assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_tracers_see_the_operator():
+    x, other = torch.randn(2, 40)
+
+    def rounded(x):
+        return nuq.fake_quantize(x, NF4, group_size=8)
+
+    for traced in (make_fx(rounded)(x), torch.jit.trace(rounded, x, check_trace=False)):
+        assert torch.equal(traced(other), rounded(other))
 
 
 @pytest.mark.usefixtures("backend")

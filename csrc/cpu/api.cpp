@@ -22,8 +22,9 @@ const Kernels* kernels_for(int isa) {
   if (isa == NUQ_AVX2 && __builtin_cpu_supports("avx2")) return &avx2::kKernels;
 #endif
 #ifdef NUQ_HAS_AVX512
-  if (isa == NUQ_AVX512 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+  if (isa == NUQ_AVX512 && __builtin_cpu_supports("avx512f") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
     return &avx512::kKernels;
   }
 #endif
@@ -119,6 +120,25 @@ int nuq_fake_quantize(int isa, const nuq_grid* grid, const void* x, void* out) {
   return map_values(isa, &Kernels::fake_quantize, grid, x, out);
 }
 
+int nuq_scale_and_round(int isa, const nuq_grid* grid, int scale_dtype, const void* x, void* out) {
+  if (!usable(isa, grid, x, out) || !grid->scale || grid->scale_count != run_count(*grid)) {
+    return NUQ_BAD_ARGUMENT;
+  }
+  if (!valid_levels(*grid)) return NUQ_BAD_LEVELS;
+  return parallel(grid->scale_count, ceil_div(kGrain, grid->run), [&](int64_t first, int64_t last) {
+    kernels_for(isa)->scale_and_round(*grid, first, last, scale_dtype, x, out);
+  });
+}
+
+int nuq_scale_from_range(int isa, const nuq_grid* grid, int scale_dtype, int cover, const void* low,
+                         const void* high) {
+  if (!usable(isa, grid, low, high) || !grid->scale) return NUQ_BAD_ARGUMENT;
+  if (!valid_levels(*grid)) return NUQ_BAD_LEVELS;
+  return parallel(grid->scale_count, kGrain, [&](int64_t first, int64_t last) {
+    kernels_for(isa)->scale_from_range(*grid, first, last, scale_dtype, cover, low, high);
+  });
+}
+
 int nuq_encode(int isa, const nuq_grid* grid, const void* x, uint8_t* codes) {
   return map_values(isa, &Kernels::encode, grid, x, codes);
 }
@@ -134,8 +154,7 @@ int nuq_mask_gradient(int isa, const nuq_grid* grid, const void* x, const void* 
 
 int nuq_run_range(int isa, const nuq_grid* grid, const void* x, void* low, void* high) {
   if (!usable(isa, grid, x, low, high)) return NUQ_BAD_ARGUMENT;
-  const int64_t runs = grid->size / grid->row * ceil_div(grid->row, grid->run);
-  return parallel(runs, ceil_div(kGrain, grid->run), [&](int64_t first, int64_t last) {
+  return parallel(run_count(*grid), ceil_div(kGrain, grid->run), [&](int64_t first, int64_t last) {
     kernels_for(isa)->run_range(*grid, first, last, x, low, high);
   });
 }
@@ -148,7 +167,8 @@ int nuq_accumulate(int isa, const nuq_grid* grid, const void* x, nuq_histogram* 
   // The parts depend on the size alone, so the sums do not depend on the number of threads.
   const int64_t tiles = ceil_div(grid->size, kTile);
   int64_t part_count = 1;
-  while (part_count < kMaxHistogramParts && part_count * part_count * kHistogramGrain < grid->size) {
+  while (part_count < kMaxHistogramParts &&
+         part_count * part_count * kHistogramGrain < grid->size) {
     part_count *= 2;
   }
   const int64_t part_size = int64_t{2 * PartialHistogram::kOctaves} << into->mantissa_bits;

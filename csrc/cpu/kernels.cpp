@@ -1,8 +1,9 @@
-// The kernels, in compiler vector extensions. The build compiles this file once per instruction set.
+// The kernels, in compiler vector extensions. The build compiles this file once per instruction
+// set.
 #include "cpu/kernels.h"
 
-#include "cpu/table.h"
-#include "cpu/tiles.h"
+#include "cpu/ranges.h"
+#include "cpu/rounding.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "packing assumes little-endian words");
 
@@ -11,69 +12,62 @@ namespace {
 
 // Rounding
 
-// Writes the chosen level times the scale if `out` holds reals, and otherwise the code.
-template <class Real, int kDepth, class Out>
-void round_tile(const Table<Real, kDepth>& table, const Tile<Real>& tile, const int64_t* seed,
-                const Real* x, Out* __restrict out) {
-  using V = Reals<Real>;
-  const auto emit = [out](int i, V scaled, V scale, Choice<Real> choice) {
-    if constexpr (std::is_same_v<Out, Real>) {
-      store(out + i, keep_nan(scaled, choice.level * scale));
-    } else {
-      store(out + i, choice.code);
-    }
-  };
-  if (seed == nullptr) {
-    tile.scales.for_each_vector(tile.count, [&](int i, V scale) {
-      const V scaled = load<V>(x + i) / divisor(scale);
-      emit(i, scaled, scale, table.nearest(scaled));
-    });
-    return;
-  }
-  const uint64_t key = *seed;
-  const auto index_high = static_cast<uint32_t>(tile.begin >> 32);
-  typename Lanes<Real>::Words index_low{};
-  for (int lane = 0; lane < Lanes<Real>::kCount; ++lane) {
-    index_low[lane] = static_cast<uint32_t>(tile.begin + lane);
-  }
-  tile.scales.for_each_vector(tile.count, [&](int i, V scale) {
-    const auto bits = random_bits(key, index_high, index_low + static_cast<uint32_t>(i));
-    const V draw = __builtin_convertvector(bit_cast<typename Lanes<Real>::Ints>(bits), V);
-    const V scaled = load<V>(x + i) / divisor(scale);
-    emit(i, scaled, scale, table.stochastic(scaled, draw));
+// Calls body(Stored{}, depth) with the grid's storage type and search depth.
+template <class Body>
+void with_format(const nuq_grid& grid, Body body) {
+  with_dtype(grid.dtype, [&](auto stored) {
+    with_depth(grid.level_count, [&](auto depth) { body(stored, depth); });
   });
 }
 
-// Calls body(Stored{}, table, tile, values) for each tile, with its table ready for searching.
-template <class Body>
-void for_each_search(const nuq_grid& grid, int64_t begin, int64_t end, const void* x, Body body) {
-  with_dtype(grid.dtype, [&](auto stored) {
-    with_depth(grid.level_count, [&](auto depth) {
-      using Real = RealOf<decltype(stored)>;
-      Table<Real, depth> table;
-      Staging<decltype(stored)> input;
-      for_each_tile<Real>(grid, begin, end, [&](const Tile<Real>& tile) {
-        table.prepare_search(tile.levels, static_cast<int>(grid.level_count), grid.seed != nullptr);
-        body(stored, table, tile, input.read(x, tile.begin, tile.count));
-      });
-    });
-  });
+template <class Stored, int kDepth, class Prepare = NoPreparation>
+void round_values(const nuq_grid& grid, int64_t begin, int64_t end, const void* x, void* out,
+                  Prepare prepare = {}) {
+  Rounder<RealOf<Stored>, kDepth> rounder(grid, end - begin);
+  Staging<Stored> input, output;
+  const auto round = [&](const Tile<RealOf<Stored>>& tile) {
+    rounder.round(tile, input.read(x, tile.begin, tile.count),
+                  output.destination(out, tile.begin, tile.count));
+    output.commit_levels(out, tile.begin, tile.count);
+  };
+  for_each_tile<RealOf<Stored>>(grid, begin, end, round, prepare);
 }
 
 void fake_quantize(const nuq_grid& grid, int64_t begin, int64_t end, const void* x, void* out) {
-  for_each_search(grid, begin, end, x, [&](auto stored, auto& table, auto& tile, auto* values) {
-    Staging<decltype(stored)> output;
-    round_tile(table, tile, grid.seed, values, output.destination(out, tile.begin, tile.count));
-    output.commit_levels(out, tile.begin, tile.count);
+  with_format(grid, [&](auto stored, auto depth) {
+    round_values<decltype(stored), depth>(grid, begin, end, x, out);
+  });
+}
+
+// Computes each scale just before its values are rounded, while they are in the L1 cache.
+void scale_and_round(const nuq_grid& grid, int64_t first_run, int64_t end_run, int scale_dtype,
+                     const void* x, void* out) {
+  with_format(grid, [&](auto stored, auto depth) {
+    RangeReader<decltype(stored)> ranges(grid, x, first_run);
+    int64_t run = first_run;
+    const auto compute_scales = [&](int64_t stop) {
+      RealOf<decltype(stored)> low[kTile], high[kTile];
+      int count = 0;
+      for (; ranges.position() < stop; ++count) ranges.next(low[count], high[count]);
+      write_scales(grid, scale_dtype, grid.seed != nullptr, run, count, low, high);
+      run += count;
+    };
+    round_values<decltype(stored), depth>(grid, ranges.position(), run_begin(grid, end_run), x, out,
+                                          compute_scales);
   });
 }
 
 void encode(const nuq_grid& grid, int64_t begin, int64_t end, const void* x, uint8_t* codes) {
-  for_each_search(grid, begin, end, x, [&](auto stored, auto& table, auto& tile, auto* values) {
-    alignas(64) typename Lanes<RealOf<decltype(stored)>>::Index wide[kTile];
-    round_tile(table, tile, grid.seed, values, wide);
-    uint8_t* to = codes + tile.begin;
-    for (int i = 0, count = tile.count; i < count; ++i) to[i] = static_cast<uint8_t>(wide[i]);
+  with_format(grid, [&](auto stored, auto depth) {
+    using Real = RealOf<decltype(stored)>;
+    Rounder<Real, depth> rounder(grid, end - begin);
+    Staging<decltype(stored)> input;
+    alignas(64) typename Lanes<Real>::Index wide[kTile];
+    for_each_tile<Real>(grid, begin, end, [&](const Tile<Real>& tile) {
+      rounder.round(tile, input.read(x, tile.begin, tile.count), wide);
+      uint8_t* to = codes + tile.begin;
+      for (int i = 0, count = tile.count; i < count; ++i) to[i] = static_cast<uint8_t>(wide[i]);
+    });
   });
 }
 
@@ -139,28 +133,27 @@ void unpack(const uint8_t* packed, int64_t count, int bits, uint8_t* codes) {
   });
 }
 
-void dequantize(const nuq_grid& grid, int64_t begin, int64_t end, const uint8_t* packed, void* out) {
+void dequantize(const nuq_grid& grid, int64_t begin, int64_t end, const uint8_t* packed,
+                void* out) {
   const int bits = bits_for(grid.level_count);
-  with_dtype(grid.dtype, [&](auto stored) {
-    with_depth(grid.level_count, [&](auto depth) {
-      using Real = RealOf<decltype(stored)>;
-      Table<Real, depth> table;
-      Staging<decltype(stored)> output;
-      uint8_t codes[kTile];
-      alignas(64) typename Lanes<Real>::Index wide[kTile] = {};
-      for_each_tile<Real>(grid, begin, end, [&](const Tile<Real>& tile) {
-        const int count = tile.count, lead = static_cast<int>(tile.begin % 8);
-        unpack(packed + tile.begin / 8 * bits, lead + count, bits, codes);
-        for (int i = 0; i < count; ++i) wide[i] = codes[lead + i];
-        if (tile.begin == begin || grid.table_count > 1) {
-          table.set_levels(tile.levels, static_cast<int>(grid.level_count));
-        }
-        Real* to = output.destination(out, tile.begin, count);
-        tile.scales.for_each_vector(count, [&](int i, Reals<Real> scale) {
-          store(to + i, table.level(load<Indices<Real>>(wide + i)) * scale);
-        });
-        output.commit_levels(out, tile.begin, count);
+  with_format(grid, [&](auto stored, auto depth) {
+    using Real = RealOf<decltype(stored)>;
+    Table<Real, depth> table;
+    Staging<decltype(stored)> output;
+    uint8_t codes[kTile + 8];
+    alignas(64) typename Lanes<Real>::Index wide[kTile] = {};
+    for_each_tile<Real>(grid, begin, end, [&](const Tile<Real>& tile) {
+      const int count = tile.count, lead = static_cast<int>(tile.begin % 8);
+      unpack(packed + tile.begin / 8 * bits, lead + count, bits, codes);
+      for (int i = 0; i < count; ++i) wide[i] = codes[lead + i];
+      if (tile.begin == begin || grid.table_count > 1) {
+        table.set_levels(tile.levels, static_cast<int>(grid.level_count));
+      }
+      Real* to = output.destination(out, tile.begin, count);
+      tile.scales.for_each_vector(count, [&](int i, Reals<Real> scale) {
+        store(to + i, table.level(load<Indices<Real>>(wide + i)) * scale);
       });
+      output.commit_levels(out, tile.begin, count);
     });
   });
 }
@@ -170,38 +163,20 @@ void dequantize(const nuq_grid& grid, int64_t begin, int64_t end, const uint8_t*
 void run_range(const nuq_grid& grid, int64_t first_run, int64_t end_run, const void* x, void* low,
                void* high) {
   with_dtype(grid.dtype, [&](auto stored) {
-    using Stored = decltype(stored);
-    using Real = RealOf<Stored>;
-    using V = Reals<Real>;
-    const V infinity = broadcast<Real>(INFINITY);
-    const int64_t runs_in_row = (grid.row + grid.run - 1) / grid.run;
-    int64_t column = first_run % runs_in_row * grid.run;
-    int64_t begin = first_run / runs_in_row * grid.row + column;
-    Staging<Stored> input;
+    using Real = RealOf<decltype(stored)>;
+    RangeReader<decltype(stored)> ranges(grid, x, first_run);
     for (int64_t run = first_run; run < end_run; ++run) {
-      const int64_t length = lesser(grid.run, grid.row - column);
-      V lows = infinity, highs = -infinity;
-      for (int64_t done = 0; done < length; done += kTile) {
-        const int count = static_cast<int>(lesser<int64_t>(kTile, length - done));
-        const Real* values = input.read(x, begin + done, count);
-        for (int i = 0; i < count; i += Lanes<Real>::kCount) {
-          const V value = load<V>(values + i);
-          const V counted = is_ordinary<Stored>(value) ? value : broadcast<Real>(NAN);
-          lows = lesser(counted, lows);
-          highs = greater(counted, highs);
-        }
-      }
-      Real least = lows[0], greatest = highs[0];
-      for (int lane = 1; lane < Lanes<Real>::kCount; ++lane) {
-        least = lesser<Real>(least, lows[lane]);
-        greatest = greater<Real>(greatest, highs[lane]);
-      }
-      // Adding zero turns -0 into +0, so the order of the values does not show.
-      static_cast<Real*>(low)[run] = least + 0;
-      static_cast<Real*>(high)[run] = greatest + 0;
-      begin += length;
-      column = column + length == grid.row ? 0 : column + length;
+      ranges.next(static_cast<Real*>(low)[run], static_cast<Real*>(high)[run]);
     }
+  });
+}
+
+void scales_from_ranges(const nuq_grid& grid, int64_t first, int64_t end, int scale_dtype,
+                        bool cover, const void* low, const void* high) {
+  with_dtype(grid.dtype, [&](auto stored) {
+    using Real = RealOf<decltype(stored)>;
+    write_scales(grid, scale_dtype, cover, first, end - first,
+                 static_cast<const Real*>(low) + first, static_cast<const Real*>(high) + first);
   });
 }
 
@@ -266,7 +241,7 @@ void accumulate(const nuq_grid& grid, int64_t begin, int64_t end, const void* x,
 
 }  // namespace
 
-const Kernels kKernels = {fake_quantize, encode,     dequantize, mask_gradient,
-                          run_range,     accumulate, pack,       unpack};
+const Kernels kKernels = {fake_quantize, scale_and_round, scales_from_ranges, encode, dequantize,
+                          mask_gradient, run_range,       accumulate,         pack,   unpack};
 
 }  // namespace nuq::NUQ_ISA

@@ -1,15 +1,26 @@
 // What each instruction set provides: single-threaded kernels over a range of a checked grid.
 #pragma once
 
+#include "element.h"
 #include "nuq.h"
 
 namespace nuq {
 
 // Values handled at a time: few enough for their scratch copies to stay in the L1 cache.
-// Ranges of values start at a multiple of it.
 constexpr int kTile = 1024;
 
-// One thread's share of a histogram. Most of its octaves stay empty, so each is zeroed on first use.
+NUQ_INLINE int64_t runs_in_row(const nuq_grid& grid) {
+  return (grid.row + grid.run - 1) / grid.run;
+}
+NUQ_INLINE int64_t run_count(const nuq_grid& grid) {
+  return grid.size / grid.row * runs_in_row(grid);
+}
+NUQ_INLINE int64_t run_begin(const nuq_grid& grid, int64_t run) {
+  return run / runs_in_row(grid) * grid.row + run % runs_in_row(grid) * grid.run;
+}
+
+// One thread's share of a histogram. Most of its octaves stay empty, so each is zeroed on first
+// use.
 struct PartialHistogram {
   // Two signs times 256 exponents, and one more for exact zeros.
   static constexpr int kOctaves = 513;
@@ -22,6 +33,10 @@ struct PartialHistogram {
 
 struct Kernels {
   void (*fake_quantize)(const nuq_grid&, int64_t begin, int64_t end, const void* x, void* out);
+  void (*scale_and_round)(const nuq_grid&, int64_t first_run, int64_t end_run, int scale_dtype,
+                          const void* x, void* out);
+  void (*scale_from_range)(const nuq_grid&, int64_t first, int64_t end, int scale_dtype, bool cover,
+                           const void* low, const void* high);
   void (*encode)(const nuq_grid&, int64_t begin, int64_t end, const void* x, uint8_t* codes);
   void (*dequantize)(const nuq_grid&, int64_t begin, int64_t end, const uint8_t* packed, void* out);
   void (*mask_gradient)(const nuq_grid&, int64_t begin, int64_t end, const void* x,

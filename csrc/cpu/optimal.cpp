@@ -109,7 +109,8 @@ void fit_nearest(const double* points, const Moments& m, const uint8_t* pinned, 
     const int i = path[cell], j = path[cell + 1];
     const double mass = m.mass[j] - m.mass[i];
     const double mean = mass > 0 ? m.centre + (m.first[j] - m.first[i]) / mass : points[i];
-    levels[cell] = last_pin[j] >= i ? points[last_pin[j]] : std::clamp(mean, points[i], points[j - 1]);
+    levels[cell] =
+        last_pin[j] >= i ? points[last_pin[j]] : std::clamp(mean, points[i], points[j - 1]);
   }
 }
 
@@ -137,7 +138,8 @@ int nuq_optimal_levels(const double* points, const double* weights, const uint8_
   }
   int64_t required = 0;
   for (int64_t i = 0; i < count; ++i) {
-    if (!(weights[i] >= 0) || !isfinite(weights[i]) || !isfinite(points[i])) return NUQ_BAD_ARGUMENT;
+    if (!(weights[i] >= 0) || !isfinite(weights[i]) || !isfinite(points[i]))
+      return NUQ_BAD_ARGUMENT;
     if (i > 0 && points[i - 1] >= points[i]) return NUQ_BAD_ARGUMENT;
     required += pinned[i] || (stochastic && (i == 0 || i == count - 1));
   }

@@ -10,6 +10,8 @@
 #include <arm_neon.h>
 #endif
 
+#define NUQ_METHOD __attribute__((always_inline))
+
 namespace nuq::NUQ_ISA {
 
 #if defined(NUQ_ISA_AVX512)
@@ -60,6 +62,22 @@ NUQ_INLINE void store(void* to, T value) {
 template <class Real>
 NUQ_INLINE Reals<Real> broadcast(Real value) {
   return value - Reals<Real>{};  // Adding zero instead would turn -0 into +0.
+}
+
+// Reduces the lanes of a vector with `combine`, by halves.
+template <class Real, class V, class Combine>
+NUQ_INLINE Real reduce_lanes(V vector, Combine combine) {
+  if constexpr (sizeof(V) > 16) {
+    typedef Real Narrower __attribute__((vector_size(sizeof(V) / 2)));
+    const char* bytes = reinterpret_cast<const char*>(&vector);
+    return reduce_lanes<Real>(combine(load<Narrower>(bytes), load<Narrower>(bytes + sizeof(V) / 2)),
+                              combine);
+  } else if constexpr (sizeof(Real) == 4) {
+    const V pairs = combine(vector, V{vector[2], vector[3], vector[0], vector[1]});
+    return combine(pairs, V{pairs[1], pairs[0], pairs[3], pairs[2]})[0];
+  } else {
+    return combine(vector, V{vector[1], vector[0]})[0];
+  }
 }
 
 // table[index] in each lane, for indices below kSize. At least 32 entries must be readable.

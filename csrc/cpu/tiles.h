@@ -77,11 +77,13 @@ class Spread {
  public:
   Spread(const nuq_grid& grid, const void* numbers, int64_t begin)
       : grid_(grid), numbers_(static_cast<const Real*>(numbers)) {
-    const int64_t runs_in_row = (grid.row + grid.run - 1) / grid.run, column = begin % grid.row;
-    index_ = (begin / grid.row * runs_in_row + column / grid.run) % grid.scale_count;
+    const int64_t column = begin % grid.row;
+    index_ = (begin / grid.row * runs_in_row(grid) + column / grid.run) % grid.scale_count;
     left_in_row_ = grid.row - column;
     left_in_run_ = lesser(grid.run - column % grid.run, left_in_row_);
   }
+
+  int64_t left_in_run() const { return left_in_run_; }
 
   void advance(int count) {
     uniform_ = count <= left_in_run_;
@@ -106,11 +108,13 @@ class Spread {
 
   // Calls body(i, vector) for each vector of the tile, with a loop of its own for a uniform tile.
   template <class Body>
-  __attribute__((always_inline)) void for_each_vector(int count, Body body) const {
+  NUQ_METHOD void for_each_vector(int count, Body body) const {
     if (uniform_) {
       const auto number = broadcast(spread_[0]);
+#pragma GCC unroll 2
       for (int i = 0; i < count; i += kLanes) body(i, number);
     } else {
+#pragma GCC unroll 2
       for (int i = 0; i < count; i += kLanes) body(i, load<Reals<Real>>(spread_ + i));
     }
   }
@@ -140,12 +144,22 @@ struct Tile {
   const Spread<Real>& scales;
 };
 
-// Calls body(tile) from `begin` to `end`. No tile spans two tables, or a multiple of kTile.
-template <class Real, class Body>
-NUQ_INLINE void for_each_tile(const nuq_grid& grid, int64_t begin, int64_t end, Body body) {
+// Runs this long get tiles of their own, which have one scale.
+constexpr int kLongRun = 192;
+
+struct NoPreparation {
+  void operator()(int64_t) const {}
+};
+
+// Calls body(tile) from `begin` to `end`, each time after prepare(the tile's end).
+// No tile spans two tables, or a multiple of 2^32.
+template <class Real, class Body, class Prepare = NoPreparation>
+NUQ_INLINE void for_each_tile(const nuq_grid& grid, int64_t begin, int64_t end, Body body,
+                              Prepare prepare = {}) {
   Spread<Real> scales(grid, grid.scale, begin);
   while (begin < end) {
-    int64_t stop = lesser(end, (begin / kTile + 1) * kTile);
+    int64_t stop = lesser(end, lesser(begin + kTile, (begin | 0xffffffff) + 1));
+    if (grid.run >= kLongRun) stop = lesser(stop, begin + scales.left_in_run());
     const float* levels = grid.levels;
     if (grid.table_count > 1) {
       const int64_t channel = begin / grid.table_run;
@@ -153,6 +167,7 @@ NUQ_INLINE void for_each_tile(const nuq_grid& grid, int64_t begin, int64_t end, 
       levels += channel % grid.table_count * grid.level_count;
     }
     const int count = static_cast<int>(stop - begin);
+    prepare(stop);
     scales.advance(count);
     body(Tile<Real>{begin, count, levels, scales});
     begin = stop;

@@ -22,8 +22,6 @@ def packed_size(count: int, bits: int) -> int:
 class Blocks:
     """A shape cut into blocks: groups along the last dimension, else channels, else one block."""
 
-    __slots__ = ("axis", "group_size", "shape")
-
     def __init__(self, shape: Sequence[int], axis: int | None, group_size: int | None) -> None:
         if axis is not None and not -len(shape) <= axis < len(shape):
             raise ValueError(f"axis {axis} is out of range for the shape {tuple(shape)}")
@@ -55,19 +53,20 @@ class Blocks:
             return (*self.shape[:-1], -(-self.row // self.group_size))
         return () if self.axis is None else (self.shape[self.axis],)
 
-    def check(self, levels: Tensor, scale: Tensor | None) -> None:
-        if levels.dim() == 2 and (self.axis is None or len(levels) != self.shape[self.axis]):
+    def check(self, levels: tuple[int, ...], scale: tuple[int, ...] = ()) -> None:
+        """Checks that levels and a scale of these shapes suit the blocks."""
+        if len(levels) == 2 and (self.axis is None or levels[0] != self.shape[self.axis]):
             raise ValueError(
-                f"levels of the shape {tuple(levels.shape)} need an axis of length {len(levels)}, "
+                f"levels of the shape {tuple(levels)} need an axis of length {levels[0]}, "
                 f"got axis={self.axis} of the shape {self.shape}"
             )
-        if levels.dim() == 2 and self.group_size is not None and self.axis == len(self.shape) - 1:
+        if len(levels) == 2 and self.group_size is not None and self.axis == len(self.shape) - 1:
             raise ValueError("groups run along the last dimension, so tables need another axis")
-        if scale is not None and scale.numel() != 1 and scale.shape != self.scale_shape:
+        if math.prod(scale) != 1 and scale != self.scale_shape:
             other = "" if self.is_whole else f" or the shape {self.scale_shape}"
             raise ValueError(
                 f"with axis={self.axis} and group_size={self.group_size}, a tensor of the shape "
-                f"{self.shape} needs a scale with one element{other}, got {tuple(scale.shape)}"
+                f"{self.shape} needs a scale with one element{other}, got {tuple(scale)}"
             )
 
     def spread(self, scale: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ def backend(device: torch.device | str = "cpu") -> str:
 
 
 def kernels_for(device: torch.device) -> Reference:
-    return _select(device.type, os.environ.get("NUQ_BACKEND", ""))
+    return _select(device, os.environ.get("NUQ_BACKEND", ""))
 
 
 def cpu_backends() -> list[str]:
@@ -40,10 +40,10 @@ def cpu_backends() -> list[str]:
 
 
 @functools.cache
-def _select(device_type: str, forced: str) -> Reference:
+def _select(device: torch.device, forced: str) -> Reference:
     if forced:
         _checks.one_of("NUQ_BACKEND on this machine", forced, cpu_backends())
-    if forced == _REFERENCE.name or device_type != "cpu":
+    if forced == _REFERENCE.name or device.type != "cpu":
         return _REFERENCE
     try:
         library = _load_cpu_library()

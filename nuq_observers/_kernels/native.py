@@ -1,8 +1,10 @@
 """The reference's methods, on the C library that csrc/nuq.h declares."""
 
 import ctypes
+import functools
 import math
-from ctypes import POINTER, c_double, c_int, c_int64, c_void_p
+import struct
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -22,20 +24,8 @@ _BAD_LEVELS, _NO_MEMORY = 2, 3
 _LONGEST_RUN = 1 << 16
 
 
-class _Grid(ctypes.Structure):
-    _fields_ = (
-        ("size", c_int64),
-        ("row", c_int64),
-        ("run", c_int64),
-        ("scale_count", c_int64),
-        ("table_run", c_int64),
-        ("table_count", c_int64),
-        ("level_count", c_int64),
-        ("dtype", c_int64),
-        ("levels", c_void_p),
-        ("scale", c_void_p),
-        ("seed", c_void_p),
-    )
+# nuq_grid is passed as bytes, which take a fifth of the time of a ctypes.Structure to make.
+_GRID_SIZES, _GRID_ADDRESSES = struct.Struct("8q"), struct.Struct("3P")
 
 
 class _Histogram(ctypes.Structure):
@@ -50,20 +40,39 @@ class _Histogram(ctypes.Structure):
 
 
 def declare(library: ctypes.CDLL) -> None:
-    on_grid: list[Any] = [c_int, POINTER(_Grid), c_void_p]
+    on_grid: list[Any] = [c_int, c_char_p, c_void_p]
     for name in ("fake_quantize", "encode", "dequantize"):
         getattr(library, f"nuq_{name}").argtypes = [*on_grid, c_void_p]
     for name in ("mask_gradient", "run_range"):
         getattr(library, f"nuq_{name}").argtypes = [*on_grid, c_void_p, c_void_p]
     for name in ("pack", "unpack"):
         getattr(library, f"nuq_{name}").argtypes = [c_int, c_void_p, c_int64, c_int, c_void_p]
+    library.nuq_scale_and_round.argtypes = [c_int, c_char_p, c_int, c_void_p, c_void_p]
+    library.nuq_scale_from_range.argtypes = [c_int, c_char_p, c_int, c_int, c_void_p, c_void_p]
     library.nuq_accumulate.argtypes = [*on_grid, POINTER(_Histogram)]
     library.nuq_optimal_levels.argtypes = [*[c_void_p] * 3, c_int64, c_int64, c_int, c_void_p]
     library.nuq_set_parallel_for.argtypes = [c_void_p]
 
 
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _runs(blocks: Blocks, scale_count: int) -> tuple[int, int]:
+    """The grid's row and run lengths."""
+    if scale_count == 1:
+        return (math.prod(blocks.shape),) * 2
+    return blocks.row, min(blocks.group_size or blocks.row, blocks.row)
+
+
+@functools.lru_cache(maxsize=1024)
+def _grid_sizes(
+    blocks: Blocks, dtype: torch.dtype, table: tuple[int, ...], scale_count: int
+) -> bytes:
+    size, table_count = math.prod(blocks.shape), math.prod(table[:-1])
+    table_run = size if table_count == 1 else blocks.channel_run
+    tables = table_run, table_count, table[-1]
+    return _GRID_SIZES.pack(size, *_runs(blocks, scale_count), scale_count, *tables, _DTYPES[dtype])
 
 
 def _grid(
@@ -72,17 +81,9 @@ def _grid(
     levels: Tensor | None,
     scale: Tensor,
     seed: Tensor | None = None,
-) -> _Grid:
-    size, scale_count = math.prod(blocks.shape), scale.numel()
-    row = size if scale_count == 1 else blocks.row
-    run = row if scale_count == 1 else min(blocks.group_size or row, row)
-    level_count = 0 if levels is None else levels.shape[-1]
-    table_count = 1 if levels is None else levels.numel() // level_count
-    table_run = size if table_count == 1 else blocks.channel_run
-    return _Grid(
-        *(size, row, run, scale_count, table_run, table_count, level_count, _DTYPES[dtype]),
-        *(_address(levels), scale.data_ptr(), _address(seed)),
-    )
+) -> bytes:
+    sizes = _grid_sizes(blocks, dtype, (0,) if levels is None else levels.shape, scale.numel())
+    return sizes + _GRID_ADDRESSES.pack(_address(levels), scale.data_ptr(), _address(seed))
 
 
 def _check(status: int, levels: Tensor | None = None) -> None:
@@ -111,6 +112,40 @@ class Native(Reference):
             self._library.nuq_fake_quantize(self._isa, grid, x.data_ptr(), out.data_ptr()), levels
         )
         return out
+
+    def scale_and_round(
+        self,
+        x: Tensor,
+        levels: Tensor,
+        blocks: Blocks,
+        scale_dtype: torch.dtype,
+        seed: Tensor | None,
+    ) -> Tensor:
+        count = math.prod(blocks.scale_shape)
+        row, run = _runs(blocks, count)
+        if run > _LONGEST_RUN or x.numel() // row * -(-row // run) != count:
+            return super().scale_and_round(x, levels, blocks, scale_dtype, seed)
+        out, scale = torch.empty_like(x), x.new_empty(count, dtype=compute_dtype(x.dtype))
+        arguments = _grid(blocks, x.dtype, levels, scale, seed), _DTYPES[scale_dtype]
+        _check(
+            self._library.nuq_scale_and_round(self._isa, *arguments, x.data_ptr(), out.data_ptr()),
+            levels,
+        )
+        return out
+
+    def block_scale(
+        self, x: Tensor, levels: Tensor, blocks: Blocks, scale_dtype: torch.dtype, cover: bool
+    ) -> Tensor:
+        low, high = self.block_range(x, blocks)
+        scale = torch.empty_like(low)
+        arguments = _grid(blocks, x.dtype, levels, scale), _DTYPES[scale_dtype], cover
+        _check(
+            self._library.nuq_scale_from_range(
+                self._isa, *arguments, low.data_ptr(), high.data_ptr()
+            ),
+            levels,
+        )
+        return scale
 
     def encode(
         self, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, seed: Tensor | None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers import _checks
-from nuq_observers._kernels import reference_optimal
+from nuq_observers._kernels import reference_optimal, scales
 from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype, packed_size
 from nuq_observers.summary import bin_indices
 
@@ -107,6 +107,23 @@ class Reference:
         scaled = divide(x, scale, blocks)
         values = _decode(_choose(scaled, levels, blocks, seed), levels, scale, blocks, x.dtype)
         return torch.empty_like(x).copy_(values.masked_fill(scaled.isnan(), math.nan))
+
+    def scale_and_round(
+        self,
+        x: Tensor,
+        levels: Tensor,
+        blocks: Blocks,
+        scale_dtype: torch.dtype,
+        seed: Tensor | None,
+    ) -> Tensor:
+        scale = self.block_scale(x, levels, blocks, scale_dtype, seed is not None)
+        return self.fake_quantize(x, levels, scale, blocks, seed)
+
+    def block_scale(
+        self, x: Tensor, levels: Tensor, blocks: Blocks, scale_dtype: torch.dtype, cover: bool
+    ) -> Tensor:
+        low, high = self.block_range(x, blocks)
+        return scales.scale_from_range(low, high, levels, blocks, scale_dtype, cover)
 
     def encode(
         self, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, seed: Tensor | None

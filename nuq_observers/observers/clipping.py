@@ -47,7 +47,7 @@ def choose_scale(
     """A scale for each block of `x`. `cover` is for stochastic rounding."""
     x = x.detach() if signed else x.detach().clamp(min=0)
     if clip == "max" and not flip:
-        return ops.compute_scale(x, levels, blocks.axis, blocks.group_size, scale_dtype, cover)
+        return ops.block_scale(x, levels, blocks.axis, blocks.group_size, scale_dtype, cover)
     low, high = ops.block_range(x, blocks.axis, blocks.group_size)
     end = torch.where(-levels[0] > levels[-1], levels[0], levels[-1])
     scale = block_unit(x, blocks, low, high, clip, flip) / (end if flip else end.abs())

@@ -79,13 +79,17 @@ def test_random_grids(native, dtype, seed):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("scale", [1.0, 0.3, -7.1, 1e-40, 1e30])
+@pytest.mark.parametrize("scale", [1.0, 0.3, -7.1, 4.0, 1e-40, 1e30, -3e38])
 def test_values_at_and_beside_every_threshold(native, dtype, scale):
     tables = (
         nuq.levels.nf4(),
         nuq.levels.minifloat("e5m2"),
         nuq.levels.exponential(8, 0.3),
         nuq.levels.apot(3),
+        nuq.levels.uniform(4),
+        nuq.levels.uniform(8),
+        300 + nuq.levels.uniform(6) / 20,
+        torch.tensor([-3e38, -3e-45, 0, 1e-45, 5e-45, 3e38]),
     )
     for levels in tables:
         wide = levels.to(dtype)
@@ -94,7 +98,7 @@ def test_values_at_and_beside_every_threshold(native, dtype, scale):
             x = torch.cat(
                 [x, x.nextafter(x.new_tensor(math.inf)), x.nextafter(x.new_tensor(-math.inf))]
             ).unique()
-        x = x.repeat(50)
+        x = x.repeat(40_000 // len(x))
         assert_parity(native, lambda x=x, levels=levels: [nuq.fake_quantize(x, levels, scale)])
 
 

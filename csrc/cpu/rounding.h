@@ -1,0 +1,131 @@
+// Rounds tiles onto their tables, by the fastest search that applies.
+#pragma once
+
+#include "cpu/table.h"
+#include "cpu/tiles.h"
+
+namespace nuq::NUQ_ISA {
+
+template <class Real, int kDepth>
+class Rounder {
+  using V = Reals<Real>;
+  using Index = typename Lanes<Real>::Index;
+  static constexpr int kLanes = Lanes<Real>::kCount;
+  static constexpr bool kIsFloat = std::is_same_v<Real, float>;
+  static constexpr bool kCanScale = kIsFloat && kDepth <= 4, kCanShortcut = kIsFloat && kDepth > 4;
+  // Fewer values than this do not repay the preparation of a shortcut.
+  static constexpr int64_t kShortcutSize = 8 * kTile;
+  struct Unused {};
+
+ public:
+  Rounder(const nuq_grid& grid, int64_t size)
+      : grid_(grid), table_values_(lesser(size, grid.table_run)) {}
+
+  // Writes the chosen level times the scale if `out` holds reals, and otherwise the code.
+  template <class Out>
+  void round(const Tile<Real>& tile, const Real* x, Out* out) {
+    if (tile.levels != levels_) prepare(tile.levels);
+    if constexpr (kCanScale) {
+      const float scale = tile.scales.values()[0];
+      if (use_scaled_ && tile.scales.uniform() && scale != 0 && isfinite(scale)) {
+        scaled_table_.set_scale(scale);
+        return scale > 0 ? round_scaled<false>(tile.count, x, out)
+                         : round_scaled<true>(tile.count, x, out);
+      }
+    }
+    if constexpr (kCanShortcut) {
+      if (use_shortcut_) return round_by_shortcut(tile, x, out);
+    }
+    round_with(
+        tile, out, [x](int i, V scale) { return load<V>(x + i) / divisor(scale); },
+        [this](int, V scaled) { return table_.nearest(scaled); },
+        [this](int, V scaled, V draw) { return table_.stochastic(scaled, draw); });
+  }
+
+ private:
+  void prepare(const float* levels) {
+    const int count = static_cast<int>(grid_.level_count);
+    levels_ = levels;
+    table_.prepare_search(levels, count, grid_.seed != nullptr);
+    if constexpr (kCanScale) {
+      use_scaled_ = grid_.seed == nullptr && grid_.run >= kLongRun;
+      if (use_scaled_) scaled_table_.prepare_search(levels, count);
+    }
+    if constexpr (kCanShortcut) {
+      use_shortcut_ = table_values_ >= kShortcutSize && shortcut_.prepare(table_.thresholds());
+    }
+  }
+
+  NUQ_INLINE void emit(Real* to, V input, V value, Indices<Real>) {
+    store(to, keep_nan(input, value));
+  }
+  NUQ_INLINE void emit(Index* to, V, V, Indices<Real> code) { store(to, code); }
+
+  template <bool kNegative, class Out>
+  __attribute__((noinline)) void round_scaled(int count, const Real* x, Out* __restrict out) const {
+#pragma GCC unroll 2
+    for (int i = 0; i < count; i += kLanes) {
+      const V value = load<V>(x + i);
+      const Choice<Real> choice = scaled_table_.nearest(kNegative ? -value : value);
+      emit(out + i, value, choice.level, choice.code);
+    }
+  }
+
+  template <class Out>
+  void round_by_shortcut(const Tile<Real>& tile, const Real* x, Out* out) const {
+    alignas(64) Real quotients[kTile];
+    alignas(64) Index codes[kTile];
+    tile.scales.for_each_vector(
+        tile.count, [&](int i, V scale) { store(quotients + i, load<V>(x + i) / divisor(scale)); });
+    shortcut_.search(quotients, (tile.count + kLanes - 1) / kLanes * kLanes, codes);
+    const auto code = [&](int i) { return load<Indices<Real>>(codes + i); };
+    round_with(
+        tile, out, [&](int i, V) { return load<V>(quotients + i); },
+        [&](int i, V) {
+          return Choice<Real>{code(i), table_.level(code(i))};
+        },
+        [&](int i, V scaled, V draw) { return table_.stochastic_from(code(i), scaled, draw); });
+  }
+
+  template <class Out, class Divide, class Nearest, class Stochastic>
+  __attribute__((noinline, flatten)) void round_with(const Tile<Real>& tile, Out* __restrict out,
+                                                     Divide divide, Nearest nearest,
+                                                     Stochastic stochastic) const {
+    if (grid_.seed == nullptr) {
+      tile.scales.for_each_vector(tile.count, [&](int i, V scale) {
+        const V scaled = divide(i, scale);
+        const Choice<Real> choice = nearest(i, scaled);
+        emit(out + i, scaled, choice.level * scale, choice.code);
+      });
+      return;
+    }
+    // In a loop of their own, the draws leave the registers to the table.
+    alignas(64) Real draws[kTile];
+    const uint64_t key = *grid_.seed;
+    const auto index_high = static_cast<uint32_t>(tile.begin >> 32);
+    typename Lanes<Real>::Words index_low{};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      index_low[lane] = static_cast<uint32_t>(tile.begin + lane);
+    }
+    for (int i = 0; i < tile.count; i += kLanes, index_low += kLanes) {
+      const auto bits =
+          bit_cast<typename Lanes<Real>::Ints>(random_bits(key, index_high, index_low));
+      store(draws + i, __builtin_convertvector(bits, V));
+    }
+    tile.scales.for_each_vector(tile.count, [&](int i, V scale) {
+      const V scaled = divide(i, scale);
+      const Choice<Real> choice = stochastic(i, scaled, load<V>(draws + i));
+      emit(out + i, scaled, choice.level * scale, choice.code);
+    });
+  }
+
+  const nuq_grid& grid_;
+  const int64_t table_values_;
+  const float* levels_ = nullptr;
+  bool use_scaled_ = false, use_shortcut_ = false;
+  Table<Real, kDepth> table_;
+  std::conditional_t<kCanScale, ScaledTable<kDepth>, Unused> scaled_table_;
+  std::conditional_t<kCanShortcut, Shortcut, Unused> shortcut_;
+};
+
+}  // namespace nuq::NUQ_ISA

@@ -1,0 +1,32 @@
+"""The `torch.library` operators, with their checks, fake kernels and gradients."""
+
+from nuq_observers.ops import gradients as gradients  # Registers them.
+from nuq_observers.ops.arguments import draw_seed, fake_quantize, resolve_grid
+from nuq_observers.ops.operators import (
+    block_range,
+    block_scale,
+    check_packed,
+    dequantize,
+    encode,
+    mask_gradient,
+    pack,
+    round_to_grid,
+    scale_and_round,
+    unpack,
+)
+
+__all__ = [
+    "block_range",
+    "block_scale",
+    "check_packed",
+    "dequantize",
+    "draw_seed",
+    "encode",
+    "fake_quantize",
+    "mask_gradient",
+    "pack",
+    "resolve_grid",
+    "round_to_grid",
+    "scale_and_round",
+    "unpack",
+]

@@ -1,0 +1,99 @@
+"""`fake_quantize`, and the step from a user's arguments to an operator's."""
+
+import torch
+from torch import Tensor
+
+from nuq_observers import _checks
+from nuq_observers._kernels import scales
+from nuq_observers._kernels.blocks import compute_dtype
+from nuq_observers.ops.operators import block_scale, check_device, round_to_grid, scale_and_round
+
+
+def fake_quantize(
+    x: Tensor,
+    levels: Tensor,
+    scale: Tensor | float | None = None,
+    *,
+    axis: int | None = None,
+    group_size: int | None = None,
+    scale_dtype: torch.dtype = torch.float32,
+    rounding: str = "nearest",
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """Rounds `x` onto ``levels * scale``, in the dtype, shape and memory format of `x`.
+
+    Values out of range, infinities included, go to the end levels. NaN stays NaN.
+    The gradient passes straight through. With a given scale it is zero more than half the
+    outermost gap beyond an end level. `scale` and `levels` get gradients if they require them.
+
+    Args:
+        levels: 2 to 256 sorted, distinct values: (K,), or (C, K) for a table along `axis`.
+        scale: one element, (C,) with `axis`, or ``(*x.shape[:-1], groups)`` with `group_size`.
+            None means ``max|x| / max|levels|`` for each tensor, channel or group, without counting
+            NaN, infinities and attention masks.
+        group_size: groups run along the last dimension, and the last one may be short.
+        scale_dtype: the scale is rounded to this dtype before the levels are chosen.
+        rounding: "nearest", or "stochastic", which is unbiased and draws from `generator`.
+
+    >>> fake_quantize(torch.tensor([-3.0, 0.2, 0.7]), torch.tensor([-1.0, 0.0, 0.5]), 2.0)
+    tensor([-2.,  0.,  1.])
+    """
+    levels, scale, axis, group_size, seed = resolve_grid(
+        x, levels, scale, axis, group_size, scale_dtype, rounding, generator
+    )
+    if scale is not None:
+        return round_to_grid(x, levels, scale, axis, group_size, seed, True)
+    if not levels.requires_grad:
+        return scale_and_round(x, levels, axis, group_size, scale_dtype, seed)
+    scale = block_scale(
+        x.detach(), levels.detach(), axis, group_size, scale_dtype, seed is not None
+    )
+    return round_to_grid(x, levels, scale, axis, group_size, seed, False)
+
+
+def resolve_grid(
+    x: Tensor,
+    levels: Tensor,
+    scale: Tensor | float | None,
+    axis: int | None,
+    group_size: int | None,
+    scale_dtype: torch.dtype,
+    rounding: str,
+    generator: torch.Generator | None,
+) -> tuple[Tensor, Tensor | None, int | None, int | None, Tensor | None]:
+    """Checks a user's arguments, and returns the operators' levels, scale, axis, group and seed."""
+    _checks.float_tensor("x", x)
+    _checks.one_of("rounding", rounding, _checks.ROUNDINGS)
+    _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
+    axis, group_size = _checks.granularity(axis, group_size)
+    levels = _checks.table_shape(levels)
+    if levels.device != x.device:
+        levels = levels.to(x.device)
+    given = None if scale is None else _given_scale(scale, x, scale_dtype)
+    seed = draw_seed(x, generator) if rounding == "stochastic" else None
+    return levels, given, axis, group_size, seed
+
+
+def draw_seed(x: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    # As a tensor, the seed follows manual_seed, activation checkpointing and torch.compile.
+    if generator is None:
+        return torch.randint(2**62, (), device=x.device)
+    return torch.randint(2**62, (), generator=generator, device=generator.device).to(x.device)
+
+
+def _given_scale(scale: Tensor | float, x: Tensor, scale_dtype: torch.dtype) -> Tensor:
+    dtype = compute_dtype(x.dtype)
+    if isinstance(scale, Tensor):
+        _checks.float_tensor("scale", scale)
+        check_device("scale", scale, x.device)
+        given = scale if scale.dtype is dtype else scale.to(dtype)
+    elif isinstance(scale, int | float):
+        if not abs(scale) <= torch.finfo(dtype).max:
+            raise ValueError(f"scale must be finite in {dtype}, got {scale}")
+        given = x.new_full((), scale, dtype=dtype)
+    else:
+        raise TypeError(f"scale must be a tensor, a number or None, got {type(scale).__name__}")
+    if scale_dtype.itemsize >= 4:
+        return given
+    rounded = scales.round_scale(given.detach(), scale_dtype)
+    return rounded + (given - given.detach()) if given.requires_grad else rounded

@@ -1,0 +1,63 @@
+"""The straight-through gradient, and those of scales and levels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nuq_observers._kernels import reference
+from nuq_observers._kernels.blocks import Blocks
+from nuq_observers.ops.operators import encode, mask_gradient
+from nuq_observers.ops.registry import LIBRARY
+
+
+def _save_grid(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, levels, scale, ctx.axis, ctx.group_size, seed, ctx.mask = inputs
+    if ctx.mask or levels.requires_grad or scale.requires_grad:
+        ctx.save_for_backward(x, levels, scale, seed)
+
+
+def _straight_through(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    _, for_levels, for_scale = ctx.needs_input_grad[:3]
+    x_gradient, levels_gradient, scale_gradient = gradient, None, None
+    if ctx.mask or for_levels or for_scale:
+        *tensors, seed = ctx.saved_tensors
+        x, levels, scale = (tensor.detach() for tensor in tensors)
+        grid = levels, scale, ctx.axis, ctx.group_size
+    if ctx.mask:
+        x_gradient = mask_gradient(x, *grid, gradient)
+    if for_levels or for_scale:
+        blocks, codes = Blocks(x.shape, ctx.axis, ctx.group_size), encode(x, *grid, seed)
+        wide = gradient.to(scale.dtype)
+    if for_levels:
+        indices = reference.flat_codes(levels, codes, blocks).flatten()
+        terms = (wide * blocks.spread(scale)).flatten()
+        sums = terms.new_zeros(levels.numel()).index_add(0, indices, terms)
+        levels_gradient = sums.reshape(levels.shape).float()
+    if for_scale:
+        # As in LSQ: level - x / scale within range, and the end level beyond it.
+        scaled = reference.divide(x, scale, blocks).nan_to_num(0, 0, 0)
+        terms = wide * reference.look_up(levels, codes, blocks) - x_gradient * scaled
+        total = terms.sum() if scale.numel() == 1 else blocks.gather(terms, 0).sum(-1)
+        scale_gradient = total.reshape(scale.shape)
+    return x_gradient, levels_gradient, scale_gradient, None, None, None, None
+
+
+def _save_mask(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.granularity = inputs[3:5]
+
+
+def _mask_again(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return *[None] * 5, mask_gradient(*ctx.saved_tensors, *ctx.granularity, gradient)
+
+
+torch.library.register_autograd(
+    "nuq::fake_quantize", _straight_through, setup_context=_save_grid, lib=LIBRARY
+)
+torch.library.register_autograd(
+    "nuq::mask_gradient", _mask_again, setup_context=_save_mask, lib=LIBRARY
+)
+torch.library.register_autograd(
+    "nuq::scale_and_round", lambda ctx, gradient: (gradient, *[None] * 5), lib=LIBRARY
+)

@@ -1,0 +1,269 @@
+"""Each operator's schema, fake kernel and checks. The kernels take what passes these on trust."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nuq_observers import _checks
+from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype, packed_size
+from nuq_observers._kernels.loader import kernels_for
+from nuq_observers.ops.registry import operator
+
+_GRID = "Tensor levels, Tensor scale, int? axis, int? group_size"
+_RULE = "Tensor levels, int? axis, int? group_size, ScalarType scale_dtype"
+
+
+def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on the values' device, {device}, got {tensor.device}")
+
+
+def _blocks_for(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    axis: int | None,
+    group_size: int | None,
+    levels_form: tuple[torch.Size, torch.dtype],
+    scale_form: tuple[torch.Size, torch.dtype] | None,
+) -> Blocks:
+    _checks.one_of("the dtype", dtype, _checks.FLOAT_DTYPES)
+    if scale_form is not None and scale_form[1] is not compute_dtype(dtype):
+        raise TypeError(f"cannot quantize {dtype} values with a {scale_form[1]} scale")
+    if levels_form[1] is not torch.float32:
+        raise TypeError(f"levels must be float32, got {levels_form[1]}")
+    _checks.table_size(levels_form[0])
+    blocks = Blocks(shape, axis, group_size)
+    blocks.check(levels_form[0], () if scale_form is None else scale_form[0])
+    return blocks
+
+
+_remembered_blocks = functools.lru_cache(maxsize=1024)(_blocks_for)
+
+
+def checked_blocks(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    levels: Tensor,
+    scale: Tensor | None,
+    axis: int | None,
+    group_size: int | None,
+    seed: Tensor | None = None,
+    *,
+    symbolic: bool = False,
+) -> Blocks:
+    check_device("levels", levels, device)
+    if scale is not None:
+        check_device("scale", scale, device)
+    if seed is not None:
+        check_device("the seed", seed, device)
+        if seed.dtype is not torch.int64 or seed.dim():
+            raise TypeError(f"the seed must be one int64, got {seed.dtype} {tuple(seed.shape)}")
+    make: Callable[..., Blocks] = _blocks_for if symbolic else _remembered_blocks
+    scale_form = None if scale is None else (scale.shape, scale.dtype)
+    return make(shape, dtype, axis, group_size, (levels.shape, levels.dtype), scale_form)
+
+
+def _elementwise(
+    kernel: Callable[..., Tensor], blocks: Blocks, in_order: bool, *tensors: Tensor
+) -> Tensor:
+    """Runs kernel(blocks, *contiguous tensors), and gives the result the last one's memory format.
+
+    Unless `in_order`, the values may be visited in memory order, which spares channels_last a copy.
+    """
+    x = tensors[-1]
+    if 0 in blocks.shape:
+        return torch.empty_like(x)
+    if x.is_contiguous():
+        return kernel(blocks, *map(Tensor.contiguous, tensors))
+    out = torch.empty_like(x)
+    if in_order or blocks.group_size is not None:
+        return out.copy_(kernel(blocks, *map(Tensor.contiguous, tensors)))
+    order = sorted(range(x.dim()), key=out.stride, reverse=True)
+    permuted = [tensor.permute(order).contiguous() for tensor in tensors]
+    axis = None if blocks.axis is None else order.index(blocks.axis)
+    result = kernel(Blocks(permuted[0].shape, axis, None), *permuted)
+    return result.as_strided(out.shape, out.stride())
+
+
+def _fake_like_x(
+    x: Tensor, levels: Tensor, scale: Tensor, axis: Any, group: Any, *_: Any
+) -> Tensor:
+    checked_blocks(x.shape, x.dtype, x.device, levels, scale, axis, group, symbolic=True)
+    return torch.empty_like(x)
+
+
+@operator(f"fake_quantize(Tensor x, {_GRID}, Tensor? seed, bool mask) -> Tensor", _fake_like_x)
+def round_to_grid(
+    x: Tensor,
+    levels: Tensor,
+    scale: Tensor,
+    axis: int | None,
+    group_size: int | None,
+    seed: Tensor | None,
+    mask: bool,
+) -> Tensor:
+    """`mask` says whether the backward pass zeroes the gradient of clipped values."""
+    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, scale, axis, group_size, seed)
+    run, levels, scale = (
+        kernels_for(x.device).fake_quantize,
+        levels.contiguous(),
+        scale.contiguous(),
+    )
+    return _elementwise(lambda b, x: run(x, levels, scale, b, seed), blocks, seed is not None, x)
+
+
+@operator(
+    f"scale_and_round(Tensor x, {_RULE}, Tensor? seed) -> Tensor", lambda x, *_: torch.empty_like(x)
+)
+def scale_and_round(
+    x: Tensor,
+    levels: Tensor,
+    axis: int | None,
+    group_size: int | None,
+    scale_dtype: torch.dtype,
+    seed: Tensor | None,
+) -> Tensor:
+    """`round_to_grid` with the scales of `block_scale`, in one pass over `x` where that can be."""
+    _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
+    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, None, axis, group_size, seed)
+    run, levels = kernels_for(x.device).scale_and_round, levels.contiguous()
+    return _elementwise(
+        lambda b, x: run(x, levels, b, scale_dtype, seed), blocks, seed is not None, x
+    )
+
+
+def _zero_scale(
+    x: Tensor, levels: Tensor, axis: int | None, group_size: int | None, *_: Any
+) -> Tensor:
+    return x.new_zeros(Blocks(x.shape, axis, group_size).scale_shape, dtype=compute_dtype(x.dtype))
+
+
+@operator(f"block_scale(Tensor x, {_RULE}, bool cover) -> Tensor", _zero_scale)
+def block_scale(
+    x: Tensor,
+    levels: Tensor,
+    axis: int | None,
+    group_size: int | None,
+    scale_dtype: torch.dtype,
+    cover: bool,
+) -> Tensor:
+    """``max|x| / max|levels|`` for each block. With `cover`, the table covers both its ends."""
+    _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
+    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, None, axis, group_size)
+    if x.numel() == 0:
+        return _zero_scale(x, levels, axis, group_size)
+    run = kernels_for(x.device).block_scale
+    return run(x.contiguous(), levels.contiguous(), blocks, scale_dtype, cover)
+
+
+@operator(f"mask_gradient(Tensor x, {_GRID}, Tensor gradient) -> Tensor", _fake_like_x)
+def mask_gradient(
+    x: Tensor,
+    levels: Tensor,
+    scale: Tensor,
+    axis: int | None,
+    group_size: int | None,
+    gradient: Tensor,
+) -> Tensor:
+    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, scale, axis, group_size)
+    if (gradient.shape, gradient.dtype, gradient.device) != (x.shape, x.dtype, x.device):
+        raise ValueError("the gradient must have the shape, dtype and device of x")
+    run, levels, scale = (
+        kernels_for(x.device).mask_gradient,
+        levels.contiguous(),
+        scale.contiguous(),
+    )
+    return _elementwise(lambda b, g, x: run(g, x, levels, scale, b), blocks, False, gradient, x)
+
+
+@operator(
+    f"encode(Tensor x, {_GRID}, Tensor? seed) -> Tensor",
+    lambda x, *_: x.new_empty(x.shape, dtype=torch.uint8),
+)
+def encode(
+    x: Tensor,
+    levels: Tensor,
+    scale: Tensor,
+    axis: int | None,
+    group_size: int | None,
+    seed: Tensor | None,
+) -> Tensor:
+    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, scale, axis, group_size, seed)
+    if x.numel() == 0:
+        return x.new_empty(x.shape, dtype=torch.uint8)
+    run = kernels_for(x.device).encode
+    return run(x.contiguous(), levels.contiguous(), scale.contiguous(), blocks, seed)
+
+
+def _empty_range(x: Tensor, axis: int | None, group_size: int | None) -> tuple[Tensor, Tensor]:
+    low = x.new_full(
+        Blocks(x.shape, axis, group_size).scale_shape, math.inf, dtype=compute_dtype(x.dtype)
+    )
+    return low, -low
+
+
+@operator("block_range(Tensor x, int? axis, int? group_size) -> (Tensor, Tensor)", _empty_range)
+def block_range(x: Tensor, axis: int | None, group_size: int | None) -> tuple[Tensor, Tensor]:
+    _checks.float_tensor("x", x)
+    if x.numel() == 0:
+        return _empty_range(x, axis, group_size)
+    return kernels_for(x.device).block_range(x.contiguous(), Blocks(x.shape, axis, group_size))
+
+
+@operator(
+    "pack(Tensor codes, int bits) -> Tensor",
+    lambda codes, bits: codes.new_empty(packed_size(codes.numel(), bits)),
+)
+def pack(codes: Tensor, bits: int) -> Tensor:
+    _checks.bits(bits)
+    if codes.dtype is not torch.uint8:
+        raise TypeError(f"codes must be uint8, got {codes.dtype}")
+    if codes.numel() == 0:
+        return codes.new_empty(0)
+    return kernels_for(codes.device).pack(codes.contiguous(), bits)
+
+
+def check_packed(packed: Tensor, bits: int, count: int) -> None:
+    size = packed_size(count, _checks.bits(bits))
+    if packed.dtype is not torch.uint8 or packed.shape != (size,):
+        raise ValueError(
+            f"{count} codes of {bits} bits need {size} bytes of uint8, "
+            f"got {packed.dtype} of the shape {tuple(packed.shape)}"
+        )
+
+
+@operator(
+    "unpack(Tensor packed, int bits, SymInt count) -> Tensor",
+    lambda packed, bits, count: packed.new_empty(count),
+)
+def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
+    check_packed(packed, bits, count)
+    if count <= 0:
+        return packed.new_empty(count)
+    return kernels_for(packed.device).unpack(packed.contiguous(), bits, count)
+
+
+@operator(
+    f"dequantize(Tensor packed, {_GRID}, SymInt[] shape, ScalarType dtype) -> Tensor",
+    lambda packed, *args: packed.new_empty(args[-2], dtype=args[-1]),
+)
+def dequantize(
+    packed: Tensor,
+    levels: Tensor,
+    scale: Tensor,
+    axis: int | None,
+    group_size: int | None,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    blocks = checked_blocks(tuple(shape), dtype, packed.device, levels, scale, axis, group_size)
+    check_packed(packed, code_bits(levels.shape[-1]), math.prod(shape))
+    if 0 in shape:
+        return packed.new_empty(shape, dtype=dtype)
+    run = kernels_for(packed.device).dequantize
+    return run(packed.contiguous(), levels.contiguous(), scale.contiguous(), blocks, dtype)

@@ -184,8 +184,7 @@ NUQ_INLINE U random_bits(uint64_t seed, uint32_t index_high, U index_low) {
   U h = index_low + static_cast<uint32_t>(seed);
   h = (h ^ h >> 16) * 0x21f0aaadu;
   h ^= static_cast<uint32_t>(seed >> 32) + index_high * 0x3c6ef372u;
-  h = (h ^ h >> 15) * 0x735a2d97u;
-  return (h ^ h >> 15) >> 8;
+  return (h ^ h >> 15) * 0x735a2d97u >> 8;
 }
 
 // `draw` is random_bits() converted to the type of the values.

@@ -84,7 +84,7 @@ void mask_gradient(const nuq_grid& grid, int64_t begin, int64_t end, const void*
       const Real* values = input.read(x, tile.begin, tile.count);
       const Real* passed = incoming.read(gradient, tile.begin, tile.count);
       Real* to = output.destination(out, tile.begin, tile.count);
-      tile.scales.for_each_vector(tile.count, [=](int i, V scale) {
+      tile.scales.for_each_vector([=](int i, V scale) {
         const V scaled = load<V>(values + i) / divisor(scale), through = load<V>(passed + i);
         store(to + i, ((scaled < low) | (scaled > high)) ? V{} : through);
       });
@@ -150,7 +150,7 @@ void dequantize(const nuq_grid& grid, int64_t begin, int64_t end, const uint8_t*
         table.set_levels(tile.levels, static_cast<int>(grid.level_count));
       }
       Real* to = output.destination(out, tile.begin, count);
-      tile.scales.for_each_vector(count, [&](int i, Reals<Real> scale) {
+      tile.scales.for_each_vector([&](int i, Reals<Real> scale) {
         store(to + i, table.level(load<Indices<Real>>(wide + i)) * scale);
       });
       output.commit_levels(out, tile.begin, count);
@@ -198,7 +198,7 @@ void accumulate(const nuq_grid& grid, int64_t begin, int64_t end, const void* x,
     for_each_tile<Real>(grid, begin, end, [&](const Tile<Real>& tile) {
       const int count = tile.count;
       const Real* values = input.read(x, tile.begin, count);
-      tile.scales.for_each_vector(count, [&](int i, Reals<Real> scale) {
+      tile.scales.for_each_vector([&](int i, Reals<Real> scale) {
         store(scaled + i, load<Reals<Real>>(values + i) / divisor(scale));
       });
       int left_out = 0;
@@ -213,28 +213,23 @@ void accumulate(const nuq_grid& grid, int64_t begin, int64_t end, const void* x,
       part.left_out += left_out;
 
       double* const bins = part.bins;
-      const auto add_all = [&](auto weight_of) {
-        for (int i = 0; i < count; ++i) {
-          const uint32_t octave = bin[i] >> mantissa_bits;
-          if (__builtin_expect(!part.in_use[octave], false)) {
-            memset(bins + (octave << mantissa_bits) * 2, 0, sizeof(Moments) << mantissa_bits);
-            part.in_use[octave] = true;
-          }
-          const double weight = weight_of(i);
-          double* const to = bins + size_t{bin[i]} * 2;
-          store(to, load<Moments>(to) + Moments{weight, weight * scaled[i]});
+      const auto add = [&](int i, double weight) {
+        const uint32_t octave = bin[i] >> mantissa_bits;
+        if (__builtin_expect(!part.in_use[octave], false)) {
+          memset(bins + (octave << mantissa_bits) * 2, 0, sizeof(Moments) << mantissa_bits);
+          part.in_use[octave] = true;
         }
+        double* const to = bins + size_t{bin[i]} * 2;
+        store(to, load<Moments>(to) + Moments{weight, weight * scaled[i]});
       };
       weights.advance(count);
-      const double* spread = weights.values();
-      const int stride = weights.uniform() ? 0 : 1;
-      if (const double* own = histogram.value_weight) {
-        add_all([&](int i) { return spread[i * stride] * own[tile.begin + i]; });
-      } else if (weights.uniform()) {
-        add_all([weight = spread[0]](int) { return weight; });
-      } else {
-        add_all([spread](int i) { return spread[i]; });
-      }
+      weights.for_each_run([&](int first, int last, double weight) {
+        if (const double* own = histogram.value_weight) {
+          for (int i = first; i < last; ++i) add(i, weight * own[tile.begin + i]);
+        } else {
+          for (int i = first; i < last; ++i) add(i, weight);
+        }
+      });
     });
   });
 }

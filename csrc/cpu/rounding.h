@@ -1,10 +1,21 @@
 // Rounds tiles onto their tables, by the fastest search that applies.
 #pragma once
 
+#include "cpu/shortcut.h"
 #include "cpu/table.h"
 #include "cpu/tiles.h"
+#ifdef NUQ_ISA_AVX2
+#include "cpu/byte_search.h"
+#endif
 
 namespace nuq::NUQ_ISA {
+
+#ifdef NUQ_ISA_AVX2
+constexpr bool kHasByteSearch = true;
+#else
+constexpr bool kHasByteSearch = false;
+class ByteSearch;
+#endif
 
 template <class Real, int kDepth>
 class Rounder {
@@ -12,7 +23,8 @@ class Rounder {
   using Index = typename Lanes<Real>::Index;
   static constexpr int kLanes = Lanes<Real>::kCount;
   static constexpr bool kIsFloat = std::is_same_v<Real, float>;
-  static constexpr bool kCanScale = kIsFloat && kDepth <= 4, kCanShortcut = kIsFloat && kDepth > 4;
+  static constexpr bool kCanUseBytes = kHasByteSearch && kIsFloat && kDepth <= 4;
+  static constexpr bool kCanShortcut = kIsFloat && kDepth > 4;
   // Fewer values than this do not repay the preparation of a shortcut.
   static constexpr int64_t kShortcutSize = 8 * kTile;
   struct Unused {};
@@ -25,13 +37,9 @@ class Rounder {
   template <class Out>
   void round(const Tile<Real>& tile, const Real* x, Out* out) {
     if (tile.levels != levels_) prepare(tile.levels);
-    if constexpr (kCanScale) {
-      const float scale = tile.scales.values()[0];
-      if (use_scaled_ && tile.scales.uniform() && scale != 0 && isfinite(scale)) {
-        scaled_table_.set_scale(scale);
-        return scale > 0 ? round_scaled<false>(tile.count, x, out)
-                         : round_scaled<true>(tile.count, x, out);
-      }
+    if constexpr (kCanUseBytes) {
+      if (use_bytes_ && tile.scales.runs_start_on(bytes_.kBlock))
+        return round_by_bytes(tile, x, out);
     }
     if constexpr (kCanShortcut) {
       if (use_shortcut_) return round_by_shortcut(tile, x, out);
@@ -47,28 +55,30 @@ class Rounder {
     const int count = static_cast<int>(grid_.level_count);
     levels_ = levels;
     table_.prepare_search(levels, count, grid_.seed != nullptr);
-    if constexpr (kCanScale) {
-      use_scaled_ = grid_.seed == nullptr && grid_.run >= kLongRun;
-      if (use_scaled_) scaled_table_.prepare_search(levels, count);
+    if constexpr (kCanUseBytes) {
+      use_bytes_ = grid_.seed == nullptr && table_values_ >= kTile &&
+                   bytes_.prepare(levels, table_.thresholds(), count);
     }
     if constexpr (kCanShortcut) {
       use_shortcut_ = table_values_ >= kShortcutSize && shortcut_.prepare(table_.thresholds());
     }
   }
 
-  NUQ_INLINE void emit(Real* to, V input, V value, Indices<Real>) {
-    store(to, keep_nan(input, value));
+  NUQ_INLINE void emit(Real* to, V scaled, V scale, Choice<Real> choice) {
+    store(to, keep_nan(scaled, choice.level * scale));
   }
-  NUQ_INLINE void emit(Index* to, V, V, Indices<Real> code) { store(to, code); }
+  NUQ_INLINE void emit(Index* to, V, V, Choice<Real> choice) { store(to, choice.code); }
 
-  template <bool kNegative, class Out>
-  __attribute__((noinline)) void round_scaled(int count, const Real* x, Out* __restrict out) const {
-#pragma GCC unroll 2
-    for (int i = 0; i < count; i += kLanes) {
-      const V value = load<V>(x + i);
-      const Choice<Real> choice = scaled_table_.nearest(kNegative ? -value : value);
-      emit(out + i, value, choice.level, choice.code);
-    }
+  template <class Out>
+  __attribute__((noinline, flatten)) void round_by_bytes(const Tile<Real>& tile, const Real* x,
+                                                         Out* __restrict out) const {
+    bytes_.round(tile, x, out, [&](int begin, int end, Real number) {
+      const V scale = broadcast(number);
+      for (int i = begin; i < end; i += kLanes) {
+        const V scaled = load<V>(x + i) / divisor(scale);
+        emit(out + i, scaled, scale, table_.nearest(scaled));
+      }
+    });
   }
 
   template <class Out>
@@ -76,7 +86,7 @@ class Rounder {
     alignas(64) Real quotients[kTile];
     alignas(64) Index codes[kTile];
     tile.scales.for_each_vector(
-        tile.count, [&](int i, V scale) { store(quotients + i, load<V>(x + i) / divisor(scale)); });
+        [&](int i, V scale) { store(quotients + i, load<V>(x + i) / divisor(scale)); });
     shortcut_.search(quotients, (tile.count + kLanes - 1) / kLanes * kLanes, codes);
     const auto code = [&](int i) { return load<Indices<Real>>(codes + i); };
     round_with(
@@ -92,10 +102,9 @@ class Rounder {
                                                      Divide divide, Nearest nearest,
                                                      Stochastic stochastic) const {
     if (grid_.seed == nullptr) {
-      tile.scales.for_each_vector(tile.count, [&](int i, V scale) {
+      tile.scales.for_each_vector([&](int i, V scale) {
         const V scaled = divide(i, scale);
-        const Choice<Real> choice = nearest(i, scaled);
-        emit(out + i, scaled, choice.level * scale, choice.code);
+        emit(out + i, scaled, scale, nearest(i, scaled));
       });
       return;
     }
@@ -112,19 +121,18 @@ class Rounder {
           bit_cast<typename Lanes<Real>::Ints>(random_bits(key, index_high, index_low));
       store(draws + i, __builtin_convertvector(bits, V));
     }
-    tile.scales.for_each_vector(tile.count, [&](int i, V scale) {
+    tile.scales.for_each_vector([&](int i, V scale) {
       const V scaled = divide(i, scale);
-      const Choice<Real> choice = stochastic(i, scaled, load<V>(draws + i));
-      emit(out + i, scaled, choice.level * scale, choice.code);
+      emit(out + i, scaled, scale, stochastic(i, scaled, load<V>(draws + i)));
     });
   }
 
   const nuq_grid& grid_;
   const int64_t table_values_;
   const float* levels_ = nullptr;
-  bool use_scaled_ = false, use_shortcut_ = false;
+  bool use_bytes_ = false, use_shortcut_ = false;
   Table<Real, kDepth> table_;
-  std::conditional_t<kCanScale, ScaledTable<kDepth>, Unused> scaled_table_;
+  std::conditional_t<kCanUseBytes, ByteSearch, Unused> bytes_;
   std::conditional_t<kCanShortcut, Shortcut, Unused> shortcut_;
 };
 

@@ -86,37 +86,45 @@ class Spread {
   int64_t left_in_run() const { return left_in_run_; }
 
   void advance(int count) {
-    uniform_ = count <= left_in_run_;
-    if (uniform_) {
-      spread_[0] = numbers_[index_];
-      consume(count);
-      return;
-    }
-    for (int filled = 0; filled < count;) {
+    pieces_ = 0;
+    starts_ = 0;
+    for (int filled = 0; filled < count; ++pieces_) {
       const int length = static_cast<int>(lesser<int64_t>(left_in_run_, count - filled));
-      const auto number = broadcast(numbers_[index_]);
-      for (int i = 0; i < length; i += kLanes) store(spread_ + filled + i, number);
+      starts_ |= filled;
       filled += length;
+      piece_[pieces_] = {numbers_[index_], filled};
       consume(length);
     }
-    store(spread_ + count, Reals<Real>{});
   }
 
-  // Whether the whole tile shares values()[0]. If so, the other values are not filled in.
-  bool uniform() const { return uniform_; }
-  const Real* values() const { return spread_; }
+  // Whether every run of the tile starts on a multiple of `step`, a power of two.
+  bool runs_start_on(int step) const { return starts_ % step == 0; }
 
-  // Calls body(i, vector) for each vector of the tile, with a loop of its own for a uniform tile.
+  // Calls body(begin, end, number) for each run of the tile.
   template <class Body>
-  NUQ_METHOD void for_each_vector(int count, Body body) const {
-    if (uniform_) {
-      const auto number = broadcast(spread_[0]);
-#pragma GCC unroll 2
-      for (int i = 0; i < count; i += kLanes) body(i, number);
-    } else {
-#pragma GCC unroll 2
-      for (int i = 0; i < count; i += kLanes) body(i, load<Reals<Real>>(spread_ + i));
+  NUQ_METHOD void for_each_run(Body body) const {
+    for (int piece = 0, begin = 0, pieces = pieces_; piece < pieces; ++piece) {
+      const int end = piece_[piece].end;
+      body(begin, end, piece_[piece].number);
+      begin = end;
     }
+  }
+
+  // Calls body(i, numbers) for each vector of the tile.
+  template <class Body>
+  NUQ_METHOD void for_each_vector(Body body) const {
+    if (runs_start_on(kLanes)) {
+      return for_each_run([&](int begin, int end, Real number) {
+        const auto numbers = broadcast(number);
+        for (int i = begin; i < end; i += kLanes) body(i, numbers);
+      });
+    }
+    alignas(64) Real spread[kTile + 2 * kLanes];
+    for_each_run([&](int begin, int end, Real number) {
+      for (int i = begin; i < end + kLanes - 1; i += kLanes) store(spread + i, broadcast(number));
+    });
+    for (int i = 0, count = piece_[pieces_ - 1].end; i < count; i += kLanes)
+      body(i, load<Reals<Real>>(spread + i));
   }
 
  private:
@@ -132,8 +140,11 @@ class Spread {
   const nuq_grid& grid_;
   const Real* numbers_;
   int64_t index_, left_in_row_, left_in_run_;
-  bool uniform_ = false;
-  alignas(64) Real spread_[kTile + kLanes];
+  int pieces_ = 0, starts_ = 0;
+  struct {
+    Real number;
+    int end;
+  } piece_[kTile];
 };
 
 template <class Real>

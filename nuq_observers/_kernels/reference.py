@@ -48,8 +48,7 @@ def random_bits(seed: Tensor, index: Tensor) -> Tensor:
     h = ((index & _WORD) + (seed & _WORD)) & _WORD
     h = ((h ^ (h >> 16)) * 0x21F0AAAD) & _WORD
     h = h ^ (((seed >> 32) + (index >> 32) * 0x3C6EF372) & _WORD)
-    h = ((h ^ (h >> 15)) * 0x735A2D97) & _WORD
-    return (h ^ (h >> 15)) >> 8
+    return (((h ^ (h >> 15)) * 0x735A2D97) & _WORD) >> 8
 
 
 def look_up(levels: Tensor, codes: Tensor, blocks: Blocks) -> Tensor:

@@ -12,6 +12,8 @@ import nuq_observers as nuq
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 WINDOW = 256
+# As bitsandbytes rounds, but with 16-bit scales, so that it takes the same 4.25 bits a weight.
+NF4 = nuq.FixedLevelsObserver.with_args(levels=nuq.levels.nf4(), group_size=64, clip="max")
 
 
 class Quality(NamedTuple):
@@ -19,12 +21,25 @@ class Quality(NamedTuple):
     perplexity: float
 
 
+def uniform(bits: int) -> object:
+    """The strongest uniform grid: all 2^bits integers, under a scale that may be negative."""
+    half = 2 ** (bits - 1)
+    levels = torch.arange(1 - half, half + 1) / half
+    return nuq.FixedLevelsObserver.with_args(levels=levels, group_size=64)
+
+
 def load_model(name: str = MODEL) -> nn.Module:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
 
 
 def read_windows(path: Path, count: int, model_name: str = MODEL) -> Tensor:
-    return windows(path.read_text(encoding="utf-8-sig"), count, model_name)
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise SystemExit(f"cannot read {path} as UTF-8 text: {error}") from None
+    if "\0" in text:
+        raise SystemExit(f"{path} holds NUL bytes, as UTF-16 does: save it as UTF-8")
+    return windows(text, count, model_name)
 
 
 def windows(text: str, count: int, model_name: str = MODEL) -> Tensor:
@@ -66,7 +81,11 @@ def quantize(model: nn.Module, observer: object, **options: object) -> nn.Module
     return nuq.quantize_model(model, nuq.qconfig(observer), skip=["lm_head"], **options)
 
 
+def packed_weights(model: nn.Module) -> list[nuq.PackedTensor]:
+    return [m.packed() for m in model.modules() if isinstance(m, nuq.nn.PackedLayer)]
+
+
 def bits_per_weight(model: nn.Module) -> float:
     """Over the quantized layers, with their scales and tables."""
-    packed = [m.packed() for m in model.modules() if isinstance(m, nuq.nn.PackedLayer)]
+    packed = packed_weights(model)
     return 8 * sum(p.nbytes for p in packed) / sum(p.shape.numel() for p in packed)

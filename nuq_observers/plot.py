@@ -21,6 +21,8 @@ Source = NonUniformObserverBase | FakeQuantize | Tensor
 # From the Okabe-Ito palette, which colour-blind readers can tell apart.
 _BLUE, _ORANGE, _GREY = "#0072B2", "#D55E00", "#9A9A9A"
 _BARS = 120
+# The share of the height that the levels and the histogram fill. The legend stands above them.
+_FILLED = 0.88
 
 
 @dataclasses.dataclass
@@ -50,20 +52,13 @@ def levels(source: Source, *, ax: Axes | None = None) -> Axes:
         _draw_histogram(picture.data, *picture.span, ax)
     width = 1.2 if len(picture.levels) <= 32 else 0.4
     count = f"{len(picture.levels)} levels"
-    ax.vlines(
-        picture.levels,
-        0,
-        1,
-        transform=ax.get_xaxis_transform(),
-        color=_ORANGE,
-        lw=width,
-        label=count,
-    )
+    upright = ax.get_xaxis_transform()
+    ax.vlines(picture.levels, 0, _FILLED, transform=upright, color=_ORANGE, lw=width, label=count)
     ax.update_datalim([(end, 1) for end in picture.span], updatey=False)
     ax.autoscale_view(scaley=False)
     ax.set_xlabel(picture.label)
     ax.set_title(picture.title, parse_math=False)
-    ax.legend(loc="upper right", framealpha=0.95)
+    ax.legend(loc="upper right", ncols=2, frameon=False)
     return ax
 
 
@@ -86,7 +81,7 @@ def draw_mapping(
     ax.set(xlabel=label, ylabel="quantized value, and its error")
     ax.set_title(title, parse_math=False)
     ax.grid(alpha=0.25)
-    ax.legend(loc="upper left")
+    ax.legend(loc="best")
     return ax
 
 
@@ -131,7 +126,10 @@ def _draw_histogram(data: Distribution, low: float, high: float, ax: Axes) -> No
     filled = np.sort(shares[shares > 1e-12])
     if len(filled) > 1 and filled[-1] > 100 * np.median(filled):
         ax.set_yscale("log")
-        ax.set_ylim(bottom=max(filled[0] / 2, 1e-8))
+        bottom = max(filled[0] / 2, 1e-8)
+        ax.set_ylim(bottom, bottom * (filled[-1] / bottom) ** (1.03 / _FILLED))
+    else:
+        ax.set_ylim(0, filled[-1] * 1.03 / _FILLED)
 
 
 def _smooth_cumulative(data: Distribution) -> tuple[np.ndarray, np.ndarray]:

@@ -45,11 +45,12 @@ def _straight_through(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 def _save_mask(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:3])
-    ctx.granularity = inputs[3:5]
+    ctx.axis, ctx.group_size = inputs[3:5]
 
 
 def _mask_again(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return *[None] * 5, mask_gradient(*ctx.saved_tensors, *ctx.granularity, gradient)
+    x, levels, scale = ctx.saved_tensors
+    return *[None] * 5, mask_gradient(x, levels, scale, ctx.axis, ctx.group_size, gradient)
 
 
 torch.library.register_autograd(

@@ -14,7 +14,7 @@ import nuq_observers as nuq
 THREADS = 2
 
 
-def set_up() -> None:
+def set_up(device: str = "cpu") -> None:
     """Fixes the thread count, warms the allocator, and prints what the figures were measured on."""
     torch.set_num_threads(THREADS)
     torch.manual_seed(0)
@@ -24,7 +24,10 @@ def set_up() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
-    print(f"{_processor()}, {THREADS} threads, torch {torch.__version__}, {nuq.backend()}\n")
+    hardware = (
+        f"{_processor()}, {THREADS} threads" if device == "cpu" else torch.cuda.get_device_name()
+    )
+    print(f"{hardware}, torch {torch.__version__}, {nuq.backend(device)}\n")
 
 
 def race(contenders: dict[str, Callable[[], object]], seconds: float = 2.0) -> dict[str, float]:
@@ -43,6 +46,32 @@ def race(contenders: dict[str, Callable[[], object]], seconds: float = 2.0) -> d
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
+def race_on_gpu(contenders: dict[str, Callable[[], object]], calls: int = 20) -> dict[str, float]:
+    """As `race`, for the device's time alone: each contender is replayed from a CUDA graph."""
+    replays = {}
+    for name, run in contenders.items():
+        run()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for _ in range(calls):
+                run()
+        replays[name] = lambda graph=graph: (graph.replay(), torch.cuda.synchronize())
+    return {name: seconds / calls for name, seconds in race(replays, 0.3).items()}
+
+
+def peak_memory(run: Callable[[], object]) -> int:
+    """How many bytes of resident memory `run` adds at its peak. It needs Linux."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = resident("VmRSS")
+    run()
+    return resident("VmHWM") - before
+
+
+def resident(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
     for row in rows:
@@ -54,4 +83,6 @@ def _processor() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.machine()
+    # Virtual machines hide the model, but not the generation.
+    families = [line.split(":")[1].strip() for line in lines if line.startswith("cpu family")]
+    return f"{names[0]} (family {families[0]})" if names and families else platform.machine()

@@ -11,6 +11,7 @@
 #include "nuq.h"
 
 #ifdef __CUDACC__
+#include <cuda_fp16.h>
 #define NUQ_INLINE static __host__ __device__ __forceinline__
 #else
 #define NUQ_INLINE static inline __attribute__((always_inline))
@@ -72,11 +73,20 @@ struct Format<BFloat16> {
 
 NUQ_INLINE float widen(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
 
+NUQ_INLINE float widen(float value) { return value; }
+NUQ_INLINE double widen(double value) { return value; }
+NUQ_INLINE void narrow(float value, float& out) { out = value; }
+NUQ_INLINE void narrow(double value, double& out) { out = value; }
+
 NUQ_INLINE float widen(Half value) {
+#ifdef __CUDA_ARCH__
+  return __half2float(__ushort_as_half(value.bits));
+#else
   const uint32_t magnitude = (value.bits & 0x7fffu) << 13;
   const uint32_t finite = bit_cast<uint32_t>(bit_cast<float>(magnitude) * 0x1p112f);
   const uint32_t unsigned_bits = magnitude >= 0x0f800000u ? magnitude | 0x7f800000u : finite;
   return bit_cast<float>(unsigned_bits | (value.bits & 0x8000u) << 16);
+#endif
 }
 
 NUQ_INLINE void narrow(float value, BFloat16& out) {
@@ -86,12 +96,23 @@ NUQ_INLINE void narrow(float value, BFloat16& out) {
 }
 
 NUQ_INLINE void narrow(float value, Half& out) {
+#ifdef __CUDA_ARCH__
+  out.bits = __half_as_ushort(__float2half_rn(value));
+#else
   const uint32_t bits = bit_cast<uint32_t>(value), magnitude = bits & 0x7fffffffu;
   // The last place of 0.5f is the step between subnormal halves, so this addition rounds them.
   const uint32_t subnormal = bit_cast<uint32_t>(bit_cast<float>(magnitude) + 0.5f) - 0x3f000000u;
   const uint32_t normal = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1u)) >> 13;
   const uint32_t rounded = magnitude < (113u << 23) ? subnormal : lesser(normal, 0x7c00u);
   out.bits = static_cast<uint16_t>((value != value ? 0x7e00u : rounded) | (bits >> 16 & 0x8000u));
+#endif
+}
+
+// level * scale, ready to narrow. A scale that was rounded up must not turn 65504 into infinity.
+template <class Stored, class Real>
+NUQ_INLINE Real saturate(Real product) {
+  constexpr Real largest = Format<Stored>::kLargest;
+  return largest == Format<Half>::kLargest ? greater(-largest, lesser(largest, product)) : product;
 }
 
 // Values
@@ -138,6 +159,14 @@ NUQ_INLINE Real nearest_threshold(const float* levels, int i, int central) {
   return greater(middle_goes_up ? just_below(middle) : middle, lower);
 }
 
+// A value's code is the number of thresholds below it. For stochastic rounding those are the inner
+// levels, and the code is that of the lower neighbour. Past the table they are infinite.
+template <class Real>
+NUQ_INLINE Real threshold(const float* levels, int count, int central, bool stochastic, int i) {
+  if (i >= count - 1 - stochastic) return INFINITY;
+  return stochastic ? levels[i + 1] : nearest_threshold<Real>(levels, i, central);
+}
+
 // The gradient passes from half the outermost gap below the table to half the gap above it.
 template <class Real>
 NUQ_INLINE Real gradient_limit(float end, float neighbour) {
@@ -174,6 +203,12 @@ NUQ_INLINE Real scale_from_range(Real low, Real high, Real bottom, Real top, int
   if (dtype == NUQ_BFLOAT16) return round_scale<BFloat16>(scale, cover);
   if (dtype == NUQ_FLOAT16) return round_scale<Half>(scale, cover);
   return lesser(scale, Format<Real>::kLargest);
+}
+
+// The bin of a value that is not zero. nuq_observers/summary.py explains the bins.
+template <class Real>
+NUQ_INLINE uint32_t bin_of(Real scaled, Real pivot, int mantissa_bits) {
+  return bit_cast<uint32_t>(static_cast<float>(scaled - pivot)) >> (23 - mantissa_bits);
 }
 
 // Stochastic rounding

@@ -1,19 +1,26 @@
-// The C interface of the kernels. It knows nothing of torch, so one build serves every release.
-// nuq_observers/_kernels/native.py mirrors these declarations: change NUQ_ABI_VERSION with them.
+// The C interface of the CPU and the CUDA library. It knows nothing of torch, so one build serves
+// every release.
+// nuq_observers/_kernels/abi.py mirrors these declarations: change NUQ_ABI_VERSION with them.
 #pragma once
 
 #include <stdint.h>
 
-#define NUQ_ABI_VERSION 1
+#define NUQ_ABI_VERSION 2
 #define NUQ_EXPORT __attribute__((visibility("default")))
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-enum { NUQ_OK, NUQ_BAD_ARGUMENT, NUQ_BAD_LEVELS, NUQ_NO_MEMORY };
+enum { NUQ_OK, NUQ_BAD_ARGUMENT, NUQ_BAD_LEVELS, NUQ_NO_MEMORY, NUQ_DEVICE_ERROR };
 enum { NUQ_GENERIC, NUQ_AVX2, NUQ_AVX512, NUQ_NEON };
 enum { NUQ_FLOAT32, NUQ_FLOAT16, NUQ_BFLOAT16, NUQ_FLOAT64 };
+
+// Where a call runs. A CUDA call only enqueues work: it never waits, and so cannot check levels.
+typedef struct {
+  int64_t unit;  // an instruction set, or a CUDA device
+  void* stream;
+} nuq_target;
 
 // A contiguous tensor, cut into rows, and each row into runs of `run` values (the last may be
 // short). Run r takes scale[r % scale_count]. Value i takes table (i / table_run) % table_count.
@@ -32,34 +39,59 @@ typedef struct {
   double pivot;
   const double* scale_weight;  // one for each scale
   const double* value_weight;  // one for each value, or null
-  int64_t left_out;            // result: how many values were NaN, infinite or masks
+  int64_t* left_out;           // counts the values that were NaN, infinite or masks
 } nuq_histogram;
+
+// out = x W^T + bias, where W is a grid of codes whose rows and runs are multiples of 8 long, and
+// whose tables hold for whole rows. The tensors have the grid's dtype, which is not float64.
+typedef struct {
+  const void *x, *bias;  // rows x grid.row; one for each row of the grid, or null
+  void* out;
+  int64_t rows;
+} nuq_product;
+
+NUQ_EXPORT int nuq_abi_version(void);
+
+NUQ_EXPORT int nuq_fake_quantize(const nuq_target* on, const nuq_grid* grid, const void* x,
+                                 void* out);
+// Also computes the grid's scales, rounded to `scale_dtype`. Each run must have its own.
+NUQ_EXPORT int nuq_scale_and_round(const nuq_target* on, const nuq_grid* grid, int scale_dtype,
+                                   const void* x, void* out);
+// Computes the grid's scales from one range each. With `cover`, the table covers both its ends.
+NUQ_EXPORT int nuq_scale_from_range(const nuq_target* on, const nuq_grid* grid, int scale_dtype,
+                                    int cover, const void* low, const void* high);
+NUQ_EXPORT int nuq_encode(const nuq_target* on, const nuq_grid* grid, const void* x,
+                          uint8_t* codes);
+NUQ_EXPORT int nuq_dequantize(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed,
+                              void* out);
+NUQ_EXPORT int nuq_mask_gradient(const nuq_target* on, const nuq_grid* grid, const void* x,
+                                 const void* gradient, void* out);
+// The least and greatest ordinary value of each run, in the scale's type.
+NUQ_EXPORT int nuq_run_range(const nuq_target* on, const nuq_grid* grid, const void* x, void* low,
+                             void* high);
+NUQ_EXPORT int nuq_accumulate(const nuq_target* on, const nuq_grid* grid, const void* x,
+                              const nuq_histogram* into);
+NUQ_EXPORT int nuq_pack(const nuq_target* on, const uint8_t* codes, int64_t count, int bits,
+                        uint8_t* packed);
+NUQ_EXPORT int nuq_unpack(const nuq_target* on, const uint8_t* packed, int64_t count, int bits,
+                          uint8_t* codes);
+NUQ_EXPORT int nuq_linear(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed,
+                          const nuq_product* product);
+
+// The CUDA library alone
+
+// Describes the calling thread's last NUQ_DEVICE_ERROR.
+NUQ_EXPORT const char* nuq_device_error(void);
+
+// The CPU library alone
 
 typedef void (*nuq_range_body)(int64_t begin, int64_t end, void* context);
 typedef int32_t (*nuq_parallel_for)(int64_t begin, int64_t end, int64_t grain, nuq_range_body body,
                                     void* context);
 
-NUQ_EXPORT int nuq_abi_version(void);
 NUQ_EXPORT int nuq_supports(int isa);
 // Lends the caller's thread pool to the kernels. Without one they run on the calling thread.
 NUQ_EXPORT void nuq_set_parallel_for(nuq_parallel_for parallel_for);
-
-NUQ_EXPORT int nuq_fake_quantize(int isa, const nuq_grid* grid, const void* x, void* out);
-// Also computes the grid's scales, rounded to `scale_dtype`. Each run must have its own.
-NUQ_EXPORT int nuq_scale_and_round(int isa, const nuq_grid* grid, int scale_dtype, const void* x,
-                                   void* out);
-// Computes the grid's scales from one range each. With `cover`, the table covers both its ends.
-NUQ_EXPORT int nuq_scale_from_range(int isa, const nuq_grid* grid, int scale_dtype, int cover,
-                                    const void* low, const void* high);
-NUQ_EXPORT int nuq_encode(int isa, const nuq_grid* grid, const void* x, uint8_t* codes);
-NUQ_EXPORT int nuq_dequantize(int isa, const nuq_grid* grid, const uint8_t* packed, void* out);
-NUQ_EXPORT int nuq_mask_gradient(int isa, const nuq_grid* grid, const void* x, const void* gradient,
-                                 void* out);
-// The least and greatest ordinary value of each run, in the scale's type.
-NUQ_EXPORT int nuq_run_range(int isa, const nuq_grid* grid, const void* x, void* low, void* high);
-NUQ_EXPORT int nuq_accumulate(int isa, const nuq_grid* grid, const void* x, nuq_histogram* into);
-NUQ_EXPORT int nuq_pack(int isa, const uint8_t* codes, int64_t count, int bits, uint8_t* packed);
-NUQ_EXPORT int nuq_unpack(int isa, const uint8_t* packed, int64_t count, int bits, uint8_t* codes);
 
 // The best `level_count` levels for `count` > `level_count` increasing, weighted points. Every
 // pinned point becomes a level, as do the two ends when `stochastic` is set.

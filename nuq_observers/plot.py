@@ -11,7 +11,8 @@ from torch import Tensor
 from nuq_observers import _checks
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.flows.config import observer_of
-from nuq_observers.observers.base import NonUniformObserverBase, statistics_mode
+from nuq_observers.observers.base import NonUniformObserverBase
+from nuq_observers.observers.recorder import statistics_mode
 from nuq_observers.qat import FakeQuantize
 
 __all__ = ["levels", "mapping"]

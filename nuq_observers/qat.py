@@ -1,5 +1,6 @@
 """FakeQuantize: an observer, a rounding and a gradient."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 
 from nuq_observers import _ao, _checks, ops
 from nuq_observers._kernels.blocks import compute_dtype
-from nuq_observers.observers.base import NonUniformObserverBase, as_matrix, statistics_mode
+from nuq_observers.observers.base import NonUniformObserverBase, as_matrix
 from nuq_observers.observers.factory import StockFlowMember
 from nuq_observers.observers.fitted import OptimalObserver
+from nuq_observers.observers.recorder import statistics_mode
 
 _REFIT_EVERY = 32
 _CALL_DEPTH = 8
@@ -24,6 +26,9 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
     and its gradient is never masked. An activation's is zero where a static scale clips it.
     In `eval()` rounding is to nearest, and batches calibrate only until the first training step:
     from then on, validation changes nothing.
+
+    On a GPU, a step between refits never makes the host wait. A step that is captured in a CUDA
+    graph never refits, and keeps the levels that it was captured with.
 
     Args:
         observer: an observer class or factory.
@@ -53,6 +58,7 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
         )
         # Mirrors of the base class's buffers: a branch on a tensor cannot be compiled.
         self._observing = self._quantizing = True
+        self._captured: list[object] = []
 
     @property
     def dtype(self) -> torch.dtype:
@@ -115,17 +121,25 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
         observer = self.activation_post_process
         if observer._state.role is None and self._serves_as_weight_fake_quant():
             observer._assume_role("weight")
-        due = self.training and self._is_due(observer._state.steps)
-        if observer._is_weight and observer._state.levels is not None and not due:
-            with statistics_mode():
-                observer._follow_weight(as_matrix(x.detach()))
-        else:
-            observer(x)
-        known = observer._state
+        capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
+        due = self.training and not capturing and self._is_due(observer._state.steps)
         # While only calibrating, no training depends on the old levels. The next use refits.
-        if not observer._is_weight and (due or not self.training or not self._quantizing):
-            known.levels = None
-        known.steps += self.training
+        calibrating = not observer._is_weight and not (self.training and self._quantizing)
+        if due or calibrating or observer._state.levels is None:
+            if capturing:
+                raise RuntimeError("a CUDA graph cannot fit levels: train for a step before it")
+            observer(x)
+            if not observer._is_weight:
+                observer._state.levels = None
+        else:
+            with statistics_mode():
+                if observer._is_weight:
+                    observer._follow_weight(as_matrix(x.detach()))
+                else:
+                    observer._record(x.detach(), wait=False)
+        if capturing:  # The graph goes on reading these tensors after a refit has replaced them.
+            self._captured.append(copy.copy(observer._state))
+        observer._state.steps += self.training
 
     def _is_due(self, step: int) -> bool:
         if self.refit_every is None:

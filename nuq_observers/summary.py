@@ -20,15 +20,44 @@ def bin_indices(values: Tensor, pivot: float, mantissa_bits: int) -> Tensor:
     return torch.where(values == 0, 512 << mantissa_bits, bits >> (23 - mantissa_bits))
 
 
+def merge_range(known: Tensor, batch: Tensor, momentum: float | None = None) -> None:
+    """Updates (least, greatest) in place. An empty range is (inf, -inf)."""
+    if momentum is None:
+        known[0].clamp_(max=batch[0])
+        known[1].clamp_(min=batch[1])
+        return
+    averaged = known * (1 - momentum) + batch * momentum
+    merge_range(known, batch)
+    torch.where(averaged.abs() < math.inf, averaged, known, out=known)
+
+
 class Summary:
-    """What an observer remembers. `nuq_observers.fit.record` adds tensors to it."""
+    """What an observer remembers. `nuq_observers.fit.record` adds tensors to it.
+
+    Its tensors follow the data onto a GPU and are updated in place, so that recording never makes
+    the host wait, and can be part of a CUDA graph.
+
+    Attributes:
+        ends: the least and the greatest value.
+        left_out: how many values were not ordinary, since `take_left_out`.
+    """
 
     def __init__(self, mantissa_bits: int = MANTISSA_BITS) -> None:
         self.mantissa_bits = mantissa_bits
         self.pivot = 0.0
-        self.low, self.high = math.inf, -math.inf
+        with torch.inference_mode(False):
+            self.ends = torch.tensor([math.inf, -math.inf], dtype=torch.float64, device="cpu")
+            self.left_out = torch.zeros((), dtype=torch.int64, device="cpu")
         # Allocated on first use, because torch.ao builds and discards many observers.
         self._bins: Tensor | None = None
+
+    @property
+    def low(self) -> float:
+        return self.ends.tolist()[0]
+
+    @property
+    def high(self) -> float:
+        return self.ends.tolist()[1]
 
     @property
     def is_empty(self) -> bool:
@@ -38,19 +67,28 @@ class Summary:
     def bins(self) -> Tensor:
         """(weight, weighted sum) of every bin."""
         if self._bins is None:
-            count = (512 << self.mantissa_bits) + 1
             with torch.inference_mode(False):
-                self._bins = torch.zeros(count, 2, dtype=torch.float64, device="cpu")
+                self._bins = self.ends.new_zeros((512 << self.mantissa_bits) + 1, 2)
         return self._bins
 
+    def to(self, device: torch.device) -> "Summary":
+        """Moves next to data on `device`. Only CUDA is sure to have float64."""
+        if device != self.ends.device:
+            device = device if device.type == "cuda" else torch.device("cpu")
+            self.ends, self.left_out = self.ends.to(device), self.left_out.to(device)
+            self._bins = None if self._bins is None else self._bins.to(device)
+        return self
+
+    def take_left_out(self) -> int:
+        if count := int(self.left_out):
+            self.left_out.zero_()
+        return count
+
     def filled(self) -> tuple[Tensor, Tensor]:
-        """The indices and the contents of the bins that have weight."""
-        bins = torch.empty(0, 2, dtype=torch.float64) if self._bins is None else self._bins
+        """The indices and the contents of the bins that have weight, on the CPU."""
+        bins = (self.ends.new_empty(0, 2) if self._bins is None else self._bins).cpu()
         indices = torch.from_numpy((bins.numpy()[:, 0] > 0).nonzero()[0])
         return indices, bins[indices]
-
-    def widen(self, low: float, high: float) -> None:
-        self.low, self.high = min(self.low, low), max(self.high, high)
 
     def move_pivot(self, pivot: float) -> None:
         """Bins the contents again. Each bin moves whole, so values shift by less than a bin."""
@@ -66,10 +104,10 @@ class Summary:
         self.move_pivot(other.pivot if self.is_empty else self.common_pivot(other.pivot))
         indices, moments = other.filled()
         if (other.pivot, other.mantissa_bits) == (self.pivot, self.mantissa_bits):
-            self.bins.index_add_(0, indices, moments)
+            self._add(indices, moments)
         else:
             self._add_moments(moments)
-        self.widen(other.low, other.high)
+        merge_range(self.ends, other.ends.to(self.ends.device))
 
     def common_pivot(self, pivot: float) -> float:
         """A pivot that serves both this summary and data that suits `pivot`."""
@@ -89,18 +127,22 @@ class Summary:
             raise ValueError("the histogram's contents are not finite float64 numbers")
         if ((indices < 0) | (indices > 512 << self.mantissa_bits)).any():
             raise ValueError("the histogram has bins out of range")
-        self.pivot, self.low, self.high = limits.tolist()
-        self._bins = None
+        self.pivot, self._bins = float(limits[0]), None
+        self.ends.copy_(limits[1:])
         if len(indices):
-            self.bins[indices.long()] = moments
+            self._add(indices.long(), moments)
 
-    def __getstate__(self) -> tuple[int, dict[str, Tensor]]:
-        return self.mantissa_bits, self.state()
+    def __getstate__(self) -> tuple[int, int, dict[str, Tensor]]:
+        return self.mantissa_bits, int(self.left_out), self.state()
 
-    def __setstate__(self, state: tuple[int, dict[str, Tensor]]) -> None:
-        self.mantissa_bits = state[0]
-        self.load_state(state[1])
+    def __setstate__(self, state: tuple[int, int, dict[str, Tensor]]) -> None:
+        Summary.__init__(self, state[0])
+        self.left_out.fill_(state[1])
+        self.load_state(state[2])
 
     def _add_moments(self, moments: Tensor) -> None:
         means = moments[:, 1] / moments[:, 0]
-        self.bins.index_add_(0, bin_indices(means, self.pivot, self.mantissa_bits), moments)
+        self._add(bin_indices(means, self.pivot, self.mantissa_bits), moments)
+
+    def _add(self, indices: Tensor, moments: Tensor) -> None:
+        self.bins.index_add_(0, indices.to(self.ends.device), moments.to(self.ends.device))

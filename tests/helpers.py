@@ -1,9 +1,6 @@
-import contextlib
 import functools
-import os
 import subprocess
 import sys
-from unittest import mock
 
 import torch
 from torch import nn
@@ -34,12 +31,6 @@ def assert_same_bits(actual, expected):
         integers = _INTEGERS[actual.element_size()]
         actual, expected = (t.masked_fill(t.isnan(), 0).view(integers) for t in (actual, expected))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
-@contextlib.contextmanager
-def using(backend):
-    with mock.patch.dict(os.environ, NUQ_BACKEND=backend):
-        yield
 
 
 def seeded(seed=1):

@@ -165,3 +165,52 @@ def test_casting_and_autocast_keep_the_levels():
 def test_a_foreign_observer_is_refused():
     with pytest.raises(TypeError, match="MinMaxObserver"):
         nuq.FakeQuantize(ao.MinMaxObserver)
+
+
+class HostReads(torch.overrides.TorchFunctionMode):
+    """Collects the calls that would make the host wait for a GPU."""
+
+    WAITING = "item tolist numpy cpu nonzero unique median nanmedian bincount masked_select tensor"
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = getattr(function, "__name__", "")
+        index = args[1] if name in ("__getitem__", "__setitem__") else ()
+        parts = index if isinstance(index, tuple) else (index,)
+        if (
+            (name in self.WAITING.split() and (kwargs or {}).get("device") != "cpu")
+            or name in ("__bool__", "__int__", "__float__", "__index__")
+            or any(torch.is_tensor(part) and part.dtype is torch.bool for part in parts)
+        ):
+            self.calls.append(name)
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.skipif(nuq.backend() == "reference", reason="the reference checks its tables")
+@pytest.mark.parametrize("role", ["weight", "activation"])
+@pytest.mark.parametrize("grid", GRANULARITIES, ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"momentum": 0.1}, {"clip": 99.0}, {"clip": "mse"}, {"rounding": "stochastic"}],
+    ids=str,
+)
+def test_only_a_refit_reads_values_on_the_host(role, grid, options):
+    module = nuq.FakeQuantize(role=role, refit_every=8, **grid, **options)
+    x = torch.randn(8, 32, requires_grad=True)
+    with HostReads() as refit:
+        module(x)
+    with HostReads() as between:
+        module(x * 2).sum().backward()
+    assert refit.calls and not between.calls
+
+
+def test_values_left_out_between_refits_are_reported_at_the_next():
+    module = nuq.FakeQuantize(refit_every=2)
+    module(torch.randn(64))
+    module(torch.tensor([1.0, float("nan")]))
+    with pytest.warns(UserWarning, match="left 1 NaN"):
+        module(torch.randn(64))
+    assert module.activation_post_process.left_out == 1

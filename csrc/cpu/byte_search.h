@@ -8,13 +8,12 @@
 
 #include <type_traits>
 
+#include "cpu/byte_table.h"
 #include "cpu/tiles.h"
 
 namespace nuq::NUQ_ISA {
 
 class ByteSearch {
-  using Bytes = __m256i;
-
  public:
   static constexpr int kBlock = 32;
 
@@ -25,11 +24,7 @@ class ByteSearch {
     for (int attempt = 0; attempt < 16; ++attempt) {
       gain_ = static_cast<float>((32000 - 37 * attempt) / extent);
       if (!place(thresholds, count - 1)) continue;
-      for (int code = 0; code < 16; ++code) {
-        const auto bits = bit_cast<uint32_t>(levels[lesser(code, count - 1)]);
-        for (int byte = 0; byte < 4; ++byte)
-          level_bytes_[byte][code] = static_cast<int8_t>(bits >> 8 * byte);
-      }
+      table_.set_levels(levels, count);
       return true;
     }
     return false;
@@ -111,10 +106,9 @@ class ByteSearch {
   }
 
   NUQ_METHOD void write(Bytes code, __m256 scale, float* out) const {
-    Bytes words[4];
-    join(find(level_bytes_[0], code), find(level_bytes_[1], code), find(level_bytes_[2], code),
-         find(level_bytes_[3], code), words);
-    for (int i = 0; i < 4; ++i) store(out + 8 * i, bit_cast<__m256>(words[i]) * scale);
+    __m256 levels[4];
+    table_.levels(code, levels);  // Its order undoes the one that the packing instructions left.
+    for (int i = 0; i < 4; ++i) store(out + 8 * i, levels[i] * scale);
   }
 
   NUQ_INLINE void write(Bytes code, __m256, int32_t* out) {
@@ -137,23 +131,10 @@ class ByteSearch {
     return true;
   }
 
-  NUQ_INLINE Bytes find(const int8_t* table, Bytes code) {
-    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), code);
-  }
-
-  // Words from their four bytes. This undoes the order that the packing instructions left.
-  NUQ_INLINE void join(Bytes b0, Bytes b1, Bytes b2, Bytes b3, Bytes* words) {
-    const Bytes lows[] = {_mm256_unpacklo_epi8(b0, b1), _mm256_unpackhi_epi8(b0, b1)};
-    const Bytes highs[] = {_mm256_unpacklo_epi8(b2, b3), _mm256_unpackhi_epi8(b2, b3)};
-    for (int half = 0; half < 2; ++half) {
-      words[2 * half] = _mm256_unpacklo_epi16(lows[half], highs[half]);
-      words[2 * half + 1] = _mm256_unpackhi_epi16(lows[half], highs[half]);
-    }
-  }
-
   float gain_ = 0;
   // The thresholds' bytes. Padding in high_ is never exceeded, and in match_ never matched.
-  int8_t high_[32] = {}, match_[16] = {}, low_[16] = {}, level_bytes_[4][16] = {};
+  int8_t high_[32] = {}, match_[16] = {}, low_[16] = {};
+  ByteTable table_;
 };
 
 }  // namespace nuq::NUQ_ISA

@@ -2,6 +2,8 @@
 // set.
 #include "cpu/kernels.h"
 
+#include "cpu/histogram.h"
+#include "cpu/linear.h"
 #include "cpu/ranges.h"
 #include "cpu/rounding.h"
 
@@ -95,14 +97,12 @@ void mask_gradient(const nuq_grid& grid, int64_t begin, int64_t end, const void*
 
 // Packing
 
-// Calls body(bits) with a compile-time width, which turns every shift and mask into a constant.
-template <int kBits = 8, class Body>
-void with_bits(int bits, Body body) {
-  if (bits == kBits) return body(std::integral_constant<int, kBits>{});
-  if constexpr (kBits > 1) with_bits<kBits - 1>(bits, body);
-}
-
-void pack(const uint8_t* codes, int64_t count, int bits, uint8_t* packed) {
+void pack(const uint8_t* __restrict codes, int64_t count, int bits, uint8_t* __restrict packed) {
+  if (bits == 4) {  // The usual width, in a form that the compiler vectorises.
+    for (int64_t i = 0; i < count / 2; ++i) packed[i] = (codes[2 * i] & 15) | codes[2 * i + 1] << 4;
+    if (count % 2) packed[count / 2] = codes[count - 1] & 15;
+    return;
+  }
   with_bits(bits, [=](auto width) {
     const int64_t whole = count / 8, rest = count % 8;
     for (int64_t i = 0; i < whole; ++i) {
@@ -116,7 +116,13 @@ void pack(const uint8_t* codes, int64_t count, int bits, uint8_t* packed) {
   });
 }
 
-void unpack(const uint8_t* packed, int64_t count, int bits, uint8_t* codes) {
+void unpack(const uint8_t* __restrict packed, int64_t count, int bits, uint8_t* __restrict codes) {
+  if (bits == 4) {
+    for (int64_t i = 0; i < count / 2; ++i)
+      codes[2 * i] = packed[i] & 15, codes[2 * i + 1] = packed[i] >> 4;
+    if (count % 2) codes[count - 1] = packed[count / 2] & 15;
+    return;
+  }
   with_bits(bits, [=](auto width) {
     const int64_t bytes = (count * width + 7) / 8;
     int64_t i = 0;
@@ -138,21 +144,16 @@ void dequantize(const nuq_grid& grid, int64_t begin, int64_t end, const uint8_t*
   const int bits = bits_for(grid.level_count);
   with_format(grid, [&](auto stored, auto depth) {
     using Real = RealOf<decltype(stored)>;
-    Table<Real, depth> table;
+    Decoder<Real, depth> decoder;
     Staging<decltype(stored)> output;
-    uint8_t codes[kTile + 8];
-    alignas(64) typename Lanes<Real>::Index wide[kTile] = {};
+    uint8_t codes[kTile + 8 + kVectorBytes] = {};
     for_each_tile<Real>(grid, begin, end, [&](const Tile<Real>& tile) {
       const int count = tile.count, lead = static_cast<int>(tile.begin % 8);
       unpack(packed + tile.begin / 8 * bits, lead + count, bits, codes);
-      for (int i = 0; i < count; ++i) wide[i] = codes[lead + i];
       if (tile.begin == begin || grid.table_count > 1) {
-        table.set_levels(tile.levels, static_cast<int>(grid.level_count));
+        decoder.set_levels(tile.levels, static_cast<int>(grid.level_count));
       }
-      Real* to = output.destination(out, tile.begin, count);
-      tile.scales.for_each_vector([&](int i, Reals<Real> scale) {
-        store(to + i, table.level(load<Indices<Real>>(wide + i)) * scale);
-      });
+      decoder.decode(tile, codes + lead, output.destination(out, tile.begin, count));
       output.commit_levels(out, tile.begin, count);
     });
   });
@@ -183,60 +184,14 @@ void scales_from_ranges(const nuq_grid& grid, int64_t first, int64_t end, int sc
 void accumulate(const nuq_grid& grid, int64_t begin, int64_t end, const void* x,
                 const nuq_histogram& histogram, PartialHistogram& part) {
   with_dtype(grid.dtype, [&](auto stored) {
-    using Stored = decltype(stored);
-    using Real = RealOf<Stored>;
-    typedef double Moments __attribute__((vector_size(16)));
-    const int mantissa_bits = static_cast<int>(histogram.mantissa_bits);
-    const auto pivot = static_cast<Real>(histogram.pivot);
-    constexpr uint32_t zero_bins = PartialHistogram::kZeroBins;
-    const uint32_t zero_bin = (PartialHistogram::kOctaves - 1u) << mantissa_bits;
-    const uint32_t discard_bin = zero_bin + zero_bins;
-    Staging<Stored> input;
-    Spread<double> weights(grid, histogram.scale_weight, begin);
-    alignas(64) Real scaled[kTile];
-    alignas(64) uint32_t bin[kTile];
-    for_each_tile<Real>(grid, begin, end, [&](const Tile<Real>& tile) {
-      const int count = tile.count;
-      const Real* values = input.read(x, tile.begin, count);
-      tile.scales.for_each_vector([&](int i, Reals<Real> scale) {
-        store(scaled + i, load<Reals<Real>>(values + i) / divisor(scale));
-      });
-      int left_out = 0;
-      for (int i = 0; i < count; ++i) {
-        const bool counts = is_ordinary<Stored>(values[i]);
-        const auto offset = bit_cast<uint32_t>(static_cast<float>(scaled[i] - pivot));
-        const uint32_t own =
-            scaled[i] == 0 ? zero_bin + i % zero_bins : offset >> (23 - mantissa_bits);
-        bin[i] = counts ? own : discard_bin;
-        left_out += !counts;
-      }
-      part.left_out += left_out;
-
-      double* const bins = part.bins;
-      const auto add = [&](int i, double weight) {
-        const uint32_t octave = bin[i] >> mantissa_bits;
-        if (__builtin_expect(!part.in_use[octave], false)) {
-          memset(bins + (octave << mantissa_bits) * 2, 0, sizeof(Moments) << mantissa_bits);
-          part.in_use[octave] = true;
-        }
-        double* const to = bins + size_t{bin[i]} * 2;
-        store(to, load<Moments>(to) + Moments{weight, weight * scaled[i]});
-      };
-      weights.advance(count);
-      weights.for_each_run([&](int first, int last, double weight) {
-        if (const double* own = histogram.value_weight) {
-          for (int i = first; i < last; ++i) add(i, weight * own[tile.begin + i]);
-        } else {
-          for (int i = first; i < last; ++i) add(i, weight);
-        }
-      });
-    });
+    Accumulator<decltype(stored)>(grid, x, histogram, part).add(begin, end);
   });
 }
 
 }  // namespace
 
 const Kernels kKernels = {fake_quantize, scale_and_round, scales_from_ranges, encode, dequantize,
-                          mask_gradient, run_range,       accumulate,         pack,   unpack};
+                          mask_gradient, run_range,       accumulate,         pack,   unpack,
+                          linear};
 
 }  // namespace nuq::NUQ_ISA

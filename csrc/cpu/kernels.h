@@ -1,23 +1,12 @@
 // What each instruction set provides: single-threaded kernels over a range of a checked grid.
 #pragma once
 
-#include "element.h"
-#include "nuq.h"
+#include "grid.h"
 
 namespace nuq {
 
 // Values handled at a time: few enough for their scratch copies to stay in the L1 cache.
 constexpr int kTile = 1024;
-
-NUQ_INLINE int64_t runs_in_row(const nuq_grid& grid) {
-  return (grid.row + grid.run - 1) / grid.run;
-}
-NUQ_INLINE int64_t run_count(const nuq_grid& grid) {
-  return grid.size / grid.row * runs_in_row(grid);
-}
-NUQ_INLINE int64_t run_begin(const nuq_grid& grid, int64_t run) {
-  return run / runs_in_row(grid) * grid.row + run % runs_in_row(grid) * grid.run;
-}
 
 // One thread's share of a histogram. Most of its octaves stay empty, so each is zeroed on first
 // use.
@@ -27,6 +16,7 @@ struct PartialHistogram {
   // Zeros are common. They take turns among these bins, so that no addition waits for the last.
   static constexpr int kZeroBins = 16;
   double* bins;
+  uint64_t* tallies;  // Scratch, one for each bin.
   bool in_use[kOctaves];
   int64_t left_out;
 };
@@ -47,6 +37,9 @@ struct Kernels {
                      const nuq_histogram&, PartialHistogram&);
   void (*pack)(const uint8_t* codes, int64_t count, int bits, uint8_t* packed);
   void (*unpack)(const uint8_t* packed, int64_t count, int bits, uint8_t* codes);
+  // Returns false if it ran out of memory.
+  bool (*linear)(const nuq_grid&, int64_t first_row, int64_t end_row, const uint8_t* packed,
+                 const nuq_product&);
 };
 
 // clang-format off

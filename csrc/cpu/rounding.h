@@ -15,7 +15,9 @@ constexpr bool kHasByteSearch = true;
 #else
 constexpr bool kHasByteSearch = false;
 class ByteSearch;
+class ByteTable;
 #endif
+struct Unused {};
 
 template <class Real, int kDepth>
 class Rounder {
@@ -27,7 +29,6 @@ class Rounder {
   static constexpr bool kCanShortcut = kIsFloat && kDepth > 4;
   // Fewer values than this do not repay the preparation of a shortcut.
   static constexpr int64_t kShortcutSize = 8 * kTile;
-  struct Unused {};
 
  public:
   Rounder(const nuq_grid& grid, int64_t size)
@@ -91,9 +92,7 @@ class Rounder {
     const auto code = [&](int i) { return load<Indices<Real>>(codes + i); };
     round_with(
         tile, out, [&](int i, V) { return load<V>(quotients + i); },
-        [&](int i, V) {
-          return Choice<Real>{code(i), table_.level(code(i))};
-        },
+        [&](int i, V) { return Choice<Real>{code(i), table_.level(code(i))}; },
         [&](int i, V scaled, V draw) { return table_.stochastic_from(code(i), scaled, draw); });
   }
 
@@ -134,6 +133,40 @@ class Rounder {
   Table<Real, kDepth> table_;
   std::conditional_t<kCanUseBytes, ByteSearch, Unused> bytes_;
   std::conditional_t<kCanShortcut, Shortcut, Unused> shortcut_;
+};
+
+// Turns a tile's codes, one in each byte, into level * scale.
+template <class Real, int kDepth>
+class Decoder {
+  static constexpr bool kCanUseBytes = kHasByteSearch && std::is_same_v<Real, float> && kDepth <= 4;
+
+ public:
+  void set_levels(const float* levels, int count) {
+    table_.set_levels(levels, count);
+    if constexpr (kCanUseBytes) bytes_.set_levels(levels, count);
+  }
+
+  __attribute__((noinline, flatten)) void decode(const Tile<Real>& tile, const uint8_t* codes,
+                                                 Real* __restrict out) const {
+    if constexpr (kCanUseBytes) {
+      if (tile.count % kVectorBytes == 0 && tile.scales.runs_start_on(kVectorBytes)) {
+        return tile.scales.for_each_run([&](int begin, int end, Real scale) {
+          for (int i = begin; i < end; i += kVectorBytes) bytes_.decode(codes + i, scale, out + i);
+        });
+      }
+    }
+    alignas(64) typename Lanes<Real>::Index wide[kTile + Lanes<Real>::kCount];
+    for (int i = 0, count = tile.count + Lanes<Real>::kCount; i < count; ++i) {
+      wide[i] = codes[i] & ((1 << kDepth) - 1);
+    }
+    tile.scales.for_each_vector([&](int i, Reals<Real> scale) {
+      store(out + i, table_.level(load<Indices<Real>>(wide + i)) * scale);
+    });
+  }
+
+ private:
+  Table<Real, kDepth> table_;
+  std::conditional_t<kCanUseBytes, ByteTable, Unused> bytes_;
 };
 
 }  // namespace nuq::NUQ_ISA

@@ -14,7 +14,9 @@
 
 namespace nuq::NUQ_ISA {
 
-#if defined(NUQ_ISA_AVX512)
+#if defined(NUQ_VECTOR_BYTES)
+constexpr int kVectorBytes = NUQ_VECTOR_BYTES;  // Lets tests run any width on any processor.
+#elif defined(NUQ_ISA_AVX512)
 constexpr int kVectorBytes = 64;
 #elif defined(NUQ_ISA_AVX2)
 constexpr int kVectorBytes = 32;
@@ -62,6 +64,19 @@ NUQ_INLINE void store(void* to, T value) {
 template <class Real>
 NUQ_INLINE Reals<Real> broadcast(Real value) {
   return value - Reals<Real>{};  // Adding zero instead would turn -0 into +0.
+}
+
+// a * b + c, fused where that is faster. Only sums of products use it: their order is free anyway.
+NUQ_INLINE Reals<float> multiply_add(Reals<float> a, Reals<float> b, Reals<float> c) {
+#if defined(NUQ_ISA_AVX512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(NUQ_ISA_AVX2)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(NUQ_ISA_NEON)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
 }
 
 // Reduces the lanes of a vector with `combine`, by halves.

@@ -17,6 +17,13 @@ NUQ_INLINE void with_depth(int64_t level_count, Body body) {
   body(std::integral_constant<int, 8>{});
 }
 
+// Calls body(bits) with a compile-time width, which turns every shift and mask into a constant.
+template <int kBits = 8, class Body>
+void with_bits(int bits, Body body) {
+  if (bits == kBits) return body(std::integral_constant<int, kBits>{});
+  if constexpr (kBits > 1) with_bits<kBits - 1>(bits, body);
+}
+
 template <class Real>
 struct Choice {
   Indices<Real> code;
@@ -36,18 +43,13 @@ class Table {
     for (int i = 0; i <= kSize; ++i) levels_[i] = levels[lesser(i, count - 1)];
   }
 
-  // A value's code is the number of thresholds below it. For stochastic rounding those are the
-  // inner levels, and the code is that of the lower neighbour.
   void prepare_search(const float* levels, int count, bool stochastic) {
     set_levels(levels, count);
     last_code_ = count - 1;
     for (int i = 0; i <= kSize / 2; ++i) even_[i] = levels_[2 * i], odd_[i] = levels_[2 * i + 1];
     const int central = central_level(levels, count);
-    for (int i = 0; i < kSize; ++i) {
-      sorted_[i] = INFINITY;
-      if (stochastic && i < count - 2) sorted_[i] = levels[i + 1];
-      if (!stochastic && i < count - 1) sorted_[i] = nearest_threshold<Real>(levels, i, central);
-    }
+    for (int i = 0; i < kSize; ++i)
+      sorted_[i] = threshold<Real>(levels, count, central, stochastic, i);
     for (int width = 1; width < kSize; width *= 2) {
       for (int node = 0; node < width; ++node) {
         tree_[width + node] = sorted_[(2 * node + 1) * (kSize / 2 / width) - 1];
@@ -57,6 +59,7 @@ class Table {
 
   const Real* thresholds() const { return sorted_; }
 
+  NUQ_METHOD Real level(uint8_t code) const { return levels_[code]; }
   NUQ_METHOD V level(I code) const { return look_up<kSize>(levels_, code); }
 
   NUQ_METHOD Choice<Real> nearest(V scaled) const {

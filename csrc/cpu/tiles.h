@@ -9,18 +9,6 @@
 
 namespace nuq::NUQ_ISA {
 
-template <class Stored>
-using RealOf = typename Format<Stored>::Real;
-
-// Calls body(Stored{}) with the storage type that a dtype code names.
-template <class Body>
-NUQ_INLINE void with_dtype(int64_t dtype, Body body) {
-  if (dtype == NUQ_FLOAT32) body(float{});
-  if (dtype == NUQ_FLOAT16) body(Half{});
-  if (dtype == NUQ_BFLOAT16) body(BFloat16{});
-  if (dtype == NUQ_FLOAT64) body(double{});
-}
-
 // A tile of a tensor, in place where its type and length allow, and otherwise through a copy.
 template <class Stored>
 class Staging {
@@ -56,11 +44,10 @@ class Staging {
     }
   }
 
-  // As commit(), for level * scale: a scale that was rounded up must not turn 65504 into infinity.
+  // As commit(), for level * scale.
   void commit_levels(void* tensor, int64_t begin, int count) {
     if constexpr (std::is_same_v<Stored, Half>) {
-      constexpr float largest = Format<Half>::kLargest;
-      for (int i = 0; i < count; ++i) copy_[i] = greater(-largest, lesser(largest, copy_[i]));
+      for (int i = 0; i < count; ++i) copy_[i] = saturate<Half>(copy_[i]);
     }
     commit(tensor, begin, count);
   }

@@ -84,6 +84,12 @@ class Blocks:
         dims = len(self.shape) if dims is None else dims
         return per_channel.reshape(-1, *[1] * (dims - self.axis - 1))
 
+    def of_rows(self, levels: Tensor, scale: Tensor, rows: slice | Tensor) -> tuple[Tensor, Tensor]:
+        """The levels and the scale of some rows of a matrix."""
+        if scale.numel() > 1 and (self.axis == 0 or self.group_size is not None):
+            scale = scale[rows]
+        return levels[rows] if levels.dim() == 2 and self.axis == 0 else levels, scale
+
     def gather(self, x: Tensor, fill: float) -> Tensor:
         """`x` in the shape ``(*scale_shape, block length)``, with short groups padded."""
         if self.group_size is None:

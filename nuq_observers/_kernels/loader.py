@@ -1,4 +1,4 @@
-"""Finds the native library, and picks the backend for a device."""
+"""Finds the native libraries, and picks the backend for a device."""
 
 import ctypes
 import functools
@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from nuq_observers import _checks
-from nuq_observers._kernels import native
+from nuq_observers._kernels import abi, native, self_check
 from nuq_observers._kernels.reference import Reference
 
 _PACKAGE = "nuq_observers"
@@ -18,11 +18,17 @@ _REFERENCE = Reference()
 
 
 def backend(device: torch.device | str = "cpu") -> str:
-    """The kernels that serve `device`: "avx512", "avx2", "neon", "generic" or "reference".
+    """The kernels that serve `device`: "avx512", "avx2", "neon", "generic", "cuda" or "reference".
 
-    The environment variable NUQ_BACKEND forces one.
+    The environment variable NUQ_BACKEND forces one. "reference" holds for every device, and the
+    others for their own. "cuda" makes it an error if those kernels cannot be used.
     """
-    return kernels_for(torch.device(device)).name
+    device = torch.device(device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"there is no backend for {device}: torch finds no CUDA device")
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    return kernels_for(device).name
 
 
 def kernels_for(device: torch.device) -> Reference:
@@ -35,27 +41,49 @@ def cpu_backends() -> list[str]:
         library = _load_cpu_library()
     except OSError:
         return [_REFERENCE.name]
-    supported = (name for name, isa in native.INSTRUCTION_SETS.items() if library.nuq_supports(isa))
+    supported = (name for name, isa in abi.INSTRUCTION_SETS.items() if library.nuq_supports(isa))
     return [*supported, _REFERENCE.name]
 
 
 @functools.cache
 def _select(device: torch.device, forced: str) -> Reference:
     if forced:
-        _checks.one_of("NUQ_BACKEND on this machine", forced, cpu_backends())
-    if forced == _REFERENCE.name or device.type != "cpu":
+        allowed = ["cuda"] * torch.cuda.is_available() + cpu_backends()
+        _checks.one_of("NUQ_BACKEND on this machine", forced, allowed)
+    if forced == _REFERENCE.name or device.type not in ("cpu", "cuda"):
         return _REFERENCE
+    if device.type == "cuda":
+        return _select_cuda(device, required=forced == "cuda")
     try:
         library = _load_cpu_library()
     except OSError as error:
-        warnings.warn(
-            f"nuq_observers runs on its slow PyTorch reference, because {error}. Reinstall it with "
-            "GCC or Clang present, or set NUQ_BACKEND=reference to silence this.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return _REFERENCE
-    return native.Native(library, forced or cpu_backends()[0])
+        return _fall_back(device, f"{error}. Reinstall it with GCC or Clang present")
+    return native.Cpu(library, forced if forced in abi.INSTRUCTION_SETS else cpu_backends()[0])
+
+
+def _select_cuda(device: torch.device, required: bool) -> Reference:
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("the kernels are checked at first use: run once before the CUDA graph")
+    try:
+        kernels = native.Cuda(_open("libnuq_cuda.so"), device.index)
+        self_check.check(kernels, device)
+    except torch.OutOfMemoryError:
+        raise  # It says nothing about the kernels.
+    except (OSError, RuntimeError) as error:
+        if required:
+            raise RuntimeError(f"NUQ_BACKEND is 'cuda', but {error}") from error
+        return _fall_back(device, f"{error}. Reinstall it with an nvcc that suits the driver")
+    return kernels
+
+
+def _fall_back(device: torch.device, reason: str) -> Reference:
+    warnings.warn(
+        f"nuq_observers runs on its slow PyTorch reference on {device}, because {reason}, "
+        "or set NUQ_BACKEND=reference to silence this.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return _REFERENCE
 
 
 def _find(file_name: str) -> Path | None:
@@ -67,15 +95,16 @@ def _find(file_name: str) -> Path | None:
     return next((path for f in folders if (path := Path(f, file_name)).is_file()), None)
 
 
-@functools.cache
-def _load_cpu_library() -> ctypes.CDLL:
-    path = _find("libnuq_cpu.so")
+def _open(file_name: str) -> ctypes.CDLL:
+    path = _find(file_name)
     if path is None:
         raise OSError("its native kernels were not built")
-    library = ctypes.CDLL(str(path.resolve()))
-    if library.nuq_abi_version() != native.ABI_VERSION:
-        raise OSError(f"{path} was built from another version")
-    native.declare(library)
+    return abi.open_library(path)
+
+
+@functools.cache
+def _load_cpu_library() -> ctypes.CDLL:
+    library = _open("libnuq_cpu.so")
     # Torch's own pool obeys torch.set_num_threads, and avoids a second OpenMP runtime.
     parallel_for = getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None)
     if parallel_for is None:

@@ -1,10 +1,12 @@
 """The arithmetic in plain PyTorch, on any device. Every native backend equals it bit for bit."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from nuq_observers import _checks
 from nuq_observers._kernels import reference_optimal, scales
@@ -12,6 +14,7 @@ from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype, pack
 from nuq_observers.summary import bin_indices
 
 _WORD = 0xFFFFFFFF
+_SLAB_SIZE = 2**22
 
 
 def is_ordinary(x: Tensor) -> Tensor:
@@ -139,6 +142,53 @@ class Reference:
             codes.clamp(max=count - 1).reshape(blocks.shape), levels, scale, blocks, dtype
         )
 
+    def linear(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        levels: Tensor,
+        scale: Tensor,
+        blocks: Blocks,
+        dtype: torch.dtype,
+        bias: Tensor | None,
+    ) -> Tensor:
+        """``x @ weight.T + bias``. Backends may sum in another order, and with wider weights."""
+        parts = [
+            F.linear(x, weight.to(x.dtype), None if bias is None else bias[rows])
+            for rows, weight in self._slabs(packed, levels, scale, blocks, dtype)
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def linear_transposed(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        levels: Tensor,
+        scale: Tensor,
+        blocks: Blocks,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        """``x @ weight``."""
+        total = x.new_zeros((*x.shape[:-1], blocks.shape[1]), dtype=compute_dtype(x.dtype))
+        for rows, weight in self._slabs(packed, levels, scale, blocks, dtype):
+            total += x[..., rows] @ weight.to(x.dtype)
+        return total.to(x.dtype)
+
+    def _slabs(
+        self, packed: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, dtype: torch.dtype
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Dequantizes a matrix a few rows at a time, so that it never exists in full."""
+        (count, columns), bits = blocks.shape, code_bits(levels.shape[-1])
+        step = max(_SLAB_SIZE // columns // 8, 1) * 8  # Eight rows fill whole bytes.
+        if count <= step:
+            yield slice(None), self.dequantize(packed, levels, scale, blocks, dtype)
+            return
+        for first in range(0, count, step):
+            rows = slice(first, end := min(first + step, count))
+            codes = packed[first * columns * bits // 8 : packed_size(end * columns, bits)]
+            slab = Blocks((end - first, columns), blocks.axis, blocks.group_size)
+            yield rows, self.dequantize(codes, *blocks.of_rows(levels, scale, rows), slab, dtype)
+
     def mask_gradient(
         self, gradient: Tensor, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks
     ) -> Tensor:
@@ -158,25 +208,26 @@ class Reference:
     def accumulate(
         self,
         bins: Tensor,
+        left_out: Tensor,
         pivot: float,
         x: Tensor,
         scale: Tensor,
         blocks: Blocks,
         scale_weight: Tensor,
         value_weight: Tensor | None,
-    ) -> int:
-        """Adds ``x / scale`` to a summary's bins, and returns how many values were left out.
+    ) -> None:
+        """Adds ``x / scale`` to a summary's bins, and counts the values that are not ordinary.
 
         Sums of unequal weights may differ between backends in the last bits of float64.
         """
-        ordinary = is_ordinary(x)
-        scaled = divide(x, scale, blocks)[ordinary].cpu()
+        ordinary = is_ordinary(x).to(bins.device)
+        scaled = divide(x, scale, blocks).to(bins.device)[ordinary]
         weight = blocks.spread(scale_weight).expand(x.shape)
-        weight = (weight if value_weight is None else weight * value_weight)[ordinary].cpu()
+        weight = (weight if value_weight is None else weight * value_weight)[ordinary]
         indices = bin_indices(scaled, pivot, len(bins).bit_length() - 10)
         bins[:, 0] += torch.bincount(indices, weight, len(bins))
         bins[:, 1] += torch.bincount(indices, weight * scaled, len(bins))
-        return x.numel() - len(scaled)
+        left_out += x.numel() - len(scaled)
 
     def pack(self, codes: Tensor, bits: int) -> Tensor:
         """Code i fills the bits from ``i * bits`` of the stream, least significant first."""
@@ -199,5 +250,5 @@ class Reference:
 def _regroup_bits(words: Tensor, width: int, new_width: int, count: int) -> Tensor:
     places = torch.arange(8, dtype=torch.uint8, device=words.device)
     stream = ((words[:, None] >> places[:width]) & 1).flatten()
-    stream = torch.nn.functional.pad(stream, (0, count * new_width - len(stream)))
+    stream = F.pad(stream, (0, count * new_width - len(stream)))
     return (stream.reshape(count, new_width) << places[:new_width]).sum(1, dtype=torch.uint8)

@@ -27,8 +27,9 @@ class Distribution:
         if not len(weights):  # Only blocks of zeros were seen, and those have no weight.
             return cls(np.zeros(1), np.ones(1))
         kept = weights > weights.max() * _FADED
-        means = (totals[kept] / weights[kept]).clip(summary.low, summary.high)
-        return cls(np.r_[means, summary.low, summary.high], np.r_[weights[kept], 0, 0])
+        ends = summary.ends.tolist()
+        means = (totals[kept] / weights[kept]).clip(*ends)
+        return cls(np.r_[means, ends], np.r_[weights[kept], 0, 0])
 
     @property
     def low(self) -> float:

@@ -9,9 +9,9 @@ from nuq_observers import ops
 from nuq_observers._kernels import reference
 from nuq_observers._kernels.blocks import Blocks, compute_dtype
 from nuq_observers._kernels.loader import kernels_for
-from nuq_observers.summary import Summary
+from nuq_observers.summary import Summary, merge_range
 
-_PIVOT_SAMPLE = 1021
+_SAMPLE = 1021
 # A block weighs as its scale squared, but as no more than a block this many times the median.
 # Otherwise one outlier would draw the shared table towards its own group.
 _HEAVIEST_BLOCK = 4.0
@@ -26,8 +26,9 @@ def record(
     ranges: tuple[Tensor, Tensor] | None = None,
     weight: Tensor | None = None,
     momentum: float | None = None,
-) -> int:
-    """Adds the ordinary values of `x`, and returns how many were NaN, infinite or masks.
+    wait: bool = True,
+) -> None:
+    """Adds the ordinary values of `x`, and counts NaN, infinities and masks in `summary.left_out`.
 
     Args:
         unit: one number for each of `blocks`. Values are divided by it, and weighted by its square,
@@ -35,63 +36,78 @@ def record(
         ranges: each block's `block_range`, if the caller has it.
         weight: one for each value.
         momentum: the weight of this batch, against everything before it.
+        wait: whether the host may wait for the device, as it must to move the pivot.
     """
     if x.numel() == 0:
-        return 0
+        return
     if x.is_meta or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(f"cannot read the values of a {type(x).__name__} on {x.device}")
     x = x.detach().resolve_neg().contiguous()
+    home = summary.to(x.device).ends.device
     if blocks is None or unit is None:
-        blocks, unit = Blocks(x.shape, None, None), x.new_ones((), dtype=compute_dtype(x.dtype))
-    lows, highs = ranges or ops.block_range(x, blocks.axis, blocks.group_size)
-    low, high = _scaled_range(lows, highs, unit)
-    if low > high:
-        return x.numel()
-    if blocks.is_whole:
+        blocks, unit = Blocks(x.shape, None, None), None
+    ends = _scaled_ends(*ranges or ops.block_range(x, blocks.axis, blocks.group_size), unit)
+    ends = ends.to(home).double()
+    if x.dtype is torch.float64:
+        _check_size(*ends.tolist())
+    if wait and blocks.is_whole:
         _update_pivot(summary, x)
 
-    share = 1.0 if momentum is None or summary.is_empty else momentum
-    if momentum is None or summary.is_empty:
-        summary.widen(low, high)
+    if unit is None:
+        unit, weights = x.new_ones((), dtype=compute_dtype(x.dtype)), ends.new_ones(())
     else:
-        summary.bins.mul_(1 - share)
-        summary.low = (1 - share) * summary.low + share * low
-        summary.high = (1 - share) * summary.high + share * high
+        unit, weights = unit.contiguous(), _block_weights(unit.to(home)).contiguous()
+    if momentum is not None:
+        # The first batch has all the weight, and a batch without ordinary values fades nothing.
+        one = ends.new_ones(())
+        summary.bins.mul_(one.masked_fill(ends[0] <= ends[1], 1 - momentum))
+        weights = weights * one.masked_fill(summary.ends[0] <= summary.ends[1], momentum)
+    merge_range(summary.ends, ends, momentum)
     if weight is not None:
-        weight = weight.double().contiguous()
-    unit = unit.contiguous()
-    accumulate = kernels_for(x.device).accumulate
-    return accumulate(
-        summary.bins, summary.pivot, x, unit, blocks, _block_weights(unit) * share, weight
-    )
+        weight = weight.to(home).double().contiguous()
+    counts = summary.bins, summary.left_out
+    kernels_for(x.device).accumulate(*counts, summary.pivot, x, unit, blocks, weights, weight)
 
 
-def _scaled_range(lows: Tensor, highs: Tensor, unit: Tensor) -> tuple[float, float]:
-    ends = (torch.stack([lows, highs]) / torch.where(unit == 0, 1, unit))[:, lows <= highs]
-    if ends.numel() == 0:
-        return math.inf, -math.inf
-    low, high = (float(end) for end in ends.aminmax())
+def _scaled_ends(lows: Tensor, highs: Tensor, unit: Tensor | None) -> Tensor:
+    if unit is None:
+        return torch.stack([lows, highs])
+    divisor, flipped = torch.where(unit == 0, 1, unit), unit < 0
+    lows, highs = torch.where(flipped, highs, lows), torch.where(flipped, lows, highs)
+    return torch.stack([(lows / divisor).min(), (highs / divisor).max()])
+
+
+def _check_size(low: float, high: float) -> None:
     limits, reach = torch.finfo(torch.float32), max(-low, high)
-    if unit.dtype is torch.float64 and reach != 0 and not limits.tiny <= reach <= limits.max:
+    if reach > 0 and not limits.tiny <= reach <= limits.max:
         raise ValueError(
             f"levels are float32, and cannot be fitted to values of the size {reach:g}"
         )
-    return low, high
+
+
+def _sample(x: Tensor) -> Tensor:
+    # An odd stride does not keep to the same few columns of the usual widths.
+    return x.flatten()[:: x.numel() // _SAMPLE | 1]
 
 
 def _block_weights(unit: Tensor) -> Tensor:
     size = unit.double().abs()
-    if size.numel() > 1 and size.any():
-        size = size.clamp(max=size[size > 0].median() * _HEAVIEST_BLOCK)
+    if size.numel() > 1:
+        # The median of the blocks that are not zero, without the host learning their number.
+        sample = _sample(size)
+        ordered = sample.masked_fill(sample == 0, math.inf).sort().values
+        middle = (sample.count_nonzero() - 1).clamp(min=0).reshape(1) // 2
+        size = size.clamp(max=ordered.gather(0, middle) * _HEAVIEST_BLOCK)
     return size.square()
 
 
 def _update_pivot(summary: Summary, x: Tensor) -> None:
     """Moves the bins' centre onto data that lies far from zero, for as long as it stays there."""
-    undecided = summary.is_empty or summary.low == summary.high == 0
+    least, greatest = summary.ends.tolist()
+    undecided = least > greatest or least == greatest == 0
     if not undecided and summary.pivot == 0:
         return
-    sample = x.flatten()[:: x.numel() // _PIVOT_SAMPLE + 1]
+    sample = _sample(x)
     sample = sample[reference.is_ordinary(sample) & (sample != 0)].float().sort().values
     if len(sample):
         low, median, high = (float(sample[int(len(sample) * q)]) for q in (0.05, 0.5, 0.95))

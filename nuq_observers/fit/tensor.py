@@ -46,10 +46,10 @@ def fit_levels(
 
     # A cell should span many bins, so more levels need finer ones.
     summary = Summary(max(MANTISSA_BITS, bits + 3))
-    left_out = record(summary, x, weight=weight)
+    record(summary, x, weight=weight)
     if summary.is_empty:
         raise ValueError("cannot fit levels: x has no finite value with a positive weight")
-    if left_out:
+    if left_out := summary.take_left_out():
         warnings.warn(f"left {left_out} NaN, infinite or mask values out of the fit", stacklevel=2)
     data = Distribution.of(summary)
     if pins:

@@ -17,7 +17,7 @@ from nuq_observers.flows.preparation import SELECTED
 from nuq_observers.nn import ActivationQuantizer, hooks
 from nuq_observers.nn.layers import WeightView, weight_names
 from nuq_observers.nn.packed import PackedWeight
-from nuq_observers.observers.base import statistics_mode
+from nuq_observers.observers.recorder import statistics_mode
 from nuq_observers.packed import quantize
 from nuq_observers.qat import FakeQuantize
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -64,9 +65,16 @@ def float_class(layer: nn.Module) -> type:
     return next(cls for cls in type(layer).__mro__ if not cls.__module__.startswith("torch.ao."))
 
 
+def is_plain_linear(cls: Any) -> bool:
+    """Whether the class's forward is ``x @ matrix.T + bias`` and nothing else."""
+    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
+    return owner is nn.Linear or _names_gpt2_conv1d(owner)
+
+
 def _is_gpt2_conv1d(layer: nn.Module) -> bool:
+    return any(map(_names_gpt2_conv1d, type(layer).__mro__))
+
+
+def _names_gpt2_conv1d(cls: type) -> bool:
     # By name, so that transformers need not be imported.
-    return any(
-        cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
-        for cls in type(layer).__mro__
-    )
+    return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")

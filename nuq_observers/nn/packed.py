@@ -2,16 +2,21 @@
 
 import dataclasses
 import functools
-from typing import Any
+import math
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from nuq_observers import ops
+from nuq_observers._kernels.blocks import Blocks, compute_dtype
 from nuq_observers.nn.buffers import ExactBuffers
-from nuq_observers.nn.layers import WeightView, float_class
+from nuq_observers.nn.layers import WeightView, float_class, is_plain_linear
 from nuq_observers.packed import PackedTensor, validate
 
 SUFFIX = "_packed"
+# A weight this small is quick to dequantize, and its layer then gives the float layer's very bits.
+_SMALL = 2**16
 
 
 class PackedWeight(ExactBuffers):
@@ -38,6 +43,32 @@ class PackedWeight(ExactBuffers):
 
     def dequantize(self) -> Tensor:
         return self.view.from_matrix(self.matrix.dequantize())
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """``x @ matrix.T + bias``, without the float matrix."""
+        device, buffers = x.device.type, self._buffers
+        if device != "meta" and torch.is_autocast_enabled(device) and x.dtype is not torch.float64:
+            x = x.to(torch.get_autocast_dtype(device))
+            bias = None if bias is None else bias.to(x.dtype)
+        elif x.dtype is not self.dtype:
+            raise TypeError(f"the layer's weight is {self.dtype}, and its input is {x.dtype}")
+        # Reading the buffers as attributes would cost as much as a small layer's product.
+        codes, levels, scale = cast(tuple[Tensor, ...], buffers.values())
+        grid = levels, scale.to(compute_dtype(self.dtype)), self.axis, self.group_size
+        return ops.linear(x, codes, *grid, self.view.matrix_shape, self.dtype, bias, False)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """The matrix's rows at `indices`. Others are dequantized only if rows share their bytes."""
+        matrix = self.matrix
+        count, columns = matrix.shape
+        if columns * matrix.bits % 8 or indices.numel() == 0:
+            return nn.functional.embedding(indices, matrix.dequantize())
+        data = nn.functional.embedding(indices, matrix.data.view(count, -1)).flatten()
+        blocks = Blocks(matrix.shape, self.axis, self.group_size)
+        levels, scale = blocks.of_rows(matrix.levels, matrix.scale, indices.flatten())
+        shape = torch.Size((indices.numel(), columns))
+        chosen = PackedTensor(data, levels, scale, shape, self.dtype, self.axis, self.group_size)
+        return chosen.dequantize().view(*indices.shape, columns)
 
     def extra_repr(self) -> str:
         return f"bits={self.matrix.bits}, axis={self.axis}, group_size={self.group_size}"
@@ -90,6 +121,22 @@ class PackedLayer(nn.Module):
         return _new_layer, (self._float_class,), self.__getstate__()
 
 
+class _PackedLinear(PackedLayer):
+    def forward(self, input: Tensor) -> Tensor:
+        weight = vars(self)["_modules"]["weight" + SUFFIX]
+        if math.prod(weight.view.shape) <= _SMALL or input.is_nested:
+            return super().forward(input)
+        out = weight.linear(input, self.bias)
+        return out.relu() if self.fused_relu else out
+
+
+class _PackedEmbedding(PackedLayer):
+    def forward(self, input: Tensor) -> Tensor:
+        if self.max_norm is not None or input.is_nested:
+            return super().forward(input)
+        return packed_weights(self)["weight"].rows(input)
+
+
 class _PackedRecurrent(PackedLayer):
     """nn.RNNBase caches a list of its weights, which here may live only as long as a call."""
 
@@ -135,8 +182,15 @@ def pack_layer(layer: nn.Module, weights: dict[str, PackedWeight], fused_relu: b
 
 
 @functools.cache
-def _packed_class(cls: type) -> type[nn.Module]:
-    mixin = _PackedRecurrent if issubclass(cls, nn.RNNBase) else PackedLayer
+def _packed_class(cls: Any) -> type[nn.Module]:
+    # A subclass with a forward of its own keeps it, and reads the dequantized weight.
+    mixin: type[PackedLayer] = PackedLayer
+    if issubclass(cls, nn.RNNBase):
+        mixin = _PackedRecurrent
+    elif is_plain_linear(cls):
+        mixin = _PackedLinear
+    elif cls.forward is nn.Embedding.forward:
+        mixin = _PackedEmbedding
     members = {"_float_class": cls, "__module__": __name__, "__repr__": nn.Module.__repr__}
     return type(f"Packed{cls.__name__}", (mixin, cls), members)
 

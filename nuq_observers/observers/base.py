@@ -1,44 +1,30 @@
 """The observer that every method shares: it records data, and turns it into levels and scales."""
 
-import contextlib
-import dataclasses
 import math
-import warnings
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nuq_observers import _ao, _checks, ops
+from nuq_observers import _checks, ops
 from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import Blocks
 from nuq_observers.fit import methods
 from nuq_observers.fit.distribution import Distribution
-from nuq_observers.fit.record import record
 from nuq_observers.observers import clipping, state
-from nuq_observers.observers.factory import StockFlowMember
-from nuq_observers.observers.options import Options
-from nuq_observers.summary import MANTISSA_BITS, Summary
+from nuq_observers.observers.recorder import Recorder, statistics_mode
+from nuq_observers.summary import Summary
 
 # With this share of exact zeros in the data, zero becomes a level.
 _MANY_ZEROS = 0.01
 _NEARLY_ALL = 0.99
 
 
-@contextlib.contextmanager
-def statistics_mode() -> Iterator[None]:
-    """No gradients, and no inference tensors either: what is learned must serve training later."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
-
-
 def as_matrix(weight: Tensor) -> Tensor:
     return weight.flatten(1) if weight.dim() > 2 else weight
 
 
-class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
+class NonUniformObserverBase(Recorder):
     """Watches tensors pass, unchanged, and learns where the levels belong.
 
     NaN, infinities and attention masks are left out, counted in `left_out`, and warned of once.
@@ -61,58 +47,7 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
 
     # Whether the levels follow the data, rather than come from a table.
     _fits_levels = False
-    _max_bits = _checks.MAX_BITS
-
-    def __init__(
-        self,
-        bits: int = 4,
-        *,
-        signed: bool | None = None,
-        axis: int | None = None,
-        group_size: int | None = None,
-        per_channel_levels: bool = False,
-        scale_dtype: torch.dtype | None = None,
-        clip: str | float | None = None,
-        rounding: str = "nearest",
-        momentum: float | None = None,
-        role: str | None = None,
-        dtype: torch.dtype | None = None,
-        factory_kwargs: dict[str, Any] | None = None,
-    ) -> None:
-        super().__init__(dtype or _ao.ACTIVATION_TAG)
-        if per_channel_levels:
-            raise NotImplementedError("observers cannot fit a table for each channel yet")
-        _checks.one_of("role", role, (None, "weight", "activation"))
-        bits = _checks.integer("bits", bits, 1, self._max_bits)
-        self._options = Options.checked(
-            bits, signed, axis, group_size, scale_dtype, clip, rounding, momentum
-        )
-        self._state = state.State(Summary(max(MANTISSA_BITS, min(bits, 8) + 1)), None)
-        self._dtype_given = dtype is not None
-        self._layer: str | None = None
-        self._warned_of_collapse = False
-        self._assume_role(role)
-
-    @property
-    def bits(self) -> int:
-        return self._options.bits
-
-    @property
-    def axis(self) -> int | None:
-        return self._options.axis
-
-    @property
-    def group_size(self) -> int | None:
-        return self._options.group_size
-
-    @property
-    def scale_dtype(self) -> torch.dtype:
-        return self._options.scale_dtype
-
-    @property
-    def left_out(self) -> int:
-        """How many NaN, infinite or mask values have passed."""
-        return self._state.left_out
+    _warned_of_collapse = False
 
     def forward(self, x: Tensor) -> Tensor:
         _checks.float_tensor("the observed tensor", x)
@@ -136,119 +71,11 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
             levels, scale = self._held() if self._is_weight else self._fit()[:2]
             return levels.clone(), None if scale is None else scale.clone()
 
-    def extra_repr(self) -> str:
-        settings = {key: value for key, value in self._settings().items() if key != "observer"}
-        return ", ".join(f"{key}={value}" for key, value in settings.items() if value is not None)
-
     # What a method provides
 
     def _place_levels(self, data: Distribution, signed: bool, pins: list[float]) -> np.ndarray:
         """A fixed table, or levels in the units of `data` that include `pins`."""
         raise NotImplementedError
-
-    def _gains_from_sign(self) -> bool:
-        """Whether the two sides of the table can differ, so that a negative scale is of use."""
-        return False
-
-    def _settings(self) -> dict[str, Any]:
-        """What saved state must agree on."""
-        options = dataclasses.asdict(self._options)
-        options["scale_dtype"] = str(self.scale_dtype).removeprefix("torch.")
-        return {"observer": type(self).__name__, **options}
-
-    # Policy
-
-    def _assume_role(self, role: str | None) -> None:
-        self._state.role = self._state.role or role
-        if self._is_weight and not self._dtype_given:
-            self.dtype = _ao.WEIGHT_TAG
-
-    @property
-    def _is_weight(self) -> bool:
-        return self._state.role == "weight"
-
-    @property
-    def _is_whole(self) -> bool:
-        return self.axis is None and self.group_size is None
-
-    @property
-    def _clip(self) -> str | float:
-        """The clip in force. docs/benchmarks.md has the measurements behind the defaults."""
-        if self._options.clip is not None:
-            return self._options.clip
-        if self._options.stochastic or (self.group_size is not None and not self._is_weight):
-            return "max"
-        return "max" if self._is_weight and not self._is_whole and self.bits >= 3 else "mse"
-
-    @property
-    def _signed(self) -> bool:
-        if self._options.signed is not None:
-            return self._options.signed
-        return self._state.range is not None and bool((self._state.range[0] < 0).any())
-
-    @property
-    def _flips(self) -> bool:
-        """Whether scales may be negative, which spares the table one of its two ends."""
-        free = self._options.clip is None and not self._options.stochastic
-        return free and self._gains_from_sign() and self._signed
-
-    # Recording
-
-    def _record(self, x: Tensor) -> None:
-        known, blocks = self._state, Blocks(x.shape, self.axis, self.group_size)
-        low, high = ranges = ops.block_range(x, self.axis, self.group_size)
-        if self._options.signed is False:
-            low = low.clamp(min=0)
-        per_channel = self.axis is not None and self.group_size is None
-        batch = torch.stack(ranges if per_channel else [ranges[0].min(), ranges[1].max()])
-        known.range = self._merged_range(batch)
-
-        unit = None
-        if not blocks.is_whole:
-            if per_channel and not isinstance(self._clip, float):
-                low, high = self._reachable_range()
-            unit = clipping.block_unit(
-                x, blocks, low, high, self._clip, self._is_weight and self._flips
-            )
-            if per_channel:
-                unit = known.unit = self._merged_unit(unit, x.numel())
-        momentum = self._options.momentum
-        left_out = record(
-            known.summary, x, blocks=blocks, unit=unit, ranges=ranges, momentum=momentum
-        )
-        known.seen += x.numel()
-        known.left_out += left_out
-        if left_out and known.left_out == left_out:
-            self._warn(f"left {left_out} NaN, infinite or mask values out of its statistics")
-
-    def _merged_range(self, batch: Tensor) -> Tensor:
-        old, momentum = self._state.range, self._options.momentum
-        if old is None:
-            return batch
-        if old.shape != batch.shape:
-            raise ValueError(
-                f"{self._name} has seen {old.shape[-1]} channels along axis {self.axis}, "
-                f"and now gets {batch.shape[-1]}"
-            )
-        old = old.to(batch)
-        widened = torch.stack([old[0].minimum(batch[0]), old[1].maximum(batch[1])])
-        if momentum is None:
-            return widened
-        averaged = old * (1 - momentum) + batch * momentum
-        return torch.where(averaged.isfinite(), averaged, widened)
-
-    def _merged_unit(self, unit: Tensor, count: int) -> Tensor:
-        """Percentiles of batches cannot be merged, so each channel keeps their running mean."""
-        old = self._state.unit
-        if old is None or not isinstance(self._clip, float):
-            return unit
-        old, share = old.to(unit), self._options.momentum or count / (self._state.seen + count)
-        return torch.where((old == 0) | (unit == 0), old + unit, old.lerp(unit, share))
-
-    def _reachable_range(self) -> tuple[Tensor, Tensor]:
-        assert self._state.range is not None
-        low, high = self._state.range
-        return low.clamp(min=0) if self._options.signed is False else low, high
 
     # Fitting
 
@@ -364,20 +191,12 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
 
     # Messages
 
-    @property
-    def _name(self) -> str:
-        layer = "" if self._layer is None else f" of layer {self._layer!r}"
-        return f"{type(self).__name__}{layer}"
-
     def _too_early(self) -> RuntimeError:
         what = "only NaN, infinite or mask values" if self._state.seen else "no data"
         return RuntimeError(
             f"{self._name} has seen {what}. Run calibration or training batches through it with "
             "its observer enabled, or leave the layer float with skip=."
         )
-
-    def _warn(self, message: str) -> None:
-        warnings.warn(f"{self._name} {message}", stacklevel=2)
 
     def _check_spread(self, data: Distribution, levels: np.ndarray) -> None:
         if self._warned_of_collapse or len(levels) == 2:
@@ -392,34 +211,3 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
                 "puts nearly all values on one level, most likely because of outliers. "
                 "Try a percentile clip, groups, or OptimalObserver."
             )
-
-    # state_dict
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        tensors = self._state.to_tensors(self._settings())
-        destination.update({prefix + key: tensor for key, tensor in tensors.items()})
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        keys = [prefix + key for key in state.KEYS]
-        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in keys]
-        if absent := [key for key in keys if key not in state_dict]:
-            missing_keys += absent
-            return
-        try:
-            with statistics_mode():
-                tensors = {key: state_dict[prefix + key] for key in state.KEYS}
-                self._state = self._state.restored(tensors, self._settings())
-        except (KeyError, TypeError, ValueError) as error:
-            # Raised here, because torch.ao's load_observer_state_dict drops error_msgs.
-            where = prefix.rstrip(".") or self._name
-            raise RuntimeError(f"cannot load the observer state of {where}: {error}") from error
-        self._assume_role(None)

@@ -14,6 +14,7 @@ from nuq_observers.ops.operators import (
     scale_and_round,
     unpack,
 )
+from nuq_observers.ops.product import linear
 
 __all__ = [
     "block_range",
@@ -23,6 +24,7 @@ __all__ = [
     "draw_seed",
     "encode",
     "fake_quantize",
+    "linear",
     "mask_gradient",
     "pack",
     "resolve_grid",

@@ -2,11 +2,14 @@
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from nuq_observers import _checks
 from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import compute_dtype
 from nuq_observers.ops.operators import block_scale, check_device, round_to_grid, scale_and_round
+
+_CHECKED_VERSIONS = WeakTensorKeyDictionary()
 
 
 def fake_quantize(
@@ -67,11 +70,23 @@ def resolve_grid(
     _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
     axis, group_size = _checks.granularity(axis, group_size)
     levels = _checks.table_shape(levels)
+    if x.is_cuda and not torch.compiler.is_compiling():
+        _check_once(levels)
     if levels.device != x.device:
         levels = levels.to(x.device)
     given = None if scale is None else _given_scale(scale, x, scale_dtype)
     seed = draw_seed(x, generator) if rounding == "stochastic" else None
     return levels, given, axis, group_size, seed
+
+
+def _check_once(levels: Tensor) -> None:
+    """A CUDA kernel cannot report a bad table, and looking at one makes the host wait."""
+    if type(levels) not in (Tensor, torch.nn.Parameter) or torch.cuda.is_current_stream_capturing():
+        return
+    version = 0 if levels.is_inference() else levels._version
+    if _CHECKED_VERSIONS.get(levels) != version:
+        _checks.table_values(levels.detach())
+        _CHECKED_VERSIONS[levels] = version
 
 
 def draw_seed(x: Tensor, generator: torch.Generator | None = None) -> Tensor:

@@ -14,6 +14,7 @@ from nuq_observers._kernels.loader import kernels_for
 from nuq_observers.ops.registry import operator
 
 _GRID = "Tensor levels, Tensor scale, int? axis, int? group_size"
+PACKED = f"Tensor packed, {_GRID}, SymInt[] shape, ScalarType dtype"
 _RULE = "Tensor levels, int? axis, int? group_size, ScalarType scale_dtype"
 
 
@@ -249,7 +250,7 @@ def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
 
 
 @operator(
-    f"dequantize(Tensor packed, {_GRID}, SymInt[] shape, ScalarType dtype) -> Tensor",
+    f"dequantize({PACKED}) -> Tensor",
     lambda packed, *args: packed.new_empty(args[-2], dtype=args[-1]),
 )
 def dequantize(

@@ -5,15 +5,16 @@ import random
 
 import pytest
 import torch
-from helpers import DTYPES, assert_same_bits, seeded, using
+from backends import EMULATOR, native_backends, using
+from helpers import DTYPES, assert_same_bits, seeded
 
 import nuq_observers as nuq
 from nuq_observers import ops
-from nuq_observers._kernels.loader import cpu_backends
+from nuq_observers._kernels import loader, self_check
 from nuq_observers.fit.record import record
 from nuq_observers.summary import Summary
 
-pytestmark = pytest.mark.parametrize("native", cpu_backends()[:-1])
+pytestmark = pytest.mark.parametrize("native", native_backends())
 SHAPES = [(), (1,), (7,), (33, 65), (5, 3, 3, 3), (3, 2500), (4, 64, 32), (70_001,), (1100, 2)]
 
 
@@ -21,7 +22,6 @@ def assert_parity(native, compute):
     with using("reference"):
         expected = compute()
     with using(native):
-        assert nuq.backend() == native
         for actual, wanted in zip(compute(), expected, strict=True):
             assert_same_bits(actual, wanted)
 
@@ -56,7 +56,7 @@ def spoil(x):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(10 if EMULATOR else 40))
 def test_random_grids(native, dtype, seed):
     torch.manual_seed(seed)
     x, levels, options = random_case(random.Random(seed), dtype)
@@ -121,14 +121,17 @@ def test_every_half_precision_value(native, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("centre", [0, 300])
-def test_histograms(native, dtype, centre):
-    x = spoil((torch.randn(200_003).relu() + centre).to(dtype))
-    weight = torch.rand(len(x))
+@pytest.mark.parametrize("weighted", [True, False])
+def test_histograms(native, dtype, centre, weighted):
+    x = torch.randn(200_003).relu() + centre
+    x[:1000] *= -torch.logspace(-44, 2, 1000)
+    x, weight = spoil(x.to(dtype)), torch.rand(len(x)) if weighted else None
 
     def histogram(backend):
         summary = Summary()
         with using(backend):
-            return record(summary, x, weight=weight), summary.pivot, summary.bins
+            record(summary, x, weight=weight)
+        return summary.left_out, summary.pivot, summary.bins
 
     torch.testing.assert_close(histogram(native), histogram("reference"), rtol=1e-12, atol=0)
 
@@ -147,3 +150,46 @@ def test_the_thread_count_changes_nothing(native):
             torch.testing.assert_close(compute(3), compute(1), rtol=0, atol=0)
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_products_with_packed_weights(native, dtype, bits):
+    """On small integers every order of summation is exact, so even the product has equal bits."""
+    rng = random.Random(bits)
+    for columns, group_size, tables in (
+        *[(64, 64, ()), (200, 24, ()), (576, 64, (9,))],
+        *[(8, None, ()), (264, None, (9,)), (136, 128, ()), (36, 12, ())],
+    ):
+        count = rng.choice([2**bits, 2 ** (bits - 1) + 1])
+        levels = torch.arange(count) - torch.randint(count, (*tables, 1)).float()
+        axis = 0 if tables else rng.choice([0, None])
+        weight = nuq.quantize(torch.randn(9, columns), levels, axis=axis, group_size=group_size)
+        scale = torch.randint(-1, 2, weight.scale.shape).float()
+        x = torch.randint(-1, 2, (rng.randint(1, 7) * columns + 1,)).to(dtype)[1:].view(-1, columns)
+        bias = rng.choice([None, torch.randint(9, (9,)).to(dtype)])
+        operands = x, weight.data, levels, scale, axis, group_size, weight.shape, dtype, bias, False
+        assert_parity(native, lambda operands=operands: [ops.linear(*operands) + 0])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_unaligned_tensors(native, dtype):
+    x, levels = torch.randn(4097).to(dtype)[1:].view(8, 512), nuq.levels.nf4()
+    packed = nuq.quantize(x, levels, group_size=64)
+    grid, data = (levels, packed.scale, None, 64), torch.cat([packed.data[:1], packed.data])[1:]
+    assert_parity(
+        native,
+        lambda: [
+            nuq.fake_quantize(x, levels, group_size=64),
+            ops.encode(x, *grid, None),
+            ops.mask_gradient(x.clone() * 2, *grid, x),
+            ops.dequantize(data, *grid, x.shape, dtype),
+            ops.unpack(data, 4, x.numel()),
+            ops.pack(data, 8),
+        ],
+    )
+
+
+def test_the_check_at_first_use_passes(native):
+    with using(native):
+        self_check.check(loader.kernels_for(cpu := torch.device("cpu")), cpu)

@@ -1,0 +1,34 @@
+"""Residual networks. The names of ResNet-18's parameters are those of timm's checkpoints."""
+
+from collections import OrderedDict
+
+from torch import Tensor, nn
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = _convolution(inputs, outputs, 3, stride)
+        self.conv2, self.bn2 = _convolution(outputs, outputs, 3, 1)
+        reshapes = stride > 1 or inputs != outputs
+        self.downsample = nn.Sequential(
+            *_convolution(inputs, outputs, 1, stride) if reshapes else ()
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)).relu()
+
+
+def resnet18() -> nn.Sequential:
+    conv1, bn1 = _convolution(3, 64, 7, 2)
+    layers = OrderedDict(conv1=conv1, bn1=bn1, relu=nn.ReLU(), pool=nn.MaxPool2d(3, 2, 1))
+    for i, (inputs, width) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
+        layers[f"layer{i}"] = nn.Sequential(
+            Block(inputs, width, width // inputs), Block(width, width, 1)
+        )
+    layers.update(mean=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, 1000))
+    return nn.Sequential(layers)
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int) -> tuple[nn.Module, nn.Module]:
+    return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)

@@ -1,0 +1,244 @@
+// Multiplies a few rows by a packed matrix, whose weights exist only in registers.
+//
+// Each lane of a vector reads one word of consecutive codes, and the vectors of a chunk take the
+// words' first codes, their second codes, and so on. The inputs are put in that order once.
+#pragma once
+
+#include <stdlib.h>
+
+#include "cpu/table.h"
+#include "cpu/tiles.h"
+#ifdef NUQ_ISA_AVX2
+#include "cpu/byte_table.h"
+#endif
+
+namespace nuq::NUQ_ISA {
+
+template <int kBits>
+class ChunkDecoder {
+  using V = Reals<float>;
+  using I = Indices<float>;
+
+ public:
+  static constexpr int kLanes = Lanes<float>::kCount, kWordCodes = kBits <= 4 ? 8 : 4;
+  static constexpr int kCodes = kLanes * kWordCodes, kBytes = kCodes * kBits / 8;
+  // The last word is read whole, which reaches past the chunk.
+  static constexpr int kReach = kBytes + 4;
+
+  void set_levels(const float* levels, int count) { table_.set_levels(levels, count); }
+
+  // Calls body(j, levels) with the j-th code of every word.
+  template <class Body>
+  NUQ_METHOD void decode(const uint8_t* chunk, Body body) const {
+#ifdef NUQ_ISA_AVX2
+    if constexpr (kBits == 4) {
+      constexpr int8_t transpose[] = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+      const Bytes pairs = _mm256_shuffle_epi8(
+          load<Bytes>(chunk), _mm256_broadcastsi128_si256(load<__m128i>(transpose)));
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; ++half) {
+        __m256 levels[4];
+        table_.levels(_mm256_srli_epi16(pairs, 4 * half) & _mm256_set1_epi8(15), levels);
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) body(2 * i + half, levels[i]);
+      }
+    } else
+#endif
+        if constexpr (kBits == 8) {
+      // No register holds this table, and indices from memory need not leave a vector first.
+#pragma GCC unroll 4
+      for (int j = 0; j < kWordCodes; ++j) {
+        V levels{};
+#pragma GCC unroll 16
+        for (int lane = 0; lane < kLanes; ++lane) levels[lane] = table_.level(chunk[4 * lane + j]);
+        body(j, levels);
+      }
+    } else {
+      const I words = read_words(chunk);
+#pragma GCC unroll 8
+      for (int j = 0; j < kWordCodes; ++j) {
+        body(j, table_.level(words >> j * kBits & ((1 << kBits) - 1)));
+      }
+    }
+  }
+
+ private:
+  NUQ_INLINE I read_words(const uint8_t* chunk) {
+    constexpr int width = kWordCodes * kBits;
+    if constexpr (width == 32) return load<I>(chunk);
+    if constexpr (width == 16) {
+      typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2)));
+      return __builtin_convertvector(load<Halves>(chunk), I);
+    }
+    I words{};
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane) {
+      words[lane] = load<int32_t>(chunk + lane * width / 8) >> lane * width % 8;
+    }
+    return words;
+  }
+
+#ifdef NUQ_ISA_AVX2
+  std::conditional_t<kBits == 4, ByteTable, Table<float, kBits>> table_;
+#else
+  Table<float, kBits> table_;
+#endif
+};
+
+template <int kBits>
+class Product {
+  using Chunk = ChunkDecoder<kBits>;
+  using V = Reals<float>;
+  static constexpr int kLanes = Chunk::kLanes, kCodes = Chunk::kCodes;
+
+ public:
+  // As many inputs as share one decoding of the weights.
+  static constexpr int kRows = 4;
+
+  Product(const nuq_grid& grid, const uint8_t* packed)
+      : grid_(grid),
+        packed_(packed),
+        chunks_(ceil_div(grid.row, kCodes)),
+        runs_(runs_in_row(grid)) {
+    const int64_t words = chunks_ * kLanes;
+    memory_ = calloc(kLanes + kRows * chunks_ * kCodes + words + chunks_ + runs_ + 32, 4);
+    if (memory_ == nullptr) return;
+    inputs_ =
+        reinterpret_cast<float*>((reinterpret_cast<uintptr_t>(memory_) | (kVectorBytes - 1)) + 1);
+    run_offsets_ = reinterpret_cast<int32_t*>(inputs_ + kRows * chunks_ * kCodes);
+    first_runs_ = run_offsets_ + words;
+    scales_ = reinterpret_cast<float*>(first_runs_ + chunks_);
+    for (int64_t word = 0, run = 0; word < words; ++word) {
+      run += word * Chunk::kWordCodes >= (run + 1) * grid.run && run + 1 < runs_;
+      if (word % kLanes == 0) first_runs_[word / kLanes] = static_cast<int32_t>(run);
+      run_offsets_[word] = static_cast<int32_t>(run - first_runs_[word / kLanes]);
+    }
+  }
+  Product(const Product&) = delete;
+  ~Product() { free(memory_); }
+
+  bool has_memory() const { return memory_ != nullptr; }
+
+  template <class Stored>
+  void set_inputs(const Stored* x, int rows) {
+    for (int row = 0; row < rows; ++row, x += grid_.row) {
+      for (int64_t word = 0; word < grid_.row / Chunk::kWordCodes; ++word) {
+        float* to = inputs_ + (word / kLanes * rows + row) * kCodes + word % kLanes;
+        for (int j = 0; j < Chunk::kWordCodes; ++j) {
+          to[j * kLanes] = widen(x[word * Chunk::kWordCodes + j]);
+        }
+      }
+    }
+    // Fewer rows lie closer together, so the padding of the last chunk may hold earlier inputs.
+    for (int64_t word = grid_.row / Chunk::kWordCodes; word < chunks_ * kLanes; ++word) {
+      for (int j = 0; j < rows * Chunk::kWordCodes; ++j) {
+        inputs_[word / kLanes * rows * kCodes + j * kLanes + word % kLanes] = 0;
+      }
+    }
+  }
+
+  // The products of the inputs with one row of the matrix.
+  void multiply(int64_t output, int rows, float* sums) {
+    if (levels_ == nullptr || grid_.table_count > 1) {
+      levels_ = grid_.levels +
+                output * grid_.row / grid_.table_run % grid_.table_count * grid_.level_count;
+      decoder_.set_levels(levels_, static_cast<int>(grid_.level_count));
+    }
+    const auto* scales = static_cast<const float*>(grid_.scale);
+    memcpy(scales_, scales + output * runs_ % grid_.scale_count, runs_ * sizeof(float));
+    if (rows == 1) dot<1>(output, sums);
+    if (rows == 2) dot<2>(output, sums);
+    if (rows == 3) dot<3>(output, sums);
+    if (rows == 4) dot<4>(output, sums);
+  }
+
+ private:
+  template <int kCount>
+  __attribute__((noinline, flatten)) void dot(int64_t output, float* out) const {
+    // One input alone would wait for each multiply-add in turn.
+    constexpr int kChains = kCount == 1 ? Chunk::kWordCodes / 2 : 1;
+    V sums[kCount] = {};
+    const uint8_t* from = packed_ + output * (grid_.row / 8 * kBits);
+    const uint8_t* const end = packed_ + grid_.size / 8 * kBits;
+    const bool chunks_share_scales = runs_ == 1 || grid_.run % kCodes == 0;
+    const auto add = [&](int64_t chunk, const uint8_t* codes) {
+      const float* x = inputs_ + chunk * kCount * kCodes;
+      V parts[kCount][kChains];
+      decoder_.decode(codes, [&](int j, V level) {
+#pragma GCC unroll 4
+        for (int row = 0; row < kCount; ++row) {
+          const V input = load<V>(x + row * kCodes + j * kLanes);
+          V& part = parts[row][j / 2 % kChains];
+          part = j % 2 == 0 && j / 2 < kChains ? level * input : multiply_add(level, input, part);
+        }
+      });
+      const float* scales = scales_ + first_runs_[chunk];
+      const auto offsets = load<Indices<float>>(run_offsets_ + chunk * kLanes);
+      const V scale = chunks_share_scales ? broadcast(*scales) : look_up<kLanes>(scales, offsets);
+#pragma GCC unroll 4
+      for (int row = 0; row < kCount; ++row) {
+        for (int chain = 1; chain < kChains; ++chain) parts[row][0] += parts[row][chain];
+        sums[row] = multiply_add(parts[row][0], scale, sums[row]);
+      }
+    };
+    // Codes past the end of a row meet inputs of zero. Those past the matrix must not be read.
+    const int64_t safe = lesser<int64_t>(chunks_, (end - from - 4) / Chunk::kBytes);
+    int64_t chunk = 0;
+    for (; chunk < safe; ++chunk) add(chunk, from + chunk * Chunk::kBytes);
+    for (; chunk < chunks_; ++chunk) {
+      uint8_t copy[Chunk::kReach] = {};
+      const uint8_t* codes = from + chunk * Chunk::kBytes;
+      memcpy(copy, codes, lesser<int64_t>(end - codes, Chunk::kBytes));
+      add(chunk, copy);
+    }
+    for (int row = 0; row < kCount; ++row) {
+      out[row] = reduce_lanes<float>(sums[row], [](auto a, auto b) { return a + b; });
+    }
+  }
+
+  const nuq_grid& grid_;
+  const uint8_t* const packed_;
+  const int64_t chunks_, runs_;
+  const float* levels_ = nullptr;
+  Chunk decoder_;
+  void* memory_;
+  // Lane i of a chunk takes scales_[first_runs_[chunk] + run_offsets_[chunk * kLanes + i]].
+  float *inputs_ = nullptr, *scales_ = nullptr;
+  int32_t *first_runs_ = nullptr, *run_offsets_ = nullptr;
+};
+
+template <int kBits, class Stored>
+void multiply_all(Product<kBits>& product, const nuq_grid& grid, int64_t first, int64_t end,
+                  const nuq_product& operands) {
+  constexpr int kRows = Product<kBits>::kRows;
+  const auto* bias = static_cast<const Stored*>(operands.bias);
+  const int64_t outputs = grid.size / grid.row;
+  for (int64_t row = 0; row < operands.rows; row += kRows) {
+    const int rows = static_cast<int>(lesser<int64_t>(kRows, operands.rows - row));
+    product.set_inputs(static_cast<const Stored*>(operands.x) + row * grid.row, rows);
+    Stored* out = static_cast<Stored*>(operands.out) + row * outputs;
+    for (int64_t output = first; output < end; ++output) {
+      float sums[kRows] = {};
+      product.multiply(output, rows, sums);
+      const float offset = bias ? widen(bias[output]) : 0;
+      for (int i = 0; i < rows; ++i) narrow(sums[i] + offset, out[i * outputs + output]);
+    }
+  }
+}
+
+static bool linear(const nuq_grid& grid, int64_t first, int64_t end, const uint8_t* packed,
+                   const nuq_product& operands) {
+  bool complete = false;
+  with_bits(bits_for(grid.level_count), [&](auto width) {
+    constexpr int bits = decltype(width)::value;
+    Product<bits> product(grid, packed);
+    const auto multiply = grid.dtype == NUQ_FLOAT32   ? multiply_all<bits, float>
+                          : grid.dtype == NUQ_FLOAT16 ? multiply_all<bits, Half>
+                                                      : multiply_all<bits, BFloat16>;
+    complete = product.has_memory();
+    if (complete) multiply(product, grid, first, end, operands);
+  });
+  return complete;
+}
+
+}  // namespace nuq::NUQ_ISA

@@ -1,0 +1,173 @@
+// The C interface on CUDA: checks arguments, and enqueues one kernel on the caller's stream.
+#include "cuda/codes.cuh"
+#include "cuda/rounding.cuh"
+
+namespace nuq {
+namespace {
+
+thread_local cudaError_t last_error = cudaSuccess;
+
+bool failed(cudaError_t error) {
+  if (error != cudaSuccess) last_error = error;
+  return error != cudaSuccess;
+}
+
+// Launches at most the blocks that the device holds at once. Their threads stride over the work,
+// so each block prepares its tables only once.
+template <class... Parameters, class... Arguments>
+int launch(const nuq_target* on, int64_t threads, void (*kernel)(Parameters...),
+           Arguments... arguments) {
+  if (on == nullptr) return NUQ_BAD_ARGUMENT;
+  const int device = static_cast<int>(on->unit);
+  int processors = 0, blocks_each = 0;
+  if (failed(cudaSetDevice(device)) ||
+      failed(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device)) ||
+      failed(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_each, kernel, kThreads, 0))) {
+    return NUQ_DEVICE_ERROR;
+  }
+  const int64_t blocks = lesser<int64_t>(ceil_div(threads, kThreads), processors * blocks_each);
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.blockDim = dim3(kThreads);
+  config.stream = static_cast<cudaStream_t>(on->stream);
+  return failed(cudaLaunchKernelEx(&config, kernel, arguments...)) ? NUQ_DEVICE_ERROR : NUQ_OK;
+}
+
+template <class Stored>
+struct Call {
+  static const Stored* in(const void* tensor) { return static_cast<const Stored*>(tensor); }
+  static Stored* out(void* tensor) { return static_cast<Stored*>(tensor); }
+
+  template <class Kernel, class... Arguments>
+  int by_pack(Kernel kernel, Arguments... arguments) const {
+    return launch(on, ceil_div(grid.size, kPackSize<Stored>), kernel, grid, arguments...);
+  }
+  template <class Kernel, class... Arguments>
+  int by_run(Kernel kernel, Arguments... arguments) const {
+    return launch(on, grid.runs * grid.team, kernel, grid, arguments...);
+  }
+
+  const nuq_target* on;
+  Grid<Stored> grid;
+};
+
+// Returns body(call), with the grid's storage type. `tensors` are read or written in packs.
+template <class Body, class... Tensors>
+int dispatch(const nuq_target* on, const nuq_grid* grid, Body body, Tensors... tensors) {
+  const bool aligned = ((reinterpret_cast<uintptr_t>(tensors) % 16 == 0) && ...);
+  int status = NUQ_BAD_ARGUMENT;
+  with_dtype(grid->dtype, [&](auto stored) {
+    status = body(stored, Call<decltype(stored)>{on, {*grid, aligned}});
+  });
+  return status;
+}
+
+}  // namespace
+}  // namespace nuq
+
+using namespace nuq;
+
+int nuq_abi_version(void) { return NUQ_ABI_VERSION; }
+
+const char* nuq_device_error(void) { return cudaGetErrorString(last_error); }
+
+int nuq_fake_quantize(const nuq_target* on, const nuq_grid* grid, const void* x, void* out) {
+  if (!is_grid_with_levels(grid, x, out)) return NUQ_BAD_ARGUMENT;
+  const auto body = [&](auto stored, auto call) {
+    return call.by_pack(round_values<decltype(stored), decltype(stored)>, call.in(x),
+                        call.out(out));
+  };
+  return dispatch(on, grid, body, x, out);
+}
+
+int nuq_scale_and_round(const nuq_target* on, const nuq_grid* grid, int scale_dtype, const void* x,
+                        void* out) {
+  if (!is_grid_with_levels(grid, x, out) || grid->scale_count != run_count(*grid))
+    return NUQ_BAD_ARGUMENT;
+  const auto body = [&](auto stored, auto call) {
+    return call.by_run(scale_and_round<decltype(stored)>, scale_dtype, call.in(x), call.out(out));
+  };
+  return dispatch(on, grid, body, x, out);
+}
+
+int nuq_scale_from_range(const nuq_target* on, const nuq_grid* grid, int scale_dtype, int cover,
+                         const void* low, const void* high) {
+  if (!is_grid_with_levels(grid, low, high)) return NUQ_BAD_ARGUMENT;
+  return dispatch(on, grid, [&](auto stored, auto call) {
+    using Real = RealOf<decltype(stored)>;
+    return launch(on, grid->scale_count, scales_from_ranges<decltype(stored), Real>, call.grid,
+                  scale_dtype, cover != 0, static_cast<const Real*>(low),
+                  static_cast<const Real*>(high));
+  });
+}
+
+int nuq_encode(const nuq_target* on, const nuq_grid* grid, const void* x, uint8_t* codes) {
+  if (!is_grid_with_levels(grid, x, codes)) return NUQ_BAD_ARGUMENT;
+  const auto body = [&](auto stored, auto call) {
+    return call.by_pack(round_values<decltype(stored), uint8_t>, call.in(x), codes);
+  };
+  return dispatch(on, grid, body, x, codes);
+}
+
+int nuq_dequantize(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed, void* out) {
+  if (!is_grid_with_levels(grid, packed, out)) return NUQ_BAD_ARGUMENT;
+  const auto body = [&](auto stored, auto call) {
+    return call.by_pack(dequantize<decltype(stored)>, packed, call.out(out));
+  };
+  return dispatch(on, grid, body, out);
+}
+
+int nuq_mask_gradient(const nuq_target* on, const nuq_grid* grid, const void* x,
+                      const void* gradient, void* out) {
+  if (!is_grid_with_levels(grid, x, gradient, out)) return NUQ_BAD_ARGUMENT;
+  const auto body = [&](auto stored, auto call) {
+    return call.by_pack(mask_gradient<decltype(stored)>, call.in(x), call.in(gradient),
+                        call.out(out));
+  };
+  return dispatch(on, grid, body, x, gradient, out);
+}
+
+int nuq_run_range(const nuq_target* on, const nuq_grid* grid, const void* x, void* low,
+                  void* high) {
+  if (!is_grid(grid, x, low, high) || grid->scale_count != run_count(*grid))
+    return NUQ_BAD_ARGUMENT;
+  const auto body = [&](auto stored, auto call) {
+    using Real = RealOf<decltype(stored)>;
+    return call.by_run(run_range<decltype(stored), Real>, call.in(x), static_cast<Real*>(low),
+                       static_cast<Real*>(high));
+  };
+  return dispatch(on, grid, body, x);
+}
+
+int nuq_accumulate(const nuq_target* on, const nuq_grid* grid, const void* x,
+                   const nuq_histogram* into) {
+  if (!is_grid(grid, x) || !is_histogram(into)) return NUQ_BAD_ARGUMENT;
+  const auto body = [&](auto stored, auto call) {
+    return call.by_pack(accumulate<decltype(stored)>, call.in(x), *into);
+  };
+  return dispatch(on, grid, body, x);
+}
+
+int nuq_pack(const nuq_target* on, const uint8_t* codes, int64_t count, int bits, uint8_t* packed) {
+  if (!are_codes(codes, count, bits, packed)) return NUQ_BAD_ARGUMENT;
+  return launch(on, ceil_div(count, 8), pack, codes, count, bits, packed);
+}
+
+int nuq_unpack(const nuq_target* on, const uint8_t* packed, int64_t count, int bits,
+               uint8_t* codes) {
+  if (!are_codes(packed, count, bits, codes)) return NUQ_BAD_ARGUMENT;
+  return launch(on, ceil_div(count, 8), unpack, packed, count, bits, codes);
+}
+
+int nuq_linear(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed,
+               const nuq_product* product) {
+  if (!is_product(grid, packed, product)) return NUQ_BAD_ARGUMENT;
+  return dispatch(on, grid, [&](auto stored, auto call) -> int {
+    if constexpr (sizeof stored == sizeof(double)) {
+      return NUQ_BAD_ARGUMENT;
+    } else {
+      const int64_t threads = grid->size / grid->row * kWarp;
+      return launch(on, threads, linear<decltype(stored)>, call.grid, packed, *product);
+    }
+  });
+}

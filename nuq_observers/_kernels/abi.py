@@ -1,0 +1,90 @@
+"""The C interface that csrc/nuq.h declares, for ctypes.
+
+Its structures are passed as bytes, which take a fifth of the time of a ctypes.Structure to make.
+"""
+
+import ctypes
+import functools
+import math
+import struct
+from ctypes import c_char_p, c_int, c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nuq_observers._kernels.blocks import Blocks
+
+VERSION = 2
+INSTRUCTION_SETS = {"avx512": 2, "avx2": 1, "neon": 3, "generic": 0}  # Fastest first.
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float64: 3}
+BAD_LEVELS, NO_MEMORY, DEVICE_ERROR = 2, 3, 4
+
+TARGET, HISTOGRAM, PRODUCT = map(struct.Struct, ("qP", "PqdPPP", "PPPq"))
+_GRID_SIZES, _GRID_ADDRESSES = struct.Struct("8q"), struct.Struct("3P")
+
+_ON_GRID: list[Any] = [c_char_p, c_char_p]
+_ON_CODES = [c_char_p, c_void_p, c_int64, c_int, c_void_p]
+_ARGUMENTS: dict[str, list[Any]] = {
+    "fake_quantize": [*_ON_GRID, c_void_p, c_void_p],
+    "scale_and_round": [*_ON_GRID, c_int, c_void_p, c_void_p],
+    "scale_from_range": [*_ON_GRID, c_int, c_int, c_void_p, c_void_p],
+    "encode": [*_ON_GRID, c_void_p, c_void_p],
+    "dequantize": [*_ON_GRID, c_void_p, c_void_p],
+    "mask_gradient": [*_ON_GRID, c_void_p, c_void_p, c_void_p],
+    "run_range": [*_ON_GRID, c_void_p, c_void_p, c_void_p],
+    "accumulate": [*_ON_GRID, c_void_p, c_char_p],
+    "pack": _ON_CODES,
+    "unpack": _ON_CODES,
+    "linear": [*_ON_GRID, c_void_p, c_char_p],
+    # The CPU library alone
+    "set_parallel_for": [c_void_p],
+    "optimal_levels": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int, c_void_p],
+}
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path.resolve()))
+    if library.nuq_abi_version() != VERSION:
+        raise OSError(f"{path} was built from another version")
+    for name, arguments in _ARGUMENTS.items():
+        if function := getattr(library, f"nuq_{name}", None):
+            function.argtypes = arguments
+    if function := getattr(library, "nuq_device_error", None):
+        function.restype = c_char_p
+    return library
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def runs(blocks: Blocks, scale_count: int, row: int | None = None) -> tuple[int, int]:
+    """The grid's row and run lengths. Under one scale any row serves: by default, everything."""
+    if scale_count == 1:
+        return (row or math.prod(blocks.shape),) * 2
+    return blocks.row, min(blocks.group_size or blocks.row, blocks.row)
+
+
+def grid(
+    blocks: Blocks,
+    dtype: torch.dtype,
+    levels: Tensor | None,
+    scale: Tensor,
+    seed: Tensor | None = None,
+    row: int | None = None,
+) -> bytes:
+    table = (0,) if levels is None else levels.shape
+    sizes = _grid_sizes(blocks, dtype, table, scale.numel(), row)
+    return sizes + _GRID_ADDRESSES.pack(address(levels), scale.data_ptr(), address(seed))
+
+
+@functools.lru_cache(maxsize=1024)
+def _grid_sizes(
+    blocks: Blocks, dtype: torch.dtype, table: tuple[int, ...], scale_count: int, row: int | None
+) -> bytes:
+    size, table_count = math.prod(blocks.shape), math.prod(table[:-1])
+    tables = size if table_count == 1 else blocks.channel_run, table_count, table[-1]
+    scales = *runs(blocks, scale_count, row), scale_count
+    return _GRID_SIZES.pack(size, *scales, *tables, DTYPES[dtype])

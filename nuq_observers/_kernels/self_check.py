@@ -1,0 +1,51 @@
+"""Compares a device's kernels with the reference, before anything depends on them."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from nuq_observers import levels as tables
+from nuq_observers._kernels.blocks import Blocks
+from nuq_observers._kernels.reference import Reference
+from nuq_observers.summary import Summary
+
+_SHAPE, _GROUP = (264, 256), 64
+
+
+def check(kernels: Reference, device: torch.device) -> None:
+    """Raises RuntimeError if a kernel cannot launch, or gives another result."""
+    with torch.device("cpu"), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        for dtype in (torch.float32, torch.float16, torch.bfloat16):
+            expected = _results(Reference(), torch.device("cpu"), dtype)
+            for (name, result), (_, wanted) in zip(
+                _results(kernels, device, dtype), expected, strict=True
+            ):
+                if not torch.equal(result.cpu(), wanted):
+                    raise RuntimeError(f"{name} differs from the reference for {dtype}")
+
+
+def _results(
+    kernels: Reference, device: torch.device, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    values = torch.randn(_SHAPE, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
+    x, blocks = values.to(device, dtype), Blocks(_SHAPE, None, _GROUP)
+    levels, seed = tables.nf4().to(device), torch.tensor(2**40 + 1).to(device)
+
+    scale = kernels.block_scale(x, levels, blocks, torch.bfloat16, False)
+    yield "block_scale", scale
+    yield "fake_quantize", kernels.fake_quantize(x, levels, scale, blocks, None)
+    yield "scale_and_round", kernels.scale_and_round(x, levels, blocks, torch.float16, seed)
+    yield "mask_gradient", kernels.mask_gradient(x, x, levels, scale / 2, blocks)
+    packed = kernels.pack(kernels.encode(x, levels, scale, blocks, None), 4)
+    yield "pack", packed
+    yield "unpack", kernels.unpack(packed, 4, x.numel())
+    yield "dequantize", kernels.dequantize(packed, levels, scale, blocks, dtype)
+
+    # With small integers, sums are exact in any order.
+    ones, integers = torch.ones_like(scale), torch.arange(-8, 8, dtype=torch.float32).to(device)
+    yield "linear", kernels.linear(x[:2].sign(), packed, integers, ones, blocks, dtype, None)
+    summary = Summary().to(device)
+    counts = summary.bins, summary.left_out
+    kernels.accumulate(*counts, 0.0, (x * 8).round(), ones, blocks, ones.double(), None)
+    yield "accumulate", summary.bins

@@ -1,0 +1,80 @@
+"""The product of inputs with a packed weight, and its gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nuq_observers._kernels.blocks import Blocks, code_bits
+from nuq_observers._kernels.loader import kernels_for
+from nuq_observers.ops.operators import PACKED, check_device, check_packed, checked_blocks
+from nuq_observers.ops.registry import LIBRARY, operator
+
+
+def _fake(x: Tensor, *arguments: Any) -> Tensor:
+    *_, shape, _, _, transposed = arguments
+    return x.new_empty((*x.shape[:-1], shape[transposed]))
+
+
+@operator(f"linear(Tensor x, {PACKED}, Tensor? bias, bool transposed) -> Tensor", _fake)
+def linear(
+    x: Tensor,
+    packed: Tensor,
+    levels: Tensor,
+    scale: Tensor,
+    axis: int | None,
+    group_size: int | None,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    transposed: bool,
+) -> Tensor:
+    """``x @ weight.T + bias``, or ``x @ weight`` if `transposed`, in the dtype of `x`."""
+    blocks = checked_blocks(tuple(shape), dtype, x.device, levels, scale, axis, group_size)
+    _check_operands(x, blocks, bias, transposed)
+    check_device("the weight", packed, x.device)
+    check_packed(packed, code_bits(levels.shape[-1]), shape[0] * shape[1])
+    if x.numel() == 0 or 0 in shape:
+        out = x.new_zeros((*x.shape[:-1], shape[transposed]))
+        return out if bias is None else out + bias
+    kernels = kernels_for(x.device)
+    weight = packed.contiguous(), levels.contiguous(), scale.contiguous(), blocks, dtype
+    return kernels.linear_transposed(x, *weight) if transposed else kernels.linear(x, *weight, bias)
+
+
+def _check_operands(x: Tensor, blocks: Blocks, bias: Tensor | None, transposed: bool) -> None:
+    shape = blocks.shape
+    if len(shape) != 2 or x.shape[-1:] != (shape[not transposed],):
+        raise ValueError(
+            f"cannot multiply an input of the shape {tuple(x.shape)} by a weight of {shape}"
+        )
+    if not x.is_floating_point() or x.element_size() < 2:
+        raise TypeError(f"the input must be float32, float16, bfloat16 or float64, got {x.dtype}")
+    if bias is None:
+        return
+    if transposed or (bias.shape, bias.dtype, bias.device) != (shape[:1], x.dtype, x.device):
+        raise ValueError(
+            f"the bias must be {shape[0]} values of {x.dtype} on {x.device}, got "
+            f"{tuple(bias.shape)} of {bias.dtype} on {bias.device}"
+        )
+
+
+def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:4])
+    ctx.form, ctx.transposed = inputs[4:8], inputs[9]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    results: list[Any] = [None] * len(ctx.needs_input_grad)
+    if any(ctx.needs_input_grad[2:4]):
+        raise RuntimeError("a packed weight's levels and scales get no gradient: use prepare_qat")
+    if ctx.needs_input_grad[0]:
+        arguments = *ctx.saved_tensors, *ctx.form, None, not ctx.transposed
+        results[0] = linear(gradient, *arguments)
+    if ctx.needs_input_grad[8]:
+        results[8] = gradient.unsqueeze(0).flatten(0, -2).sum(0)
+    return tuple(results)
+
+
+torch.library.register_autograd("nuq::linear", _backward, setup_context=_save_weight, lib=LIBRARY)

@@ -1,0 +1,64 @@
+"""The backends of the parity suite: this CPU's, a GPU, and the CUDA source in the emulator."""
+
+import contextlib
+import ctypes
+import functools
+import os
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from nuq_observers._kernels import abi, loader, native
+
+# tests/kernels/test_emulator.py sets this, for a second run of the suite under the sanitizers.
+EMULATOR = os.environ.get("NUQ_TEST_EMULATOR")
+
+
+class Emulated(native.Cuda):
+    def __init__(self, backwards):
+        super().__init__(abi.open_library(Path(EMULATOR)), 0)
+        ctypes.c_int.in_dll(self._library, "emulator_runs_backwards").value = backwards
+
+    def _call(self, function, *arguments):
+        return function(abi.TARGET.pack(0, 0), *arguments)
+
+
+class OnGpu:
+    """Takes CPU tensors to the real kernels, and brings the results back."""
+
+    name = "cuda"
+
+    def __getattr__(self, kernel):
+        def call(*arguments):
+            moved = [a.cuda() if torch.is_tensor(a) else a for a in arguments]
+            result = getattr(gpu_kernels(), kernel)(*moved)
+            if kernel == "accumulate":
+                return [arguments[i].copy_(moved[i]) for i in range(2)]
+            return result.cpu() if torch.is_tensor(result) else tuple(r.cpu() for r in result)
+
+        return call
+
+
+@functools.cache
+def gpu_kernels():
+    return loader._select_cuda(torch.device("cuda", 0), required=True)
+
+
+def native_backends():
+    if EMULATOR:
+        return ["forwards", "backwards"]
+    return loader.cpu_backends()[:-1] + ["cuda"] * torch.cuda.is_available()
+
+
+@contextlib.contextmanager
+def using(backend):
+    """Sends every CPU tensor to one backend."""
+    if backend in loader.cpu_backends():
+        with mock.patch.dict(os.environ, NUQ_BACKEND=backend):
+            assert loader.backend() == backend
+            yield
+        return
+    kernels = OnGpu() if backend == "cuda" else Emulated(backend == "backwards")
+    with mock.patch.object(loader, "_select", lambda device, forced: kernels):
+        yield

@@ -1,0 +1,157 @@
+// Enough of CUDA for a host compiler to build csrc/cuda unchanged, and run it on one CPU thread.
+//
+// Each CUDA thread is a fiber, which runs until a barrier or a shuffle stops it. A missing barrier
+// therefore shows as a wrong result in one of the two orders, and a divergent one as an error.
+#pragma once
+
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#include <functional>
+
+#define __global__
+#define __device__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static  // Blocks run one after another.
+
+struct dim3 {
+  dim3(unsigned count = 1) : x(count) {}
+  unsigned x;
+};
+inline dim3 threadIdx, blockIdx, gridDim;
+
+extern "C" {
+__attribute__((visibility("default"))) int emulator_runs_backwards = getenv("BACKWARDS") != nullptr;
+}
+
+namespace emulator {
+
+constexpr int kMaxThreads = 256, kWarp = 32, kStackBytes = 32 << 10;
+
+struct Barrier {
+  int arrived = 0, rounds = 0;
+};
+
+struct Fiber {
+  ucontext_t context;
+  const Barrier* waits_for;
+  int round;
+  bool started, done;
+};
+
+inline ucontext_t scheduler;
+inline Fiber fibers[kMaxThreads];
+alignas(64) inline char stacks[kMaxThreads][kStackBytes];
+inline Barrier block_barrier, warp_barriers[kMaxThreads / kWarp];
+inline uint64_t offered[2][kMaxThreads];
+inline int thread_count;
+inline std::function<void()> kernel;
+
+inline void wait(Barrier& barrier, int parties) {
+  Fiber& self = fibers[threadIdx.x];
+  self.waits_for = &barrier, self.round = barrier.rounds;
+  if (++barrier.arrived == parties) barrier = {0, barrier.rounds + 1};
+  swapcontext(&self.context, &scheduler);
+}
+
+inline void run_thread() {
+  kernel();
+  fibers[threadIdx.x].done = true;
+  setcontext(&scheduler);
+}
+
+// Returns false if threads are left waiting for others that never come.
+inline bool run_block() {
+  block_barrier = {};
+  for (Barrier& barrier : warp_barriers) barrier = {};
+  for (Fiber& fiber : fibers) fiber.waits_for = nullptr, fiber.started = fiber.done = false;
+  // Always the first thread that can run, so that one warp gets as far ahead as the barriers allow.
+  for (int turn = 0; turn < thread_count; ++turn) {
+    threadIdx.x = emulator_runs_backwards ? thread_count - 1 - turn : turn;
+    Fiber& fiber = fibers[threadIdx.x];
+    if (fiber.done || (fiber.waits_for && fiber.waits_for->rounds == fiber.round)) continue;
+    if (!fiber.started) {
+      getcontext(&fiber.context);
+      fiber.context.uc_stack = {stacks[threadIdx.x], 0, kStackBytes};
+      makecontext(&fiber.context, run_thread, 0);
+      fiber.context.uc_stack = {};  // Or the sanitizer forgets the stack's guards at each switch.
+      fiber.started = true;
+    }
+    swapcontext(&scheduler, &fiber.context);
+    if (!fiber.done && fiber.waits_for->rounds != fiber.round) turn = -1;
+  }
+  for (int i = 0; i < thread_count; ++i) {
+    if (!fibers[i].done) return false;
+  }
+  return true;
+}
+
+}  // namespace emulator
+
+inline void __syncthreads() { emulator::wait(emulator::block_barrier, emulator::thread_count); }
+
+inline void __syncwarp() {
+  emulator::wait(emulator::warp_barriers[threadIdx.x / emulator::kWarp], emulator::kWarp);
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int lanes) {
+  const int round = emulator::warp_barriers[threadIdx.x / emulator::kWarp].rounds;
+  uint64_t* offered = emulator::offered[round % 2];
+  memcpy(offered + threadIdx.x, &value, sizeof value);
+  __syncwarp();
+  memcpy(&value, offered + (threadIdx.x ^ lanes), sizeof value);
+  return value;
+}
+
+template <class T>
+void atomicAdd(T* to, T value) {
+  *to += value;
+}
+
+inline int atomicCAS(int* to, int expected, int value) {
+  const int old = *to;
+  if (old == expected) *to = value;
+  return old;
+}
+
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t{a} * b >> 64; }
+inline int __ffs(int value) { return __builtin_ffs(value); }
+
+enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure, cudaErrorInvalidConfiguration };
+enum { cudaDevAttrMultiProcessorCount };
+using cudaStream_t = void*;
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  cudaStream_t stream;
+};
+
+inline const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorLaunchFailure ? "a barrier was never passed" : "invalid configuration";
+}
+inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+// A small device, so that even small tensors make threads stride.
+inline cudaError_t cudaDeviceGetAttribute(int* count, int, int) { return *count = 3, cudaSuccess; }
+template <class Kernel>
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* count, Kernel, int, int) {
+  return *count = 1, cudaSuccess;
+}
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Arguments... arguments) {
+  gridDim = config->gridDim;
+  emulator::thread_count = config->blockDim.x;
+  if (gridDim.x == 0 || config->blockDim.x > emulator::kMaxThreads)
+    return cudaErrorInvalidConfiguration;
+  emulator::kernel = [=] { kernel(arguments...); };
+  for (unsigned block = 0; block < gridDim.x; ++block) {
+    blockIdx.x = emulator_runs_backwards ? gridDim.x - 1 - block : block;
+    if (!emulator::run_block()) return cudaErrorLaunchFailure;
+  }
+  return cudaSuccess;
+}

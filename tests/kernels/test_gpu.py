@@ -1,0 +1,96 @@
+"""What only a real GPU can show. `make gpu-check` runs this beside the parity suite."""
+
+import copy
+
+import pytest
+import torch
+from helpers import GRANULARITIES, assert_same_bits, mlp, optimal, train
+
+import nuq_observers as nuq
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+NF4 = nuq.levels.nf4()
+
+
+def test_the_native_kernels_are_in_use():
+    assert nuq.backend("cuda") == "cuda"
+
+
+def test_bad_levels_are_refused_even_after_they_were_good():
+    x, levels = torch.randn(8, device="cuda"), NF4.cuda()
+    nuq.fake_quantize(x, levels)
+    with pytest.raises(ValueError, match="sorted"):
+        nuq.fake_quantize(x, levels.neg_())
+
+
+@pytest.mark.parametrize("index", range(max(torch.cuda.device_count(), 1)))
+def test_work_goes_to_the_current_stream_of_the_tensors_device(index):
+    device, source = torch.device("cuda", index), torch.randn(1 << 20)
+    ready, levels = source.to(device), NF4.to(device)
+    x = torch.zeros_like(ready)
+    nuq.fake_quantize(x, levels, group_size=64)
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(stream := torch.cuda.Stream(device)):
+        torch.cuda._sleep(200_000_000)  # On any other stream the kernel would still see zeros.
+        out = nuq.fake_quantize(x.copy_(ready), levels, group_size=64)
+    stream.synchronize()
+    assert_same_bits(out.cpu(), nuq.fake_quantize(source, NF4, group_size=64))
+    assert torch.cuda.current_device() == 0
+
+
+def warmed_up(granularity):
+    activation = optimal(momentum=0.1, **{k: v or 1 for k, v in granularity.items()})
+    model = nuq.prepare_qat(mlp().cuda(), nuq.qconfig(optimal(**granularity), activation))
+    return train(model, torch.randn(17, 8, 16, device="cuda"))
+
+
+@pytest.mark.parametrize("granularity", GRANULARITIES, ids=str)
+def test_steps_between_refits_never_wait(granularity):
+    model, batches = warmed_up(granularity), torch.randn(8, 8, 16, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        train(model, batches)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert model[0].activation_post_process.activation_post_process._state.steps == 25
+
+
+@pytest.mark.parametrize("granularity", GRANULARITIES, ids=str)
+def test_replayed_steps_equal_eager_ones(granularity):
+    eager = warmed_up(granularity)
+    graphed, batches = copy.deepcopy(eager), torch.randn(6, 8, 16, device="cuda")
+    batch, side = batches[0].clone(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        train(graphed, [batch])
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+        train(graphed, [batch])
+    for fresh in batches[1:]:
+        batch.copy_(fresh)
+        graph.replay()
+    train(eager, batches)
+    expected = eager.state_dict()
+    for name, tensor in graphed.state_dict().items():
+        if not name.endswith("header"):  # A replay does not count as a step.
+            torch.testing.assert_close(tensor, expected[name], msg=name)
+
+
+def test_the_shipped_model_is_the_trained_one():
+    prepared = warmed_up({"group_size": 16}).eval()
+    x = torch.randn(4, 16, device="cuda")
+    assert_same_bits(nuq.convert(prepared)(x), prepared(x))
+
+
+def test_more_than_2_to_the_31_values():
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("it needs 24 GiB of free GPU memory")
+    tail = torch.randn(4096).bfloat16()
+    x = torch.zeros(2**31 + len(tail), dtype=torch.bfloat16, device="cuda")
+    x[2**31 :] = tail
+    expected = nuq.fake_quantize(tail, NF4, group_size=64)
+    assert_same_bits(nuq.fake_quantize(x, NF4, group_size=64)[2**31 :].cpu(), expected)
+    assert_same_bits(nuq.quantize(x, NF4, group_size=64).dequantize()[2**31 :].cpu(), expected)
+    observer = nuq.OptimalObserver()
+    observer(x)
+    assert observer._state.summary.bins[:, 0].sum() == x.numel()

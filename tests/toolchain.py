@@ -1,0 +1,30 @@
+"""Builds the kernels in other ways than the package does."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SOURCE, CHECKSUMS = ROOT / "csrc", ROOT / "tests/kernels/checksums.cpp"
+OPTIONS = ["-std=c++17", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror"]
+SANITIZERS = ["-fsanitize=address,alignment,shift", "-fno-sanitize-recover=all"]
+
+
+def require(*programs):
+    for program in programs:
+        if shutil.which(program) is None:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+
+
+def run(*command, **variables):
+    environment = {**os.environ, **{key: str(value) for key, value in variables.items()}}
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
+
+
+def output_of(*command, **variables):
+    result = run(*command, **variables)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+    return result.stdout

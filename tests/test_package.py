@@ -55,7 +55,7 @@ print(torch.equal(nuq.load(torch.nn.Linear(8, 8), sys.argv[1])(x), model.eval()(
     assert run_python(code, tmp_path / "model").stdout.strip() == "True"
 
 
-@pytest.mark.parametrize("name", ["levels", "ops", "packed", "fit.tensor"])
+@pytest.mark.parametrize("name", ["levels", "ops.arguments", "packed", "fit.tensor"])
 def test_docstring_examples(name):
     result = doctest.testmod(importlib.import_module(f"nuq_observers.{name}"))
     assert result.attempted and not result.failed

@@ -70,7 +70,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     if any(ctx.needs_input_grad[2:4]):
         raise RuntimeError("a packed weight's levels and scales get no gradient: use prepare_qat")
     if ctx.needs_input_grad[0]:
-        arguments = *ctx.saved_tensors, *ctx.form, None, not ctx.transposed
+        arguments: Any = *ctx.saved_tensors, *ctx.form, None, not ctx.transposed
         results[0] = linear(gradient, *arguments)
     if ctx.needs_input_grad[8]:
         results[8] = gradient.unsqueeze(0).flatten(0, -2).sum(0)

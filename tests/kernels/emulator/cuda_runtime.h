@@ -64,6 +64,17 @@ inline void run_thread() {
   setcontext(&scheduler);
 }
 
+inline void resume(Fiber& fiber) {
+  if (!fiber.started) {
+    getcontext(&fiber.context);
+    fiber.context.uc_stack = {stacks[threadIdx.x], 0, kStackBytes};
+    makecontext(&fiber.context, run_thread, 0);
+    fiber.context.uc_stack = {};  // Or the sanitizer forgets the stack's guards at each switch.
+    fiber.started = true;
+  }
+  swapcontext(&scheduler, &fiber.context);
+}
+
 // Returns false if threads are left waiting for others that never come.
 inline bool run_block() {
   block_barrier = {};
@@ -74,14 +85,7 @@ inline bool run_block() {
     threadIdx.x = emulator_runs_backwards ? thread_count - 1 - turn : turn;
     Fiber& fiber = fibers[threadIdx.x];
     if (fiber.done || (fiber.waits_for && fiber.waits_for->rounds == fiber.round)) continue;
-    if (!fiber.started) {
-      getcontext(&fiber.context);
-      fiber.context.uc_stack = {stacks[threadIdx.x], 0, kStackBytes};
-      makecontext(&fiber.context, run_thread, 0);
-      fiber.context.uc_stack = {};  // Or the sanitizer forgets the stack's guards at each switch.
-      fiber.started = true;
-    }
-    swapcontext(&scheduler, &fiber.context);
+    resume(fiber);
     if (!fiber.done && fiber.waits_for->rounds != fiber.round) turn = -1;
   }
   for (int i = 0; i < thread_count; ++i) {

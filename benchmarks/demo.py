@@ -20,7 +20,14 @@ def main() -> None:
     output.mkdir(parents=True, exist_ok=True)
 
     model = language.load_model()
-    judge = language.Judge(model, language.windows("\n".join(topics.values()), 8))
+    # Some topics repeat others, so the two sets of windows come from distinct paragraphs.
+    paragraphs = list(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
+    halves = paragraphs[: len(paragraphs) // 2], paragraphs[len(paragraphs) // 2 :]
+    seen, unseen = (
+        language.windows("\n\n".join(half), count)
+        for half, count in zip(halves, (8, 4), strict=True)
+    )
+    judge = language.Judge(model, unseen)
     rows = []
 
     def measure(name: str, candidate: nn.Module, bits: float) -> None:
@@ -33,9 +40,9 @@ def main() -> None:
         baseline = language.quantize(model, observer)
         measure(name, baseline, language.bits_per_weight(baseline))
 
-    observer = nuq.OptimalObserver.with_args(bits=4, group_size=64)
+    observer = language.fitted(4)
     path = output / "smollm2-4bit.safetensors"
-    nuq.save(language.quantize(model, observer), path)
+    nuq.save(language.quantize(model, observer, language.batches(seen)), path)
     with torch.device("meta"):
         empty = type(model)(model.config).eval()
     reloaded = nuq.load(empty, path)
@@ -51,6 +58,7 @@ def main() -> None:
     print(*rows, sep="\n")
     print(
         "\nKL is the divergence from the float model on Python's own manual: lower is better.\n"
+        "Ours is calibrated on other pages of it, and the baselines take no data.\n"
         "The embedding, which is tied to the head, stays float32 and takes 113 MB.\n"
         f"Wrote {path} ({path.stat().st_size / 1e6:.0f} MB) and {output / 'levels.png'}."
     )

@@ -21,6 +21,10 @@ class Quality(NamedTuple):
     perplexity: float
 
 
+def fitted(bits: int) -> object:
+    return nuq.OptimalObserver.with_args(bits=bits, group_size=64)
+
+
 def uniform(bits: int) -> object:
     """The strongest uniform grid: all 2^bits integers, under a scale that may be negative."""
     half = 2 ** (bits - 1)
@@ -54,6 +58,11 @@ def windows(text: str, count: int, model_name: str = MODEL) -> Tensor:
     return tokens[: available * WINDOW].view(available, WINDOW)[:: available // count][:count]
 
 
+def batches(tokens: Tensor) -> list[dict[str, object]]:
+    """For calibration. Without use_cache=False, every batch would keep all its keys and values."""
+    return [{"input_ids": batch, "use_cache": False} for batch in tokens.split(2)]
+
+
 class Judge:
     """Remembers the float model's last hidden states, which are far smaller than its logits."""
 
@@ -62,23 +71,32 @@ class Judge:
         self.batches = tokens.split(2)
         self.head = model.get_output_embeddings()
         self.hidden = [model.base_model(batch).last_hidden_state for batch in self.batches]
+        losses = (
+            nn.functional.cross_entropy(
+                self.head(hidden[:, :-1]).flatten(0, 1), batch[:, 1:].flatten(), reduction="sum"
+            )
+            for batch, hidden in zip(self.batches, self.hidden, strict=True)
+        )
+        self.perplexity = math.exp(sum(losses) / tokens[:, 1:].numel())
 
     @torch.no_grad()
     def __call__(self, model: nn.Module) -> Quality:
         """The mean KL divergence from the float model for each token, and the perplexity."""
         kl = loss = count = 0.0
         for batch, hidden in zip(self.batches, self.hidden, strict=True):
-            expected = self.head(hidden)[:, :-1].log_softmax(-1)
+            expected = self.head(hidden[:, :-1]).log_softmax(-1)
             actual = model(batch).logits[:, :-1].log_softmax(-1)
-            kl += nn.functional.kl_div(actual, expected, reduction="sum", log_target=True).item()
             loss -= actual.gather(-1, batch[:, 1:, None]).sum().item()
+            kl -= actual.sub_(expected).mul_(expected.exp_()).sum().item()
             count += batch[:, 1:].numel()
         return Quality(kl / count, math.exp(loss / count))
 
 
-def quantize(model: nn.Module, observer: object, **options: object) -> nn.Module:
+def quantize(
+    model: nn.Module, observer: object, data: object = None, **options: object
+) -> nn.Module:
     """Every Linear but the head, which is tied to the embedding."""
-    return nuq.quantize_model(model, nuq.qconfig(observer), skip=["lm_head"], **options)
+    return nuq.quantize_model(model, nuq.qconfig(observer), data, skip=["lm_head"], **options)
 
 
 def packed_weights(model: nn.Module) -> list[nuq.PackedTensor]:

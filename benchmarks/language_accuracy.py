@@ -2,14 +2,21 @@
 
 import argparse
 import tempfile
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import language
 import safetensors
 import timing
+import torch
 from torch import nn
 
 import nuq_observers as nuq
+
+Observer = Callable[[int], object]
+Work = dict[str, tuple[str, Callable[[], nn.Module]]]
+FAMILIES: dict[str, Observer] = {"fitted": language.fitted, "uniform": language.uniform}
 
 
 def bits_on_disk(model: nn.Module) -> float:
@@ -22,34 +29,84 @@ def bits_on_disk(model: nn.Module) -> float:
     return 8 * size / sum(packed.shape.numel() for packed in language.packed_weights(model))
 
 
+def rows(model: nn.Module, batches: list[dict[str, object]], observer: Observer) -> Work:
+    """Each way to quantize, for one family of levels."""
+
+    def quantized(bits: int, data: object = None, **options: object) -> nn.Module:
+        return language.quantize(model, observer(bits), data, progress=False, **options)
+
+    def mixed() -> nn.Module:
+        choices = [nuq.qconfig(observer(bits)) for bits in (2, 3, 4, 5)]
+        options = {"bits_per_weight": 3.75, "skip": ["lm_head"], "progress": False}
+        mapping = nuq.allocate_bits(model, choices, batches[::4], **options)
+        return nuq.quantize_model(model, mapping, batches, progress=False)
+
+    return {
+        "blind": ("4 bits, no data", lambda: quantized(4)),
+        "calibrated": (
+            "4 bits, `prepare` and `convert`",
+            lambda: quantized(4, batches, error_feedback=False),
+        ),
+        "4": ("4 bits, `quantize_model`", lambda: quantized(4, batches)),
+        "3": ("3 bits, `quantize_model`", lambda: quantized(3, batches)),
+        "mixed": ("Mixed, `quantize_model`", mixed),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True, help="UTF-8 text to evaluate on")
+    parser.add_argument(
+        "--calibration", type=Path, required=True, help="other text, to calibrate on"
+    )
     parser.add_argument("--model", default=language.MODEL)
-    parser.add_argument("--windows", type=int, default=32, help="of 256 tokens each")
+    parser.add_argument("--windows", type=int, default=32, help="of 256 tokens, from each text")
+    parser.add_argument(
+        "--row", action="append", choices=("blind", "calibrated", "4", "3", "mixed")
+    )
+    parser.add_argument("--levels", action="append", choices=FAMILIES)
     arguments = parser.parse_args()
-    tokens = language.read_windows(arguments.text, arguments.windows, arguments.model)
+    tokens, seen = (
+        language.read_windows(path, arguments.windows, arguments.model)
+        for path in (arguments.text, arguments.calibration)
+    )
+    if torch.equal(tokens, seen):
+        parser.error("--calibration must be another text than --text")
     timing.set_up()
     model = language.load_model(arguments.model)
     judge = language.Judge(model, tokens)
+    nf4 = judge(language.quantize(model, language.NF4, progress=False))
+    print(f"float32: perplexity {judge.perplexity:.2f}")
+    print(f"NF4: KL {nf4.kl:.4f}, perplexity {nf4.perplexity:.2f}\n", flush=True)
 
-    optimal = nuq.OptimalObserver.with_args(bits=4, group_size=64)
-    observers = {
-        "NF4": language.NF4,
-        "Uniform int4": language.uniform(4),
-        "`APoTObserver`": nuq.APoTObserver.with_args(bits=4, group_size=64),
-        "`OptimalObserver`": optimal,
-        '`OptimalObserver`, `clip="mse"`': optimal.with_args(clip="mse"),
-    }
-    rows, nf4 = [["float32", 32, 32, 0, 0, f"{judge(model).perplexity:.2f}"]], 0.0
-    for name, observer in observers.items():
-        quantized = language.quantize(model, observer, progress=False)
-        kl, perplexity = judge(quantized)
-        nf4 = nf4 or kl
-        figures = language.bits_per_weight(quantized), bits_on_disk(quantized), kl, kl / nf4
-        rows.append([name, *(f"{figure:.3f}" for figure in figures), f"{perplexity:.2f}"])
-    header = ["Levels", "Bits in memory", "Bits on disk", "KL", "KL / NF4's", "Perplexity"]
-    timing.print_table(header, rows)
+    def measure() -> Iterator[list[str]]:
+        work = {
+            name: rows(model, language.batches(seen), FAMILIES[name])
+            for name in arguments.levels or FAMILIES
+        }
+        for key in arguments.row or next(iter(work.values())):
+            for family, own in work.items():
+                (title, quantize), start = own[key], time.perf_counter()
+                quantized, seconds = quantize(), time.perf_counter() - start
+                kl, perplexity = judge(quantized)
+                bits = (
+                    f"{language.bits_per_weight(quantized):.3f}",
+                    f"{bits_on_disk(quantized):.3f}",
+                )
+                quality = f"{kl:.4f}", f"{kl / nf4.kl:.3f}", f"{perplexity:.2f}"
+                yield [title, family, *bits, *quality, f"{seconds:.0f}"]
+
+    header = [
+        "",
+        "Levels",
+        "Bits in memory",
+        "Bits on disk",
+        "KL",
+        "KL / NF4's",
+        "Perplexity",
+        "Seconds",
+    ]
+    timing.print_table(header, measure())
 
 
 if __name__ == "__main__":

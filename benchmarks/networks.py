@@ -30,5 +30,18 @@ def resnet18() -> nn.Sequential:
     return nn.Sequential(layers)
 
 
+def small_resnet() -> nn.Sequential:
+    """For 28 x 28 grey images."""
+    conv1, bn1 = _convolution(1, 16, 5, 2)
+    layers = OrderedDict(
+        conv1=conv1,
+        bn1=bn1,
+        relu=nn.ReLU(),
+        blocks=nn.Sequential(Block(16, 32, 2), Block(32, 32, 2)),
+    )
+    layers.update(flatten=nn.Flatten(), fc=nn.Linear(32 * 4 * 4, 10))
+    return nn.Sequential(layers)
+
+
 def _convolution(inputs: int, outputs: int, size: int, stride: int) -> tuple[nn.Module, nn.Module]:
     return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)

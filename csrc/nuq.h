@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#define NUQ_ABI_VERSION 2
+#define NUQ_ABI_VERSION 3
 #define NUQ_EXPORT __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -92,6 +92,19 @@ typedef int32_t (*nuq_parallel_for)(int64_t begin, int64_t end, int64_t grain, n
 NUQ_EXPORT int nuq_supports(int isa);
 // Lends the caller's thread pool to the kernels. Without one they run on the calling thread.
 NUQ_EXPORT void nuq_set_parallel_for(nuq_parallel_for parallel_for);
+
+// Rounds each row's targets from left to right. `change` arrives holding a base, from which each
+// rounded value is subtracted, and then target[k] += change[j] * coupling[j][k] for all k > j.
+typedef struct {
+  int64_t rows, columns, rows_each, table_count, level_count;
+  float *target, *change;
+  const float* scale;     // one for each value
+  const float* coupling;  // columns x columns, for each `rows_each` rows
+  const float* levels;    // one table, or one for each row
+  uint8_t* codes;
+} nuq_sweep;
+
+NUQ_EXPORT int nuq_sweep_columns(const nuq_sweep* job);
 
 // The best `level_count` levels for `count` > `level_count` increasing, weighted points. Every
 // pinned point becomes a level, as do the two ends when `stochastic` is set.

@@ -12,6 +12,7 @@ from nuq_observers.flows.checkpoint import save
 from nuq_observers.flows.config import qconfig
 from nuq_observers.flows.conversion import convert
 from nuq_observers.flows.loading import load
+from nuq_observers.flows.mixed import allocate_bits
 from nuq_observers.flows.preparation import prepare, prepare_qat
 from nuq_observers.observers.apot import APoTObserver
 from nuq_observers.observers.base import NonUniformObserverBase
@@ -25,6 +26,7 @@ from nuq_observers.observers.fixed import ExponentialObserver, FixedLevelsObserv
 from nuq_observers.ops import fake_quantize
 from nuq_observers.packed import PackedTensor, quantize
 from nuq_observers.qat import FakeQuantize
+from nuq_observers.reporting import report
 
 if TYPE_CHECKING:
     from nuq_observers import plot as plot
@@ -41,6 +43,7 @@ __all__ = [
     "OptimalObserver",
     "PackedTensor",
     "QuantileObserver",
+    "allocate_bits",
     "backend",
     "convert",
     "fake_quantize",
@@ -53,6 +56,7 @@ __all__ = [
     "qconfig",
     "quantize",
     "quantize_model",
+    "report",
     "save",
 ]
 

@@ -5,10 +5,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
-__all__ = ["FakeQuantizeBase", "ObserverBase", "PlaceholderObserver", "QConfig"]
+__all__ = ["FakeQuantizeBase", "ObserverBase", "PlaceholderObserver", "QConfig", "QConfigMapping"]
 
 try:
-    from torch.ao.quantization import FakeQuantizeBase, ObserverBase, PlaceholderObserver, QConfig
+    from torch.ao.quantization import (
+        FakeQuantizeBase,
+        ObserverBase,
+        PlaceholderObserver,
+        QConfig,
+        QConfigMapping,
+    )
 except ImportError:
     if not TYPE_CHECKING:
 
@@ -30,6 +36,16 @@ except ImportError:
         class QConfig(NamedTuple):
             activation: Any
             weight: Any
+
+        class QConfigMapping:
+            def __init__(self) -> None:
+                self.global_qconfig = None
+                self.module_name_qconfigs, self.module_name_regex_qconfigs = {}, {}
+                self.object_type_qconfigs, self.module_name_object_type_order_qconfigs = {}, {}
+
+            def set_module_name(self, name: str, qconfig: Any) -> "QConfigMapping":
+                self.module_name_qconfigs[name] = qconfig
+                return self
 
 
 # The dtypes by which the stock flows recognise the two kinds of observer.

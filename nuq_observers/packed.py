@@ -82,8 +82,13 @@ def quantize(
         _require_finite("scale", scale)
         codes = ops.encode(x, levels, scale, axis, group_size, seed)
         data = ops.pack(codes, code_bits(levels.shape[-1]))
-        stored = scale.to(scale_dtype if scale_dtype.itemsize < 4 else scale.dtype, copy=True)
+        stored = stored_scale(scale, scale_dtype)
         return PackedTensor(data, levels.clone(), stored, x.shape, x.dtype, axis, group_size)
+
+
+def stored_scale(scale: Tensor, scale_dtype: torch.dtype) -> Tensor:
+    """A copy of a scale that has been rounded to `scale_dtype`, in the dtype that stores it."""
+    return scale.to(scale_dtype if scale_dtype.itemsize < 4 else scale.dtype, copy=True)
 
 
 def validate(packed: PackedTensor) -> None:

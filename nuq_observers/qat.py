@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nuq_observers import _ao, _checks, ops
+from nuq_observers import _ao, _checks, learning, ops
 from nuq_observers._kernels.blocks import compute_dtype
+from nuq_observers.nn.buffers import keeping_dtype
 from nuq_observers.observers.base import NonUniformObserverBase, as_matrix
 from nuq_observers.observers.factory import StockFlowMember
 from nuq_observers.observers.fitted import OptimalObserver
 from nuq_observers.observers.recorder import statistics_mode
 
 _REFIT_EVERY = 32
-_CALL_DEPTH = 8
+_CALL_DEPTH = 7
 
 
 class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
@@ -34,6 +35,12 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
         observer: an observer class or factory.
         refit_every: training steps between refits. None refits at steps 0, 1, 2, 4, 8 and 16,
             while the data moves fastest, and then every 32.
+        learn_scale: trains the scale, which is the clip, by the gradient of APoT and LSQ. Clipped
+            weights then get no gradient. A weight has a factor for each scale, an activation one.
+        learn_levels: trains the gaps between the levels. With either, the first training step
+            makes the last fit.
+        normalize: rounds ``(w - mean) / std`` in place of a weight, as APoT does. This changes what
+            the layer computes, so it is for layers that a BatchNorm follows.
         observer_options: passed on to `observer`.
     """
 
@@ -42,6 +49,9 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
         observer: Callable[..., NonUniformObserverBase] = OptimalObserver,
         *,
         refit_every: int | None = None,
+        learn_scale: bool = False,
+        learn_levels: bool = False,
+        normalize: bool = False,
         **observer_options: Any,
     ) -> None:
         super().__init__()
@@ -56,6 +66,16 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
         self.refit_every = (
             None if refit_every is None else _checks.integer("refit_every", refit_every, 1)
         )
+        for name, flag in (
+            ("learn_scale", learn_scale),
+            ("learn_levels", learn_levels),
+            ("normalize", normalize),
+        ):
+            _checks.one_of(name, flag, (True, False))
+        self.normalize = normalize
+        self.log_gain = nn.Parameter(torch.zeros(1)) if learn_scale else None
+        self.log_gaps = nn.Parameter(torch.zeros(2**built.bits - 1)) if learn_levels else None
+        self._check_role()
         # Mirrors of the base class's buffers: a branch on a tensor cannot be compiled.
         self._observing = self._quantizing = True
         self._captured: list[object] = []
@@ -80,26 +100,36 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
 
     def calculate_levels(self) -> tuple[Tensor, Tensor | None]:
         """The ``(levels, scale)`` in use. This never refits."""
-        levels, scale = self.activation_post_process._held()
-        return levels.clone(), None if scale is None else scale.clone()
+        with statistics_mode():
+            levels, scale = self._grid(None, 1)
+            return levels.clone(), None if scale is None else scale.clone()
 
     def forward(self, x: Tensor) -> Tensor:
         _checks.float_tensor("x", x)
         if x.numel() == 0:
             return x
         observer = self.activation_post_process
+        if observer._state.role is None:
+            is_weight = isinstance(x, nn.Parameter) or self._serves_as_weight_fake_quant()
+            observer._assume_role("weight" if is_weight else "activation")
+        if self.normalize or self.log_gain is not None:
+            self._check_role()
+            x = self._as_rounded(x)
         if self._observing and (self.training or observer._state.steps == 0):
             self._observe(x)
         if not self._quantizing:
             return x
 
-        levels, scale = observer._held(x.device)
         options, is_weight = observer._options, observer._is_weight
+        # LSQ counts the features of one sample.
+        levels, scale = self._grid(
+            x.device, x.numel() / (1 if is_weight or x.dim() < 2 else len(x))
+        )
         values = as_matrix(x) if is_weight else x
         stochastic = self.training and options.stochastic
-        masked = scale is not None and not is_weight
+        masked = scale is not None and (not is_weight or self.log_gain is not None)
         if scale is None:
-            scale = observer._scale_for(values, levels, stochastic)
+            scale = observer._scale_for(values, levels.detach(), stochastic)
         elif scale.dtype is not compute_dtype(x.dtype):
             scale = scale.to(compute_dtype(x.dtype))
         seed = ops.draw_seed(x) if stochastic else None
@@ -114,13 +144,67 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
             else torch.empty_like(x).copy_(out.reshape(x.shape))
         )
 
+    def _grid(self, device: torch.device | None, count: float) -> tuple[Tensor, Tensor | None]:
+        """The fitted levels and scale, with what has been learned."""
+        observer = self.activation_post_process
+        levels, scale = observer._held(device)
+        if self._parameters:
+            self._size_parameters(levels.shape[:-1], None if scale is None else scale.shape)
+        if self.log_gain is not None and scale is not None:
+            gain = self.log_gain.to(scale.device)
+            scale = learning.learned_scale(
+                scale, gain, levels, count / gain.numel(), observer.scale_dtype
+            )
+        if self.log_gaps is not None:
+            levels = learning.learned_levels(levels, self.log_gaps.to(levels.device))
+        return levels, scale
+
+    def _size_parameters(self, tables: tuple[int, ...], scale: tuple[int, ...] | None) -> None:
+        """Gives the parameters their shapes in place, as an optimizer may already hold them."""
+        observer = self.activation_post_process
+        gain = scale if observer._is_weight and scale else (1,)
+        for parameter, shape in (
+            (self.log_gain, gain),
+            (self.log_gaps, (*tables, 2**observer.bits - 1)),
+        ):
+            if parameter is not None and parameter.shape != shape:
+                with statistics_mode():
+                    parameter.data, parameter.grad = parameter.new_zeros(shape), None
+
+    def _as_rounded(self, weight: Tensor) -> Tensor:
+        return learning.normalised(weight) if self.normalize else weight
+
+    def _adopt(self, levels: Tensor, scale: Tensor | None, weight: Tensor | None) -> None:
+        """Takes over the fit of a converted model, and never refits."""
+        observer = self.activation_post_process
+        known = observer._state
+        known.adopted, known.levels = True, levels.clone()
+        known.scale = known.fitted_scale = None if scale is None else scale.clone()
+        known.fitted_reach = None if weight is None else observer._reach(weight)
+        self._size_parameters(levels.shape[:-1], None if scale is None else scale.shape)
+
+    def _check_role(self) -> None:
+        observer = self.activation_post_process
+        if observer._state.role != "activation":
+            return
+        if self.normalize:
+            raise ValueError("normalize is for weights, and this FakeQuantize has an activation")
+        if self.log_gain is not None and observer.group_size is not None:
+            raise ValueError("an activation's group scales are computed on each call, not learned")
+
     def _observe(self, x: Tensor) -> None:
         # Activation checkpointing reruns forward inside backward, and must meet the same levels.
         if torch._C._current_graph_task_id() != -1:
             return
         observer = self.activation_post_process
-        if observer._state.role is None and self._serves_as_weight_fake_quant():
-            observer._assume_role("weight")
+        learns = self.log_gain is not None or self.log_gaps is not None
+        known = observer._state
+        if known.adopted or (learns and known.steps > 0):
+            if observer._is_weight and self.log_gain is None and self.training:
+                with statistics_mode():
+                    observer._follow_weight(as_matrix(x.detach()))
+            known.steps += self.training
+            return
         capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
         due = self.training and not capturing and self._is_due(observer._state.steps)
         # While only calibrating, no training depends on the old levels. The next use refits.
@@ -161,8 +245,16 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
                 return caller._modules.get("weight_fake_quant") is self
         return False
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FakeQuantize":
+        return super()._apply(keeping_dtype(fn), recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for name, parameter in self.named_parameters(recurse=False):
+            saved = state_dict.get(prefix + name, parameter)
+            unsized = parameter.shape in ((1,), saved.shape[-1:])
+            if unsized and saved.shape != parameter.shape:
+                parameter.data = parameter.new_zeros(saved.shape)
+        super()._load_from_state_dict(state_dict, prefix, *args)
         if not self.observer_enabled.is_meta:
             self._observing = bool(self.observer_enabled)
             self._quantizing = bool(self.fake_quant_enabled)

@@ -50,6 +50,7 @@ def observed(factory, x, **options):
     return apply_levels(observer, x)
 
 
+@torch.no_grad()
 def relative_error(actual, expected):
     unit = expected.double().abs().max()
     return float(

@@ -17,9 +17,9 @@ ROWS = [
     {"_kernels"},
     {"ops", "fit"},
     {"packed", "observers"},
-    {"qat", "nn"},
+    {"qat", "learning", "nn"},
     {"flows"},
-    {"plot", "__init__"},
+    {"plot", "reporting", "__init__"},
 ]
 
 

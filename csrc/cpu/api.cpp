@@ -5,6 +5,7 @@
 #include <new>
 
 #include "cpu/kernels.h"
+#include "cpu/sweep.h"
 
 namespace nuq {
 namespace {
@@ -200,4 +201,14 @@ int nuq_linear(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed
     if (!kernels_on(on)->linear(*grid, first, last, packed, *product)) complete = false;
   });
   return complete ? status : NUQ_NO_MEMORY;
+}
+
+int nuq_sweep_columns(const nuq_sweep* job) {
+  if (!job || !job->target || !job->change || !job->scale || !job->coupling || !job->levels ||
+      !job->codes || job->rows < 1 || job->columns < 1 || job->rows_each < 1 ||
+      job->table_count < 1 || job->level_count < 2 || job->level_count > kMaxLevels) {
+    return NUQ_BAD_ARGUMENT;
+  }
+  return parallel(job->rows, ceil_div(kTile, job->columns),
+                  [&](int64_t first, int64_t last) { sweep_rows(*job, first, last); });
 }

@@ -16,12 +16,12 @@ from torch import Tensor
 
 from nuq_observers._kernels.blocks import Blocks
 
-VERSION = 2
+VERSION = 3
 INSTRUCTION_SETS = {"avx512": 2, "avx2": 1, "neon": 3, "generic": 0}  # Fastest first.
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float64: 3}
 BAD_LEVELS, NO_MEMORY, DEVICE_ERROR = 2, 3, 4
 
-TARGET, HISTOGRAM, PRODUCT = map(struct.Struct, ("qP", "PqdPPP", "PPPq"))
+TARGET, HISTOGRAM, PRODUCT, SWEEP = map(struct.Struct, ("qP", "PqdPPP", "PPPq", "5q6P"))
 _GRID_SIZES, _GRID_ADDRESSES = struct.Struct("8q"), struct.Struct("3P")
 
 _ON_GRID: list[Any] = [c_char_p, c_char_p]
@@ -40,6 +40,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "linear": [*_ON_GRID, c_void_p, c_char_p],
     # The CPU library alone
     "set_parallel_for": [c_void_p],
+    "sweep_columns": [c_char_p],
     "optimal_levels": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int, c_void_p],
 }
 

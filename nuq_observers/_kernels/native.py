@@ -196,6 +196,18 @@ class Cpu(Native):
     def _call(self, function: Any, *arguments: Any) -> int:
         return function(self._target, *arguments)
 
+    def sweep(
+        self, target: Tensor, base: Tensor, scale: Tensor, coupling: Tensor, levels: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        groups, rows, columns = target.shape
+        target, change = (t.clone(memory_format=torch.contiguous_format) for t in (target, base))
+        codes = torch.empty_like(target, dtype=torch.uint8)
+        tensors = target, change, scale.contiguous(), coupling.contiguous(), levels, codes
+        sizes = groups * rows, columns, rows, math.prod(levels.shape[:-1]), levels.shape[-1]
+        job = abi.SWEEP.pack(*sizes, *map(abi.address, tensors))
+        self._check(self._library.nuq_sweep_columns(job))
+        return codes, change
+
     def optimal_levels(
         self,
         points: np.ndarray,

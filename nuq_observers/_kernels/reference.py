@@ -236,6 +236,26 @@ class Reference:
     def unpack(self, packed: Tensor, bits: int, count: int) -> Tensor:
         return _regroup_bits(packed, 8, bits, count)
 
+    def sweep(
+        self, target: Tensor, base: Tensor, scale: Tensor, coupling: Tensor, levels: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Rounds float32 (groups, rows, columns) targets to nearest, one column after another.
+
+        Each column's ``base - rounded``, times its row of the group's `coupling`, is added to the
+        later targets. Returns the codes, and those differences.
+        """
+        target, change = target.clone(), base.clone()
+        codes = torch.empty_like(target, dtype=torch.uint8)
+        tables = levels.expand(target[..., 0].numel(), -1).unflatten(0, target.shape[:2])
+        thresholds, divisors = nearest_thresholds(tables), torch.where(scale == 0, 1, scale)
+        for j in range(target.shape[2]):
+            own = slice(j, j + 1)
+            code = (target[..., own] / divisors[..., own] > thresholds).sum(2, keepdim=True)
+            codes[..., own] = code
+            change[..., own] -= tables.gather(2, code) * scale[..., own]
+            target[..., j + 1 :] += change[..., own] * coupling[:, own, j + 1 :]
+        return codes, change
+
     def optimal_levels(
         self,
         points: np.ndarray,

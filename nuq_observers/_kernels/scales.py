@@ -24,6 +24,14 @@ def round_scale(scale: Tensor, scale_dtype: torch.dtype, up: bool = False) -> Te
     return rounded.to(scale.dtype)
 
 
+def round_scale_through(scale: Tensor, scale_dtype: torch.dtype) -> Tensor:
+    """`round_scale`, with the gradient passing straight through."""
+    if scale_dtype.itemsize >= 4:
+        return scale
+    rounded = round_scale(scale.detach(), scale_dtype)
+    return rounded + (scale - scale.detach()) if scale.requires_grad else rounded
+
+
 def scale_from_range(
     low: Tensor, high: Tensor, levels: Tensor, blocks: Blocks, scale_dtype: torch.dtype, cover: bool
 ) -> Tensor:

@@ -56,7 +56,7 @@ def record(
     if unit is None:
         unit, weights = x.new_ones((), dtype=compute_dtype(x.dtype)), ends.new_ones(())
     else:
-        unit, weights = unit.contiguous(), _block_weights(unit.to(home)).contiguous()
+        unit, weights = unit.contiguous(), block_weights(unit.to(home)).contiguous()
     if momentum is not None:
         # The first batch has all the weight, and a batch without ordinary values fades nothing.
         one = ends.new_ones(())
@@ -90,7 +90,7 @@ def _sample(x: Tensor) -> Tensor:
     return x.flatten()[:: x.numel() // _SAMPLE | 1]
 
 
-def _block_weights(unit: Tensor) -> Tensor:
+def block_weights(unit: Tensor) -> Tensor:
     size = unit.double().abs()
     if size.numel() > 1:
         # The median of the blocks that are not zero, without the host learning their number.

@@ -109,6 +109,7 @@ def _describe_layer(layer: PackedLayer) -> dict[str, Any]:
             "dtype": _dtype_name(weight.dtype),
             "axis": weight.axis,
             "group_size": weight.group_size,
+            "method": weight.method,
         }
         for key, weight in packed_weights(layer).items()
     }

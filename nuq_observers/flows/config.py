@@ -66,6 +66,8 @@ def build(constructor: Any, role: str, layer: str | None, qat: bool) -> nn.Modul
     if observer._state.role != role:
         raise ValueError(f"{where} has an observer with role={observer._state.role!r}")
     observer._layer = layer
+    if isinstance(built, FakeQuantize):
+        built._check_role()
     return built if qat else observer
 
 

@@ -1,8 +1,7 @@
 """Turns a prepared model, whoever prepared it, into one with packed weights."""
 
-import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,15 +9,13 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from nuq_observers import _ao
-from nuq_observers._kernels.reference import is_ordinary
-from nuq_observers.flows import config, selection
-from nuq_observers.flows.plan import LayerPlan, Model, Plan, fused_layer
+from nuq_observers.flows import config, selection, weights
+from nuq_observers.flows.plan import LayerPlan, Model, Plan, fused_layer, naming
 from nuq_observers.flows.preparation import SELECTED
 from nuq_observers.nn import ActivationQuantizer, hooks
-from nuq_observers.nn.layers import WeightView, weight_names
+from nuq_observers.nn.layers import weight_names
 from nuq_observers.nn.packed import PackedWeight
 from nuq_observers.observers.recorder import statistics_mode
-from nuq_observers.packed import quantize
 from nuq_observers.qat import FakeQuantize
 
 
@@ -32,7 +29,10 @@ def convert(prepared: Model, *, inplace: bool = False) -> Model:
     return plan_conversion(prepared).applied(prepared, inplace)
 
 
-def plan_conversion(prepared: nn.Module, progress: bool = False) -> Plan:
+def plan_conversion(
+    prepared: nn.Module, progress: bool = False, ready: dict[str, PackedWeight] | None = None
+) -> Plan:
+    """`ready` holds the layers whose one weight is packed already."""
     if not isinstance(prepared, nn.Module):
         raise TypeError(f"the model must be an nn.Module, got {type(prepared).__name__}")
     if (
@@ -43,23 +43,16 @@ def plan_conversion(prepared: nn.Module, progress: bool = False) -> Plan:
     if not any(map(config.is_quantizer, prepared.modules())):
         raise ValueError("the model has no observers: call nuq.prepare or nuq.prepare_qat first")
 
-    plan = Plan()
     with statistics_mode():
-        for name, owner, quantizer in _activation_quantizers(prepared):
-            side = (
-                hooks.activation_side(owner)
-                if name.rpartition(".")[2] == hooks.ACTIVATION
-                else None
-            )
-            with _naming(name.removesuffix(hooks.ACTIVATION).rstrip(".")):
-                plan.activations[name] = _freeze(quantizer), side
-
-        packed: dict[tuple[int, int], PackedWeight] = {}
-        for name in tqdm(
-            _layers_to_pack(prepared), "Quantizing", unit="layer", disable=not progress
-        ):
-            with _naming(name):
-                planned = _plan_layer(name, prepared.get_submodule(name), packed)
+        plan, names = Plan(activations=plan_activations(prepared)), _layers_to_pack(prepared)
+        energies = input_energies(map(prepared.get_submodule, names))
+        packed: dict[tuple[int, int], PackedWeight] = {
+            (id(prepared.get_submodule(name).weight), id(None)): weight
+            for name, weight in (ready or {}).items()
+        }
+        for name in tqdm(names, "Quantizing", unit="layer", disable=bool(ready) or not progress):
+            with naming(name):
+                planned = _plan_layer(name, prepared.get_submodule(name), packed, energies)
             outer = name.rpartition(".")[0]
             if _is_layer_then_relu(prepared.get_submodule(outer)):
                 name, planned.fused_relu = outer, True
@@ -69,16 +62,16 @@ def plan_conversion(prepared: nn.Module, progress: bool = False) -> Plan:
     return plan
 
 
-@contextlib.contextmanager
-def _naming(layer: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, TypeError, ValueError) as error:
-        kind = next(k for k in (TypeError, ValueError, RuntimeError) if isinstance(error, k))
-        raise kind(f"cannot convert layer {layer!r}: {error}") from error
-
-
 # Activations
+
+
+def plan_activations(prepared: nn.Module) -> dict[str, tuple[ActivationQuantizer, str | None]]:
+    planned = {}
+    for name, owner, quantizer in _activation_quantizers(prepared):
+        hooked = name.rpartition(".")[2] == hooks.ACTIVATION
+        with naming(name.removesuffix(hooks.ACTIVATION).rstrip(".")):
+            planned[name] = _freeze(quantizer), hooks.activation_side(owner) if hooked else None
+    return planned
 
 
 def _activation_quantizers(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module]]:
@@ -164,39 +157,39 @@ def _layers_to_pack(model: nn.Module) -> list[str]:
 
 
 def _plan_layer(
-    name: str, layer: nn.Module, packed: dict[tuple[int, int], PackedWeight]
+    name: str,
+    layer: nn.Module,
+    packed: dict[tuple[int, int], PackedWeight],
+    energies: dict[int, Tensor],
 ) -> LayerPlan:
     is_stock_qat = type(layer).__module__.startswith("torch.ao.")
     plan = LayerPlan({}, fused_relu=is_stock_qat and "ReLU" in type(layer).__name__)
     for key, parameter in selection.layer_weights(name, layer).items():
         weight, trained = parameter.detach(), _trained_quantizer(layer, key)
-        if is_stock_qat and hasattr(layer, "bn"):
+        if folded := is_stock_qat and hasattr(layer, "bn"):
             weight, plan.bias = _fold_batch_norm(layer)
         identity = id(parameter), id(trained)
-        if identity not in packed:
-            packed[identity] = _pack(layer, key, weight, trained)
+        if identity not in packed and trained is not None:
+            packed[identity] = weights.pack_trained(layer, key, weight, trained)
+            packed[identity].method += f", {weights.FOLDED}" * folded
+        elif identity not in packed:
+            constructor, energy = vars(layer)["qconfig"].weight, energies.get(id(parameter))
+            packed[identity] = weights.pack_fitted(layer, key, weight, constructor, energy)
         plan.weights[key] = packed[identity]
     return plan
 
 
-def _pack(layer: Any, key: str, weight: Tensor, trained: Any) -> PackedWeight:
-    if weight.is_meta:
-        raise ValueError(f"{key} is on the meta device, and has no values")
-    if not (ordinary := is_ordinary(weight)).all():
-        index = tuple((~ordinary).nonzero()[0].tolist())
-        raise ValueError(f"{key} has a non-finite or mask value, {weight[index].item()} at {index}")
-    view = WeightView.of(layer, weight)
-    matrix = view.to_matrix(weight)
-    quantizer: Any = trained
-    if trained is None:
-        quantizer = config.build(layer.qconfig.weight, "weight", None, qat=False)
-        quantizer(matrix)
-    observer = config.observer_of(quantizer)
-    if observer is None:
-        raise TypeError(f"{key} has torch's {type(quantizer).__name__}, not a nuq_observers one")
-    levels, scale = quantizer.calculate_levels()
-    options = {name: getattr(observer, name) for name in ("axis", "group_size", "scale_dtype")}
-    return PackedWeight(quantize(matrix, levels, scale.to(matrix.device), **options), view)
+def input_energies(layers: Iterable[Any]) -> dict[int, Tensor]:
+    """By the identity of each weight, summed over the layers that share it."""
+    energies: dict[int, Any] = {}
+    unmeasured = set()
+    for layer in layers:
+        if hooks.INPUT_ENERGY in layer._modules:
+            key = id(layer.weight)
+            energies[key] = energies.get(key, 0) + getattr(layer, hooks.INPUT_ENERGY).sums
+        else:  # A tied embedding cares for all columns, whatever the head's inputs are.
+            unmeasured |= set(map(id, layer.parameters(recurse=False)))
+    return {key: energy for key, energy in energies.items() if key not in unmeasured}
 
 
 def _fold_batch_norm(layer: Any) -> tuple[Tensor, Tensor]:

@@ -143,7 +143,9 @@ class _Reader:
             validate(matrix)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} is damaged: {error}") from error
-        shared = self.weights.setdefault(self.sources[f"{name}.codes"], PackedWeight(matrix, view))
+        shared = self.weights.setdefault(
+            self.sources[f"{name}.codes"], PackedWeight(matrix, view, str(entry["method"]))
+        )
         if shared.view != view:
             raise ValueError(f"{name} shares its codes with a weight of another shape")
         return shared

@@ -4,9 +4,10 @@ Conversion and loading both draw up a plan first, which may fail, and then apply
 That is why an error leaves the caller's model as it was.
 """
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from torch import Tensor, nn
@@ -63,6 +64,15 @@ class Plan:
         return copy.deepcopy(shell)
 
 
+@contextlib.contextmanager
+def naming(layer: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError) as error:
+        kind = next(k for k in (TypeError, ValueError, RuntimeError) if isinstance(error, k))
+        raise kind(f"cannot convert layer {layer!r}: {error}") from error
+
+
 def copy_sharing(model: Model, shared: Iterable[object]) -> Model:
     """A deep copy of `model` that holds the very objects in `shared`."""
     return copy.deepcopy(model, {id(item): item for item in shared})
@@ -81,6 +91,7 @@ def _strip(module: nn.Module) -> None:
     if hasattr(module, SELECTED) or hooks.activation_side(module) is not None:
         removable.append(hooks.ACTIVATION)
     hooks.remove_hooks(module)
+    module._modules.pop(hooks.INPUT_ENERGY, None)
     for key in ("qconfig", SELECTED):
         vars(module).pop(key, None)
     for name, child in list(module._modules.items()):

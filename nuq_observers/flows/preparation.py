@@ -4,12 +4,16 @@ import copy
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
-from nuq_observers.flows import config, selection
+from nuq_observers._kernels.blocks import Blocks
+from nuq_observers.flows import config, selection, warm_start
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
+from nuq_observers.nn.inputs import has_input_rows
 from nuq_observers.nn.layers import WeightView
 from nuq_observers.observers.factory import FloatObserver
+from nuq_observers.qat import FakeQuantize
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,6 +27,7 @@ def prepare(
     """Prepares for post-training quantization: run batches through the result, then `convert`.
 
     The weight and the input of each layer are quantized. Until conversion, outputs do not change.
+    Batches also tell which inputs of a layer are large, and its weight is then fitted to match.
 
     Args:
         qconfig: a QConfig or a QConfigMapping.
@@ -32,13 +37,22 @@ def prepare(
 
 
 def prepare_qat(
-    model: Model, qconfig: Any, *, skip: Iterable[str] = (), inplace: bool = False
+    model: Model,
+    qconfig: Any,
+    *,
+    skip: Iterable[str] = (),
+    inplace: bool = False,
+    start: nn.Module | None = None,
 ) -> Model:
     """Prepares for quantization-aware training: train the result, then `convert`.
 
     Layers keep their classes and their parameters' names. The arguments are those of `prepare`.
+
+    Args:
+        start: a converted copy of `model`, such as `quantize_model` returns. Training then begins
+            with its very codes, scales and levels, and never refits them.
     """
-    return _prepare(model, qconfig, skip, inplace, qat=True)
+    return _prepare(model, qconfig, skip, inplace, qat=True, start=start)
 
 
 def require_float_model(model: Any) -> None:
@@ -52,7 +66,14 @@ def require_float_model(model: Any) -> None:
             )
 
 
-def _prepare(model: Model, qconfig: Any, skip: Iterable[str], inplace: bool, qat: bool) -> Model:
+def _prepare(
+    model: Model,
+    qconfig: Any,
+    skip: Iterable[str],
+    inplace: bool,
+    qat: bool,
+    start: nn.Module | None = None,
+) -> Model:
     require_float_model(model)
     chosen = selection.select(model, qconfig, skip)
     attentions = [m for m in model.modules() if isinstance(m, nn.MultiheadAttention)]
@@ -66,23 +87,49 @@ def _prepare(model: Model, qconfig: Any, skip: Iterable[str], inplace: bool, qat
         if layer not in never_called and not isinstance(layer, nn.Embedding):
             input_quantizers[name] = config.build(layer_config.activation, "activation", name, qat)
 
+    latent = (
+        {}
+        if start is None
+        else {
+            name: warm_start.plan_layer(
+                start,
+                name,
+                model.get_submodule(name),
+                weight_quantizers[name],
+                input_quantizers.get(name),
+            )
+            for name in chosen
+        }
+    )
+
     model = model if inplace else copy.deepcopy(model)
     for name, layer_config in chosen.items():
         layer = model.get_submodule(name)
         vars(layer).update({"qconfig": layer_config, SELECTED: True})
+        for key, values in latent.get(name, {}).items():
+            getattr(layer, key).detach().copy_(values)
+        device = next(p.device for p in layer.parameters())
         if (quantizer := input_quantizers.get(name)) is not None:
-            hooks.attach_activation(layer, quantizer, "input")
+            hooks.attach_activation(layer, _on(quantizer, device), "input")
         else:  # It marks the model as prepared, and makes torch.ao's convert refuse it.
             layer.add_module(hooks.ACTIVATION, FloatObserver())
         if qat and weight_quantizers[name]:
             for key, quantizer in weight_quantizers[name].items():
-                layer.add_module(key + hooks.WEIGHT_SUFFIX, quantizer.train(layer.training))
+                layer.add_module(
+                    key + hooks.WEIGHT_SUFFIX, _on(quantizer, device).train(layer.training)
+                )
             hooks.attach_weight_hooks(layer)
+        elif weight_quantizers[name] and name in input_quantizers and has_input_rows(layer):
+            hooks.attach_input_energy(layer)
     for module in model.modules():
         if qat and isinstance(module, nn.MultiheadAttention) and hasattr(module.out_proj, SELECTED):
             hooks.attach_weight_hooks(module)
     hooks.keep_tensors_dense(model)
     return model
+
+
+def _on(quantizer: nn.Module, device: torch.device) -> nn.Module:
+    return quantizer if device.type == "meta" else quantizer.to(device)
 
 
 def _weight_quantizers(
@@ -105,6 +152,10 @@ def _weight_quantizers(
                     f"got {observer.axis}"
                 )
             use = observer._settings(), WeightView.of(layer, weight)
+            if isinstance(quantizer, FakeQuantize):  # DDP needs the final shapes before any step.
+                blocks = Blocks(use[1].matrix_shape, observer.axis, observer.group_size)
+                tables = (blocks.shape[blocks.axis or 0],) * observer._options.per_channel_levels
+                quantizer._size_parameters(tables, blocks.scale_shape)
             first, first_way, shared = first_use.setdefault(id(weight), (name, use, quantizer))
             if use != first_way:
                 raise ValueError(

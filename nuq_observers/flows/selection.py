@@ -35,7 +35,7 @@ def select(model: nn.Module, qconfig: Any, skip: str | Iterable[str]) -> dict[st
             continue
         if weight_names(module):
             chosen[aliases[0]] = config
-        elif _holds_a_matrix(module):
+        elif holds_a_matrix(module):
             unsupported.append(aliases[0])
     chosen = without_float_ties(model, chosen)
     if not chosen:
@@ -92,9 +92,14 @@ def layer_weights(name: str, layer: nn.Module) -> dict[str, nn.Parameter]:
 
 def warn_float(names: list[str], reason: str) -> None:
     if names:
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        shown = ", ".join(map(repr, names[:_NAMES_SHOWN]))
-        warnings.warn(f"these layers stay float: {shown}{more}, because {reason}.", stacklevel=2)
+        warnings.warn(
+            f"these layers stay float: {list_names(names)}, because {reason}.", stacklevel=2
+        )
+
+
+def list_names(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more
 
 
 def _is_qconfig(config: Any) -> bool:
@@ -150,7 +155,7 @@ def _look_up(mapping: Any, module: nn.Module, aliases: list[str]) -> Any:
     return mapping.global_qconfig if inherits else None
 
 
-def _holds_a_matrix(module: nn.Module) -> bool:
+def holds_a_matrix(module: nn.Module) -> bool:
     if module._modules or isinstance(module, _NORMS):
         return False
     return any(sum(size > 1 for size in p.shape) > 1 for p in module.parameters())

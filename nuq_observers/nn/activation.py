@@ -48,13 +48,14 @@ class ActivationQuantizer(ExactBuffers):
         return ops.round_to_grid(x, self.levels, scale, self.axis, self.group_size, None, masked)
 
     def extra_repr(self) -> str:
-        return f"levels={len(self.levels)}, axis={self.axis}, group_size={self.group_size}"
+        return f"levels={self.levels.shape[-1]}, axis={self.axis}, group_size={self.group_size}"
 
     def _check(self, buffers: dict[str, Tensor]) -> None:
         levels, scale = buffers["levels"], buffers.get("scale")
-        if _checks.table(levels) is not levels or levels.dim() != 1:
+        if _checks.table(levels) is not levels or (levels.dim() == 2 and self.axis is None):
             raise TypeError(
-                f"levels must be one float32 table, got {levels.dtype} {tuple(levels.shape)}"
+                f"levels must be one float32 table, or one for each channel of an axis, got "
+                f"{levels.dtype} {tuple(levels.shape)}"
             )
         if scale is not None:
             _checks.float_tensor("scale", scale)

@@ -7,6 +7,16 @@ import torch
 from torch import Tensor, nn
 
 
+def keeping_dtype(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """The function that `Module.to` or `.half()` applies, without its change of dtype."""
+
+    def move(tensor: Tensor) -> Tensor:
+        moved = fn(tensor)
+        return moved if moved.dtype is tensor.dtype else tensor.to(moved.device)
+
+    return move
+
+
 class ExactBuffers(nn.Module):
     """`.half()` and its kin change only `dtype`. Moves between devices work as usual."""
 
@@ -17,12 +27,8 @@ class ExactBuffers(nn.Module):
         raise NotImplementedError
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ExactBuffers":
-        def keep_dtype(buffer: Tensor) -> Tensor:
-            moved = fn(buffer)
-            return moved if moved.dtype is buffer.dtype else buffer.to(moved.device)
-
         self.dtype = fn(next(self.buffers()).new_empty(0, dtype=self.dtype)).dtype
-        return super()._apply(keep_dtype, recurse)
+        return super()._apply(keeping_dtype(fn), recurse)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         own = dict(self.named_buffers())

@@ -6,11 +6,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from nuq_observers.nn.inputs import InputEnergy
 from nuq_observers.nn.layers import WeightView, float_class, weight_names
 
 # torch.ao's names, so that its tools find our modules too.
 ACTIVATION = "activation_post_process"
 WEIGHT_SUFFIX = "_fake_quant"
+# This contains the first name, so that torch.ao's get_observer_state_dict keeps it.
+INPUT_ENERGY = "energy_activation_post_process"
 _STOCK_HOOKS = ("_observer_forward_hook", "_observer_forward_pre_hook")
 
 
@@ -21,6 +24,13 @@ def attach_activation(layer: nn.Module, quantizer: nn.Module, side: str) -> None
         layer.register_forward_pre_hook(_quantize_input, with_kwargs=True)
     elif type(layer).forward is not nn.Sequential.forward:  # That calls its last child anyway.
         layer.register_forward_hook(_quantize_output, prepend=True)
+
+
+def attach_input_energy(layer: nn.Module) -> None:
+    """Has `layer` measure its inputs, by which conversion weights the fit."""
+    columns = WeightView.of(layer, layer.get_parameter("weight")).matrix_shape[1]
+    layer.add_module(INPUT_ENERGY, InputEnergy(getattr(layer, "groups", 1), columns))
+    layer.register_forward_pre_hook(_measure_input, with_kwargs=True)
 
 
 def activation_side(layer: nn.Module) -> str | None:
@@ -44,7 +54,7 @@ def attach_weight_hooks(layer: nn.Module) -> None:
 
 def remove_hooks(layer: nn.Module) -> None:
     """Removes the hooks of this module and of torch.ao. The user's own stay."""
-    ours = (_quantize_input, _quantize_output, _shadow_weights, _restore_weights)
+    ours = (_measure_input, _quantize_input, _quantize_output, _shadow_weights, _restore_weights)
     for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
         for key in [key for key, hook in hooks.items() if hook in ours or _is_stock(hook)]:
             del hooks[key]
@@ -64,13 +74,28 @@ def _is_stock(hook: Any) -> bool:
     return getattr(hook, "__name__", None) in _STOCK_HOOKS
 
 
-def _input_names(cls: type[nn.Module]) -> list[str]:
+def _input_names(layer: nn.Module) -> list[str]:
+    cls: Any = getattr(layer, "_float_class", None) or float_class(layer)
     names = list(inspect.signature(cls.forward).parameters)[1:]
     return names[:3] if issubclass(cls, nn.MultiheadAttention) else names[:1]
 
 
+def first_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else kwargs.get(_input_names(layer)[0])
+
+
+def _measure_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    getattr(layer, INPUT_ENERGY).add(layer, first_input(layer, args, kwargs))
+
+
 def _quantize_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    quantizer = getattr(layer, ACTIVATION)
+    return map_inputs(layer, getattr(layer, ACTIVATION), args, kwargs)
+
+
+def map_inputs(
+    layer: nn.Module, quantizer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """The layer's arguments, with `quantizer` applied to those that its weights multiply."""
     done: list[tuple[Any, Any]] = []
 
     def quantized(x: Any) -> Any:
@@ -86,7 +111,7 @@ def _quantize_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
 
     count = 3 if isinstance(layer, nn.MultiheadAttention) else 1
     if len(args) < count:
-        names = _input_names(getattr(layer, "_float_class", None) or float_class(layer))
+        names = _input_names(layer)
         kwargs = {key: quantized(x) if key in names else x for key, x in kwargs.items()}
     return (*map(quantized, args[:count]), *args[count:]), kwargs
 

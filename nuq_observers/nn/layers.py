@@ -65,6 +65,10 @@ def float_class(layer: nn.Module) -> type:
     return next(cls for cls in type(layer).__mro__ if not cls.__module__.startswith("torch.ao."))
 
 
+def is_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) or _is_gpt2_conv1d(layer)
+
+
 def is_plain_linear(cls: Any) -> bool:
     """Whether the class's forward is ``x @ matrix.T + bias`` and nothing else."""
     owner = next(base for base in cls.__mro__ if "forward" in vars(base))

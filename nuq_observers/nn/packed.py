@@ -26,9 +26,9 @@ class PackedWeight(ExactBuffers):
     levels: Tensor
     scale: Tensor
 
-    def __init__(self, matrix: PackedTensor, view: WeightView) -> None:
+    def __init__(self, matrix: PackedTensor, view: WeightView, method: str) -> None:
         super().__init__()
-        self.view, self.dtype = view, matrix.dtype
+        self.view, self.dtype, self.method = view, matrix.dtype, method
         self.axis, self.group_size = matrix.axis, matrix.group_size
         self.register_buffer("codes", matrix.data)
         self.register_buffer("levels", matrix.levels)

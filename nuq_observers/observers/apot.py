@@ -121,11 +121,11 @@ class APoTObserver(NonUniformObserverBase):
     def _place_levels(self, data: Distribution, signed: bool, pins: list[float]) -> np.ndarray:
         return levels.apot(self.bits, self.k, signed).numpy()
 
-    def _fit_weight(self, weight: Tensor) -> None:
+    def _fit_weight(self, weight: Tensor, importance: Tensor | None = None) -> None:
         if self.bits > _checks.MAX_BITS:  # Only the range is of use, and the fit would refuse.
             self._record(weight)
         else:
-            super()._fit_weight(weight)
+            super()._fit_weight(weight, importance)
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "k": self.k}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from nuq_observers import _checks, ops
 from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import Blocks
-from nuq_observers.fit import methods
+from nuq_observers.fit import channels, methods
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.observers import clipping, state
 from nuq_observers.observers.recorder import Recorder, statistics_mode
@@ -34,6 +34,7 @@ class NonUniformObserverBase(Recorder):
         signed: None is unsigned if nothing negative was seen.
         axis: a scale for each channel along this dimension.
         group_size: a scale for each group along the last dimension.
+        per_channel_levels: a table for each channel along `axis`, which is then 0 by default.
         scale_dtype: None is bfloat16 with `group_size`, and otherwise float32.
         clip: "max" (the largest magnitude), "mse" or a percentile of the magnitudes, such as 99.9.
             None takes what measures best for the granularity.
@@ -81,10 +82,26 @@ class NonUniformObserverBase(Recorder):
 
     def _fit(self) -> tuple[Tensor, Tensor | None, float]:
         """Levels for what has been recorded, the scales if they are static, and the stretch."""
-        known, clip = self._state, self._clip
+        known = self._state
         if known.summary.is_empty or known.range is None:
             raise self._too_early()
-        recorded = data = Distribution.of(known.summary)
+        recorded = Distribution.of(known.summary)
+        if known.channels is None:
+            levels, stretch = self._fit_table(recorded)
+            self._check_spread(recorded, levels * np.float64(stretch))
+        else:
+            each = map(
+                self._fit_table, channels.distributions(known.channels, known.range.shape[1])
+            )
+            tables = [
+                np.unique((table * np.float64(factor)).astype(np.float32)) for table, factor in each
+            ]
+            levels, stretch = channels.stack_tables(tables), 1.0
+        table = torch.from_numpy(levels).to(known.range.device)
+        return table, self._static_scale(table, stretch), stretch
+
+    def _fit_table(self, data: Distribution) -> tuple[np.ndarray, float]:
+        clip = self._clip
         if self._options.signed is False and data.low < 0:
             data = data.clamped(0, math.inf)
         if clip != "mse" and not self._is_whole:
@@ -92,12 +109,10 @@ class NonUniformObserverBase(Recorder):
         elif isinstance(clip, float):
             limit = data.magnitude_quantile(clip / 100) or data.reach
             data = data.clamped(-limit, limit)
-
-        table = self._place_levels(data, self._signed, self._pins(data))
-        levels, stretch = self._normalise(table, data)
-        self._check_spread(recorded, levels * np.float64(stretch))
-        table_tensor = torch.from_numpy(levels).to(known.range.device)
-        return table_tensor, self._static_scale(table_tensor, stretch), stretch
+        levels, stretch = self._normalise(
+            self._place_levels(data, self._signed, self._pins(data)), data
+        )
+        return levels, stretch or float(self._options.per_channel_levels)
 
     def _pins(self, data: Distribution) -> list[float]:
         flipped = self._is_weight and self._flips and not self._is_whole
@@ -133,25 +148,29 @@ class NonUniformObserverBase(Recorder):
             return None
         low, high = self._reachable_range()
         if self._clip == "max" and not (self._fits_levels and self._is_whole):
-            blocks, cover = Blocks((), None, None), self._options.stochastic
+            blocks, cover = (
+                Blocks(low.shape, 0 if low.dim() else None, None),
+                self._options.stochastic,
+            )
             return scales.scale_from_range(low, high, levels, blocks, self.scale_dtype, cover)
         unit = torch.ones_like(low) if self._state.unit is None else self._state.unit.to(low)
         return scales.round_scale(unit * stretch, self.scale_dtype)
 
-    def _fit_weight(self, weight: Tensor) -> None:
+    def _fit_weight(self, weight: Tensor, importance: Tensor | None = None) -> None:
+        """`importance` says how much each value's error counts."""
         old = self._state
         fresh = state.State(
             Summary(old.summary.mantissa_bits), "weight", old.steps, 0, old.left_out
         )
-        self._state = fresh
+        fresh.calibrated, self._state = importance is not None, fresh
         try:
-            self._record(weight)
+            self._record(weight, importance=importance)
             fresh.levels, fresh.scale, fresh.stretch = self._fit()
         except Exception:
             self._state = old
             raise
         if not self._is_whole:
-            fresh.scale = self._scale_for(weight, fresh.levels)
+            fresh.scale = self._scale_for(weight, fresh.levels, importance=importance)
         fresh.fitted_scale, fresh.fitted_reach = fresh.scale, self._reach(weight)
 
     def _follow_weight(self, weight: Tensor) -> None:
@@ -169,12 +188,19 @@ class NonUniformObserverBase(Recorder):
     def _reach(self, weight: Tensor) -> Tensor:
         return scales.magnitude(*ops.block_range(weight, self.axis, self.group_size))
 
-    def _scale_for(self, x: Tensor, levels: Tensor, stochastic: bool | None = None) -> Tensor:
+    def _scale_for(
+        self,
+        x: Tensor,
+        levels: Tensor,
+        stochastic: bool | None = None,
+        importance: Tensor | None = None,
+    ) -> Tensor:
         return clipping.choose_scale(
             *(x, levels, Blocks(x.shape, self.axis, self.group_size), self._clip, self.scale_dtype),
             signed=self._options.signed is not False,
             flip=self._is_weight and self._flips,
             cover=self._options.stochastic if stochastic is None else stochastic,
+            importance=importance,
         )
 
     def _held(self, device: torch.device | None = None) -> tuple[Tensor, Tensor | None]:

@@ -9,9 +9,11 @@ from nuq_observers import ops
 from nuq_observers._kernels import reference, scales
 from nuq_observers._kernels.blocks import Blocks, compute_dtype
 
-# The search tries these shares of the largest magnitude, then refines the best by least squares.
-_SEARCH_SHARES = (*(1 - i / 20 for i in range(1, 6)), *(0.75 * 2 ** (-i / 4) for i in range(1, 9)))
-_REFINEMENTS = 3
+# The search tries these multiples of the scale that puts the largest value on the end level.
+_SHARES = (*(1 - i / 20 for i in range(1, 6)), *(0.75 * 2 ** (-i / 4) for i in range(1, 9)))
+# With importances, a larger or a mirrored scale may put the values that matter onto levels.
+_WIDER_SHARES = (1.05, 1.1, 1.16, 1.23, 1.3)
+_MIRRORED_SHARES = (-0.9, -1.0, -1.1, -1.2, -1.3)
 
 
 def block_unit(
@@ -43,42 +45,68 @@ def choose_scale(
     signed: bool = True,
     flip: bool = False,
     cover: bool = False,
+    importance: Tensor | None = None,
 ) -> Tensor:
-    """A scale for each block of `x`. `cover` is for stochastic rounding."""
+    """A scale for each block of `x`. `cover` is for stochastic rounding.
+
+    `importance` weights each value's error in the search that "mse" makes.
+    """
     x = x.detach() if signed else x.detach().clamp(min=0)
     if clip == "max" and not flip:
         return ops.block_scale(x, levels, blocks.axis, blocks.group_size, scale_dtype, cover)
     low, high = ops.block_range(x, blocks.axis, blocks.group_size)
-    end = torch.where(-levels[0] > levels[-1], levels[0], levels[-1])
+    bottom, top = (blocks.along_axis(levels[..., i], low.dim()) for i in (0, -1))
+    end = torch.where(-bottom > top, bottom, top)
     scale = block_unit(x, blocks, low, high, clip, flip) / (end if flip else end.abs())
     if clip == "mse" and x.numel():
-        return _search(x, levels, blocks, scale, scale_dtype)
+        return _search(x, levels, blocks, scale, scale_dtype, importance, flip)
     return scales.round_scale(scale, scale_dtype)
 
 
-def _search(x: Tensor, levels: Tensor, blocks: Blocks, start: Tensor, dtype: torch.dtype) -> Tensor:
+def _search(
+    x: Tensor,
+    levels: Tensor,
+    blocks: Blocks,
+    start: Tensor,
+    dtype: torch.dtype,
+    importance: Tensor | None,
+    flip: bool,
+) -> Tensor:
     """The scale with the least squared error for each block. It is never worse than `start`."""
     # One row for each block, in units of the starting scale, so that squares cannot overflow.
-    unit = torch.where(start == 0, 1, start).reshape(-1, 1)
-    values = x.to(compute_dtype(x.dtype)).masked_fill(~reference.is_ordinary(x), math.nan)
-    rows = blocks.gather(values, math.nan).reshape(len(unit), -1) / unit
+    unit = torch.where(start == 0, 1, start).flatten()
+    ordinary = reference.is_ordinary(x)
+    values = x.to(compute_dtype(x.dtype)).where(ordinary, 0)
+    rows = blocks.gather(values, 0).reshape(len(unit), -1) / unit[:, None]
+    weights = ordinary.to(rows.dtype) * (1 if importance is None else importance)
+    weights = blocks.gather(weights, 0).reshape(rows.shape)
+    if levels.dim() == 2:
+        channel = blocks.along_axis(torch.arange(len(levels), device=x.device), start.dim())
+        levels = levels[channel.expand(start.shape).flatten()]
+    weighted_rows, scratch = weights * rows, torch.empty_like(rows)
 
-    def attempt(scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        scale = scales.round_scale(scale, dtype)
-        rounded = ops.round_to_grid(rows, levels, scale / unit[:, 0], 0, None, None, False)
-        return scale, rounded, (rounded - rows).square_().nansum(1)
+    def rounded(share: Tensor) -> Tensor:
+        return ops.round_to_grid(rows, levels, share, 0, None, None, False)
 
-    best, _, least = attempt(start.flatten())
+    def dot(a: Tensor, b: Tensor) -> Tensor:
+        return torch.mul(a, b, out=scratch).sum(1)
 
-    def keep_if_better(scale: Tensor) -> None:
-        nonlocal best, least
-        scale, _, error = attempt(scale)
-        best, least = torch.where(error < least, scale, best), torch.fmin(error, least)
+    def refined(share: Tensor) -> tuple[Tensor, Tensor]:
+        """The least-squares share for the codes that `share` gives, and the error that it saves."""
+        chosen = rounded(share)
+        overlap = dot(chosen, weighted_rows)
+        factor = (overlap / dot(chosen.square_(), weights)).nan_to_num(1, 1, 1)
+        return share * factor, overlap * factor
 
-    for share in _SEARCH_SHARES:
-        keep_if_better(start.flatten() * share)
-    for _ in range(_REFINEMENTS):
-        rounded = attempt(best)[1]
-        factor = (rounded * rows).nansum(1) / rounded.square_().nansum(1)
-        keep_if_better(best * factor.nan_to_num(1, 1, 1))
-    return best.reshape(start.shape)
+    def stored(share: Tensor) -> tuple[Tensor, Tensor]:
+        scale = scales.round_scale(start.flatten() * share, dtype)
+        return scale, dot(rounded(scale / unit).sub_(rows).square_(), weights)
+
+    shares = _SHARES + (importance is not None) * (_WIDER_SHARES + flip * _MIRRORED_SHARES)
+    ones = torch.ones_like(unit)
+    best, most = refined(ones)
+    for share in shares:
+        candidate, saved = refined(ones * share)
+        best, most = torch.where(saved > most, candidate, best), torch.fmax(saved, most)
+    (plain, plain_error), (found, error) = stored(ones), stored(refined(refined(best)[0])[0])
+    return torch.where(error < plain_error, found, plain).reshape(start.shape)

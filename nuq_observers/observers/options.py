@@ -15,6 +15,7 @@ class Options:
     signed: bool | None
     axis: int | None
     group_size: int | None
+    per_channel_levels: bool
     scale_dtype: torch.dtype
     clip: str | float | None
     rounding: str
@@ -27,6 +28,7 @@ class Options:
         signed: Any,
         axis: Any,
         group_size: Any,
+        per_channel_levels: Any,
         scale_dtype: Any,
         clip: Any,
         rounding: Any,
@@ -35,6 +37,9 @@ class Options:
         _checks.one_of("signed", signed, (None, True, False))
         _checks.one_of("rounding", rounding, _checks.ROUNDINGS)
         axis, group_size = _checks.granularity(axis, group_size)
+        _checks.one_of("per_channel_levels", per_channel_levels, (True, False))
+        if per_channel_levels and axis is None:
+            axis = 0
         if scale_dtype is None:
             scale_dtype = torch.float32 if group_size is None else torch.bfloat16
         _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
@@ -43,7 +48,15 @@ class Options:
         signed = None if signed is None else bool(signed)
         momentum = None if momentum is None else float(momentum)
         return cls(
-            bits, signed, axis, group_size, scale_dtype, checked_clip(clip), rounding, momentum
+            bits,
+            signed,
+            axis,
+            group_size,
+            bool(per_channel_levels),
+            scale_dtype,
+            checked_clip(clip),
+            rounding,
+            momentum,
         )
 
     @property

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nuq_observers import _ao, _checks, ops
 from nuq_observers._kernels.blocks import Blocks
+from nuq_observers.fit.channels import record_channels
 from nuq_observers.fit.record import record
 from nuq_observers.observers import clipping, state
 from nuq_observers.observers.factory import StockFlowMember
@@ -51,12 +52,18 @@ class Recorder(StockFlowMember, _ao.ObserverBase):
         factory_kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(dtype or _ao.ACTIVATION_TAG)
-        if per_channel_levels:
-            raise NotImplementedError("observers cannot fit a table for each channel yet")
         _checks.one_of("role", role, (None, "weight", "activation"))
         bits = _checks.integer("bits", bits, 1, self._max_bits)
         self._options = Options.checked(
-            bits, signed, axis, group_size, scale_dtype, clip, rounding, momentum
+            bits,
+            signed,
+            axis,
+            group_size,
+            per_channel_levels,
+            scale_dtype,
+            clip,
+            rounding,
+            momentum,
         )
         self._state = state.State(Summary(max(MANTISSA_BITS, min(bits, 8) + 1)), None)
         self._dtype_given = dtype is not None
@@ -121,7 +128,8 @@ class Recorder(StockFlowMember, _ao.ObserverBase):
             return self._options.clip
         if self._options.stochastic or (self.group_size is not None and not self._is_weight):
             return "max"
-        return "max" if self._is_weight and not self._is_whole and self.bits >= 3 else "mse"
+        blind = self._is_weight and not self._state.calibrated
+        return "max" if blind and not self._is_whole and self.bits >= 3 else "mse"
 
     @property
     def _signed(self) -> bool:
@@ -137,15 +145,21 @@ class Recorder(StockFlowMember, _ao.ObserverBase):
 
     # Recording
 
-    def _record(self, x: Tensor, wait: bool = True) -> None:
+    def _record(self, x: Tensor, wait: bool = True, importance: Tensor | None = None) -> None:
         """Adds a batch. Without `wait`, nothing in it makes the host wait for the device."""
         known, blocks = self._state, Blocks(x.shape, self.axis, self.group_size)
+        if self._options.per_channel_levels:
+            blocks.check((x.shape[blocks.axis or 0], 2))
         low, high = ranges = ops.block_range(x, self.axis, self.group_size)
         if self._options.signed is False:
             low = low.clamp(min=0)
         per_channel = self.axis is not None and self.group_size is None
-        grouped = self.group_size is not None
-        self._merge_range(torch.stack([ranges[0].min(), ranges[1].max()] if grouped else ranges))
+        if self.group_size is None:
+            self._merge_range(torch.stack(ranges))
+        else:
+            ends = torch.stack([ranges[0].min(), ranges[1].max()])
+            tables = self._options.per_channel_levels  # Then the range remembers their number.
+            self._merge_range(ends[:, None].repeat(1, x.shape[self.axis or 0]) if tables else ends)
 
         unit = None
         if not blocks.is_whole:
@@ -157,8 +171,10 @@ class Recorder(StockFlowMember, _ao.ObserverBase):
             if per_channel:
                 unit = self._merged_unit(unit, x.numel())
                 known.unit = unit if known.unit is None else known.unit.to(unit).copy_(unit)
-        options: dict[str, Any] = {"momentum": self._options.momentum, "wait": wait}
-        record(known.summary, x, blocks=blocks, unit=unit, ranges=ranges, **options)
+        options: dict[str, Any] = {"weight": importance, "momentum": self._options.momentum}
+        record(known.summary, x, blocks=blocks, unit=unit, ranges=ranges, wait=wait, **options)
+        if self._options.per_channel_levels and unit is not None:
+            known.channels = record_channels(known.channels, x, blocks, unit, **options)
         known.seen += x.numel()
         if wait:
             self._settle()

@@ -12,8 +12,16 @@ from nuq_observers import _checks
 from nuq_observers.summary import Summary
 
 FORMAT_VERSION = 1
-_NUMBERS = {"role": (str, type(None)), "steps": int, "seen": int, "left_out": int, "stretch": float}
-_TENSORS = ("range", "unit", "levels", "scale", "fitted_scale", "fitted_reach")
+_NUMBERS = {
+    "role": (str, type(None)),
+    "steps": int,
+    "seen": int,
+    "left_out": int,
+    "stretch": float,
+    "calibrated": bool,
+    "adopted": bool,
+}
+_TENSORS = ("range", "unit", "channels", "levels", "scale", "fitted_scale", "fitted_reach")
 KEYS = ("header", "bins", "moments", "limits", *_TENSORS)
 
 
@@ -28,6 +36,9 @@ class State:
     left_out: int = 0
     range: Tensor | None = None  # The least and the greatest value, for each channel with `axis`.
     unit: Tensor | None = None  # What each channel's values were divided by in the summary.
+    channels: Tensor | None = None  # The histogram of each channel, for `per_channel_levels`.
+    calibrated: bool = False  # Whether a weight's columns were weighted by their inputs.
+    adopted: bool = False  # Whether the fit came from a converted model, and is never replaced.
 
     # The fit in use. `stretch` takes the levels to the summary's units.
     levels: Tensor | None = None
@@ -81,4 +92,6 @@ class State:
             setattr(state, name, tensors[name].detach().clone())
         if state.levels is not None:
             state.levels = _checks.table(state.levels)
+        if state.channels is not None and state.channels.shape[1:] != (3,):
+            raise ValueError(f"its channels have the shape {tuple(state.channels.shape)}")
         return state

@@ -108,7 +108,4 @@ def _given_scale(scale: Tensor | float, x: Tensor, scale_dtype: torch.dtype) -> 
         given = x.new_full((), scale, dtype=dtype)
     else:
         raise TypeError(f"scale must be a tensor, a number or None, got {type(scale).__name__}")
-    if scale_dtype.itemsize >= 4:
-        return given
-    rounded = scales.round_scale(given.detach(), scale_dtype)
-    return rounded + (given - given.detach()) if given.requires_grad else rounded
+    return scales.round_scale_through(given, scale_dtype)

@@ -6,7 +6,7 @@ from toolchain import CHECKSUMS, OPTIONS, SANITIZERS, SOURCE, output_of, require
 from nuq_observers._kernels.abi import INSTRUCTION_SETS
 
 pytestmark = pytest.mark.toolchain
-KERNELS = [f"-I{SOURCE}", SOURCE / "cpu/api.cpp", SOURCE / "cpu/kernels.cpp"]
+KERNELS = [f"-I{SOURCE}", *(SOURCE / f"cpu/{name}.cpp" for name in ("api", "kernels", "sweep"))]
 
 
 def test_neon_under_emulation(checksums, tmp_path):

@@ -193,3 +193,12 @@ def test_unaligned_tensors(native, dtype):
 def test_the_check_at_first_use_passes(native):
     with using(native):
         self_check.check(loader.kernels_for(cpu := torch.device("cpu")), cpu)
+
+
+@pytest.mark.parametrize("count", [2, 3, 16, 100, 256])
+@pytest.mark.parametrize("tables", [(), (14,)], ids=str)
+def test_the_sweep_of_error_feedback(native, count, tables):
+    target, base, scale = torch.randn(3, 2, 7, 50)
+    levels = (torch.rand(*tables, count) + 0.01).cumsum(-1) / count * 8 - 2
+    arguments = target, base, scale * (scale.abs() > 0.2), torch.randn(2, 50, 50) / 9, levels
+    assert_parity(native, lambda: loader.kernels_for(target.device).sweep(*arguments))

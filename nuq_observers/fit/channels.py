@@ -1,0 +1,70 @@
+"""A histogram for each channel, for observers that fit a table to each.
+
+It has a summary's bins, but holds only the filled ones, as rows of (key, weight, weighted sum).
+The key is ``channel * bins + bin``.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nuq_observers._kernels import reference
+from nuq_observers._kernels.blocks import Blocks
+from nuq_observers.fit.distribution import Distribution
+from nuq_observers.fit.record import block_weights
+from nuq_observers.summary import bin_indices
+
+_MANTISSA_BITS = 9
+_BINS = (512 << _MANTISSA_BITS) + 1
+
+
+def record_channels(
+    rows: Tensor | None,
+    x: Tensor,
+    blocks: Blocks,
+    unit: Tensor,
+    weight: Tensor | None,
+    momentum: float | None,
+) -> Tensor:
+    """`rows` with the values of `x` added. The arguments are those of `record`."""
+    assert blocks.axis is not None
+    scaled, ordinary = reference.divide(x, unit, blocks), reference.is_ordinary(x)
+    weights = blocks.spread(block_weights(unit)).expand(x.shape)
+    weights = (weights if weight is None else weights * weight)[ordinary]
+    channels = blocks.along_axis(torch.arange(x.shape[blocks.axis], device=x.device))
+    keys = (channels * _BINS + bin_indices(scaled, 0, _MANTISSA_BITS))[ordinary].cpu()
+    moments = torch.stack([weights, weights * scaled[ordinary]], 1).cpu()
+    if rows is not None:
+        old, new = (1, 1) if momentum is None or not len(keys) else (1 - momentum, momentum)
+        keys = torch.cat([rows[:, 0].long().cpu(), keys])
+        moments = torch.cat([rows[:, 1:].cpu() * old, moments * new])
+    keys, inverse = keys.unique(return_inverse=True)
+    moments = moments.new_zeros(len(keys), 2).index_add_(0, inverse, moments)
+    return torch.cat([keys[:, None].double(), moments], 1)[moments[:, 0] > 0]
+
+
+def distributions(rows: Tensor, count: int) -> Iterator[Distribution]:
+    keys, weights, totals = rows.cpu().numpy().T
+    edges = np.searchsorted(keys, np.arange(count + 1) * _BINS)
+    for own in map(slice, edges[:-1], edges[1:]):
+        if own.start == own.stop:  # Nothing but zeros.
+            yield Distribution(np.zeros(1), np.ones(1))
+        else:
+            yield Distribution(totals[own] / weights[own], weights[own])
+
+
+def stack_tables(tables: list[np.ndarray]) -> np.ndarray:
+    """One (C, K) array. A short table gets further levels in its widest gaps."""
+    count = max(map(len, tables))
+    for channel, table in enumerate(tables):
+        while len(table) < count:
+            i = np.diff(table).argmax()
+            middle = table[i] / 2 + table[i + 1] / 2
+            fits = table[i] < middle < table[i + 1]
+            table = np.sort(
+                np.r_[table, middle if fits else np.nextafter(table[-1], np.float32(np.inf))]
+            )
+        tables[channel] = table.astype(np.float32)
+    return np.stack(tables)

@@ -1,0 +1,165 @@
+"""Error feedback: rounds a matrix so that its layer's output, not each weight, stays close.
+
+With H the second moments of the inputs, rounding W to Q costs ``trace((W - Q) H (W - Q)^T)``.
+Tensors here are (groups, rows, columns): each group of a convolution has inputs of its own.
+"""
+
+import dataclasses
+import functools
+
+import torch
+from torch import Tensor
+
+from nuq_observers._kernels import scales
+from nuq_observers._kernels.blocks import Blocks
+from nuq_observers._kernels.loader import kernels_for
+
+_BLOCK = 96  # Columns that one native sweep covers. Matrix products carry its errors further.
+_DAMPING = 0.01
+_DRIFT_SHARE = 0.75
+_ROUNDS = 2
+
+
+class Hessian:
+    """What error feedback knows of a layer's inputs. Columns are held by falling size.
+
+    Args:
+        moments: the sum of ``q^T q`` over samples q of the quantized model's inputs.
+        drift: the sum of ``(x - q)^T q``, where x is the float model's input.
+    """
+
+    def __init__(self, moments: Tensor, drift: Tensor | None, samples: int) -> None:
+        diagonal = moments.diagonal(0, 1, 2)
+        self.order = diagonal.argsort(dim=-1, descending=True, stable=True)
+        # With few samples the correlations are mostly chance, and count for less.
+        scarcity = diagonal.shape[-1] / max(samples, 1)
+        self.matrix = self._reorder(moments)
+        self.matrix.diagonal(0, 1, 2).copy_(damped(diagonal, scarcity / 4).gather(1, self.order))
+        self.drift = None if drift is None else self._reorder(drift)
+        self.drift_share = _DRIFT_SHARE / (1 + scarcity)
+
+    @functools.cached_property
+    def factor(self) -> Tensor:
+        """The upper triangular R with ``R R^T = H``."""
+        return torch.linalg.cholesky(self.matrix.flip(1, 2)).flip(1, 2)
+
+    def residual_importance(self) -> Tensor:
+        """What an error in each column costs after the later columns have made up for it."""
+        return self.restore(self.factor.diagonal(0, 1, 2).square()[:, None])[:, 0]
+
+    def corrected(self, weight: Tensor) -> Tensor:
+        """The weight that best gives the float model's output from the quantized model's input."""
+        if self.drift is None:
+            return weight
+        missing = self.arrange(weight) @ self.drift
+        for factor, upper in ((self.factor.mT, False), (self.factor, True)):
+            missing = torch.linalg.solve_triangular(factor, missing, upper=upper, left=False)
+        return weight + self.drift_share * self.restore(missing)
+
+    def arrange(self, matrix: Tensor) -> Tensor:
+        return matrix.gather(2, self.order[:, None].expand_as(matrix))
+
+    def restore(self, matrix: Tensor) -> Tensor:
+        return torch.empty_like(matrix).scatter_(2, self.order[:, None].expand_as(matrix), matrix)
+
+    def _reorder(self, square: Tensor) -> Tensor:
+        return self.arrange(square).gather(1, self.order[..., None].expand_as(square))
+
+
+def damped(energy: Tensor, more: float = 0.0) -> Tensor:
+    """Each column's energy, raised so that none is zero.
+
+    The floor follows the median of the live columns: a few huge inputs would make a share of the
+    mean drown all the others.
+    """
+    ordered = energy.sort(descending=True).values
+    middle = ordered.gather(1, (energy > 0).sum(1, keepdim=True) // 2)
+    typical = torch.where(middle > 0, middle, energy.max().clamp(min=1e-30) * 1e-6)
+    return energy + (_DAMPING + more) * (energy + typical)
+
+
+@dataclasses.dataclass
+class Grid:
+    """Where a matrix of the shape `blocks.shape` may land."""
+
+    levels: Tensor
+    scale: Tensor
+    blocks: Blocks
+    scale_dtype: torch.dtype
+    refits_scale: bool
+    zeros: Tensor | None = None  # The weights that must stay zero.
+
+
+def round_with_feedback(weight: Tensor, hessian: Hessian, grid: Grid) -> tuple[Tensor, Tensor]:
+    """The codes, in the shape of the grid's matrix, and the scale.
+
+    The first sweep is GPTQ (Frantar et al., arXiv 2210.17323). Each later round refits the scales
+    to the codes, and then moves every code to its best level given all the others.
+    """
+    # In units of the largest weight no product overflows. A power of two changes no rounding.
+    unit = 2.0 ** weight.abs().max().clamp(min=1e-37).log2().floor()
+    solver = _Solver(weight / unit, hessian, grid, unit)
+    factor = hessian.factor
+    solver.sweep(solver.weight.clone(), solver.weight, factor / factor.diagonal(0, 1, 2)[:, None])
+    diagonal = hessian.matrix.diagonal(0, 1, 2)[:, None]
+    for _ in range(_ROUNDS):
+        slope = (solver.weight - solver.rounded()) @ hessian.matrix
+        if grid.refits_scale:
+            solver.refit_scales(slope)
+        rounded = solver.rounded()
+        solver.sweep(rounded + slope / diagonal, rounded, hessian.matrix / diagonal)
+    return hessian.restore(solver.codes).reshape(grid.blocks.shape), solver.scale
+
+
+class _Solver:
+    def __init__(self, weight: Tensor, hessian: Hessian, grid: Grid, unit: Tensor) -> None:
+        self.hessian, self.grid, self.unit, self.scale = hessian, grid, unit, grid.scale.clone()
+        self.weight = hessian.arrange(weight)
+        self.tables = grid.levels.expand(grid.blocks.shape[0], -1).unflatten(0, weight.shape[:2])
+        self.zeros = None if grid.zeros is None else hessian.arrange(grid.zeros.view(weight.shape))
+        self.codes = torch.empty_like(self.weight, dtype=torch.uint8)
+        self._spread_scale()
+
+    def rounded(self) -> Tensor:
+        return self.chosen * self.steps
+
+    def sweep(self, target: Tensor, base: Tensor, coupling: Tensor) -> None:
+        """Rounds the targets from left to right. ``base - rounded`` moves the later ones."""
+        run, levels = kernels_for(target.device).sweep, self.grid.levels.contiguous()
+        for first in range(0, target.shape[2], _BLOCK):
+            own, later = slice(first, first + _BLOCK), slice(first + _BLOCK, None)
+            parts = target[..., own], base[..., own], self.steps[..., own], coupling[:, own, own]
+            self.codes[..., own], change = run(*parts, levels)
+            target[..., later].baddbmm_(change, coupling[:, own, later])
+        if self.zeros is not None:
+            zero_codes = self.tables.abs().argmin(2, keepdim=True).byte()
+            self.codes = torch.where(self.zeros, zero_codes, self.codes)
+        self.chosen = self.tables.gather(2, self.codes.long())
+
+    def refit_scales(self, slope: Tensor) -> None:
+        """Least squares for one group of columns after another. Keeps `slope` up to date."""
+        blocks, matrix = self.grid.blocks, self.hessian.matrix
+        positions = self.hessian.order.argsort()
+        scale = self.scale.view(blocks.shape[0] if self.scale.numel() > 1 else 1, -1)
+        for group, at in enumerate(positions.split(blocks.group_size or blocks.shape[1], 1)):
+            own = at[:, None].expand(-1, slope.shape[1], -1)
+            chosen = self.chosen.gather(2, own)
+            effect = chosen @ matrix.gather(1, at[..., None].expand(-1, -1, matrix.shape[2]))
+            gain, curvature = (
+                (chosen * other.gather(2, own)).reshape(len(scale), -1).sum(1)
+                for other in (slope, effect)
+            )
+            old = scale[:, group]
+            best = old + (gain / curvature).nan_to_num(0, 0, 0) * self.unit
+            best = torch.where(old == 0, old, scales.round_scale(best, self.grid.scale_dtype))
+            step = ((best - old) / self.unit).expand(blocks.shape[0]).view(*slope.shape[:2], 1)
+            slope.addcmul_(effect, step, value=-1)
+            scale[:, group] = best
+        self._spread_scale()
+
+    def _spread_scale(self) -> None:
+        blocks = self.grid.blocks
+        steps = blocks.spread(self.scale / self.unit).expand(blocks.shape)
+        self.steps = self.hessian.arrange(steps.reshape(self.weight.shape))
+        if self.zeros is not None:
+            self.steps.masked_fill_(self.zeros, 0)

@@ -1,0 +1,33 @@
+"""Runs a user's batches through a model."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def each_batch(batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    """The batches, numbered from 1. One tensor or dict is one batch."""
+    if isinstance(batches, Tensor | Mapping):
+        batches = [batches]
+    if isinstance(batches, str) or not (
+        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    ):
+        raise TypeError(f"the calibration data must be batches, got {type(batches).__name__}")
+    number = 0
+    for number, batch in enumerate(batches, 1):
+        yield number, batch
+    if number == 0:
+        raise ValueError("the calibration data is empty: pass batches, or None to do without")
+
+
+def run_batch(model: nn.Module, number: int, batch: Any) -> Any:
+    try:
+        if isinstance(batch, Mapping):
+            return model(**batch)
+        return model(*batch if isinstance(batch, tuple | list) else [batch])
+    except Exception as error:
+        raise ValueError(
+            f"the model rejected calibration batch {number}: {error}\nA batch is a tensor, a "
+            "tuple of arguments or a dict of keywords, without labels."
+        ) from error

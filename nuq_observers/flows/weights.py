@@ -1,0 +1,107 @@
+"""Packs one weight: as it was trained, as its observer fits it, or with error feedback."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nuq_observers import ops
+from nuq_observers._kernels.blocks import Blocks, code_bits
+from nuq_observers._kernels.reference import is_ordinary
+from nuq_observers.fit import feedback
+from nuq_observers.flows import config
+from nuq_observers.nn.layers import WeightView
+from nuq_observers.nn.packed import PackedWeight
+from nuq_observers.observers.base import NonUniformObserverBase
+from nuq_observers.packed import PackedTensor, quantize, stored_scale
+from nuq_observers.qat import FakeQuantize
+
+FOLDED = "BatchNorm folded"
+
+
+def pack_trained(layer: Any, key: str, weight: Tensor, trained: Any) -> PackedWeight:
+    if not isinstance(trained, FakeQuantize):
+        raise TypeError(f"{key} has torch's {type(trained).__name__}, not a nuq_observers one")
+    view, observer = _checked_view(layer, key, weight), trained.activation_post_process
+    matrix = trained._as_rounded(view.to_matrix(weight))
+    return PackedWeight(
+        _round(matrix, observer, *trained.calculate_levels()), view, _method(observer, "QAT")
+    )
+
+
+def pack_fitted(
+    layer: Any, key: str, weight: Tensor, constructor: Any, energy: Tensor | None = None
+) -> PackedWeight:
+    """`energy` is (groups, columns): the sum of squares of what each column multiplies."""
+    view = _checked_view(layer, key, weight)
+    matrix, calibrated = view.to_matrix(weight), energy is not None and bool(energy.any())
+    observer = _fitted_observer(
+        constructor, matrix, feedback.damped(energy) if calibrated else None
+    )
+    method = _method(observer, "calibrated" if calibrated else None)
+    return PackedWeight(_round(matrix, observer, *observer.calculate_levels()), view, method)
+
+
+def pack_with_feedback(layer: Any, hessian: feedback.Hessian) -> PackedWeight:
+    view = _checked_view(layer, "weight", layer.weight)
+    matrix = view.to_matrix(layer.weight.detach())
+    grouped = matrix.float().unflatten(0, (len(hessian.order), -1))
+    # Pruned weights stay pruned, and dead channels dead.
+    zeros = matrix == 0
+    target = hessian.corrected(grouped).masked_fill(zeros.view(grouped.shape), 0)
+    observer = _fitted_observer(
+        layer.qconfig.weight, target.flatten(0, 1), hessian.residual_importance()
+    )
+    levels, scale = observer.calculate_levels()
+    assert scale is not None
+    blocks = Blocks(matrix.shape, observer.axis, observer.group_size)
+    per_column = blocks.axis == 1 and blocks.group_size is None
+    if levels.dim() == 2 and blocks.axis != 0:
+        raise ValueError("error feedback takes a table for each output channel: use axis=0")
+    refits = observer._clip == "mse" and not per_column
+    keeps_zeros = zeros.any() and (levels == 0).any(-1).all()
+    grid = feedback.Grid(
+        levels, scale, blocks, observer.scale_dtype, refits, zeros if keeps_zeros else None
+    )
+    codes, scale = feedback.round_with_feedback(target, hessian, grid)
+
+    data = ops.pack(codes, code_bits(levels.shape[-1]))
+    scale = stored_scale(
+        scale.double() if matrix.dtype is torch.float64 else scale, observer.scale_dtype
+    )
+    packed = PackedTensor(
+        data, levels, scale, matrix.shape, matrix.dtype, observer.axis, observer.group_size
+    )
+    return PackedWeight(packed, view, _method(observer, "error feedback"))
+
+
+def _checked_view(layer: Any, key: str, weight: Tensor) -> WeightView:
+    if weight.is_meta:
+        raise ValueError(f"{key} is on the meta device, and has no values")
+    if weight.numel() and not is_ordinary(torch.stack(weight.aminmax())).all():
+        index = tuple((~is_ordinary(weight)).nonzero()[0].tolist())
+        raise ValueError(f"{key} has a non-finite or mask value, {weight[index].item()} at {index}")
+    return WeightView.of(layer, weight)
+
+
+def _fitted_observer(
+    constructor: Any, matrix: Tensor, importance: Tensor | None
+) -> NonUniformObserverBase:
+    observer = config.build(constructor, "weight", None, qat=False)
+    assert isinstance(observer, NonUniformObserverBase)
+    if importance is not None:
+        importance = (importance / importance.max()).float().to(matrix.device)
+        importance = (
+            importance[:, None].expand(-1, len(matrix) // len(importance), -1).flatten(0, 1)
+        )
+    observer._fit_weight(matrix, importance)
+    return observer
+
+
+def _round(matrix: Tensor, observer: Any, levels: Tensor, scale: Any) -> PackedTensor:
+    options = {name: getattr(observer, name) for name in ("axis", "group_size", "scale_dtype")}
+    return quantize(matrix, levels, scale.to(matrix.device), **options)
+
+
+def _method(observer: NonUniformObserverBase, how: str | None) -> str:
+    return ", ".join(filter(None, [type(observer).__name__.removesuffix("Observer"), how]))

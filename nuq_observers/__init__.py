@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from nuq_observers import levels, nn
 from nuq_observers._kernels.loader import backend
+from nuq_observers._ranks import merge_across
 from nuq_observers.fit.tensor import fit_levels
 from nuq_observers.flows.calibration import quantize_model
 from nuq_observers.flows.checkpoint import save
@@ -14,6 +15,7 @@ from nuq_observers.flows.conversion import convert
 from nuq_observers.flows.loading import load
 from nuq_observers.flows.mixed import allocate_bits
 from nuq_observers.flows.preparation import prepare, prepare_qat
+from nuq_observers.flows.stock import backend_config, module_mappings, qat_module_mappings
 from nuq_observers.observers.apot import APoTObserver
 from nuq_observers.observers.base import NonUniformObserverBase
 from nuq_observers.observers.fitted import (
@@ -29,7 +31,10 @@ from nuq_observers.qat import FakeQuantize
 from nuq_observers.reporting import report
 
 if TYPE_CHECKING:
+    from nuq_observers import compat as compat
+    from nuq_observers import hf as hf
     from nuq_observers import plot as plot
+    from nuq_observers import pt2e as pt2e
 
 __version__ = "0.1.0"
 __all__ = [
@@ -45,14 +50,18 @@ __all__ = [
     "QuantileObserver",
     "allocate_bits",
     "backend",
+    "backend_config",
     "convert",
     "fake_quantize",
     "fit_levels",
     "levels",
     "load",
+    "merge_across",
+    "module_mappings",
     "nn",
     "prepare",
     "prepare_qat",
+    "qat_module_mappings",
     "qconfig",
     "quantize",
     "quantize_model",
@@ -60,7 +69,7 @@ __all__ = [
     "save",
 ]
 
-_LOADED_ON_USE = ("plot",)
+_LOADED_ON_USE = ("compat", "hf", "plot", "pt2e")
 
 
 def __getattr__(name: str) -> ModuleType:

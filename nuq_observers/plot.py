@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from nuq_observers import _checks
+from nuq_observers._ranks import merge_across
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.flows.config import observer_of
 from nuq_observers.observers.base import NonUniformObserverBase
@@ -102,11 +103,18 @@ def _picture(source: Source) -> _Picture:
             raise ValueError(f"can plot one table at a time, got the shape {tuple(table.shape)}")
         return _Picture(table.detach().double().cpu().numpy(), None, "Levels", "value")
 
-    if isinstance(source, FakeQuantize) or observer._is_weight:
-        table, stretch = observer._held()[0], observer._state.stretch
-    else:
-        with statistics_mode():
+    with statistics_mode(), merge_across(None):  # Often one rank alone draws.
+        if isinstance(source, FakeQuantize):
+            table, stretch = source.calculate_levels()[0], observer._state.stretch
+        elif observer._is_weight:
+            table, stretch = observer._held()[0], observer._state.stretch
+        else:
             table, _, stretch = observer._fit()
+    if table.dim() != 1 or observer._state.summary.is_empty:
+        raise ValueError(
+            f"{observer._name} has a table for each channel, or took its levels from a converted "
+            "model: plot a table from calculate_levels()"
+        )
     block = "group" if observer.group_size is not None else "channel"
     end = "clip" if isinstance(observer._clip, float) else "largest value"
     return _Picture(

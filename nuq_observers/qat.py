@@ -17,7 +17,7 @@ from nuq_observers.observers.fitted import OptimalObserver
 from nuq_observers.observers.recorder import statistics_mode
 
 _REFIT_EVERY = 32
-_CALL_DEPTH = 7
+_CALL_DEPTH = 8
 
 
 class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
@@ -44,6 +44,8 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
         observer_options: passed on to `observer`.
     """
 
+    _max_bits = _checks.MAX_BITS
+
     def __init__(
         self,
         observer: Callable[..., NonUniformObserverBase] = OptimalObserver,
@@ -60,7 +62,7 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
             raise TypeError(
                 f"observer must be one of our observer classes or its with_args(), got {observer!r}"
             )
-        _checks.bits(built.bits)
+        _checks.integer("bits", built.bits, 1, self._max_bits)
         # torch.ao finds observer state by this name.
         self.activation_post_process = built
         self.refit_every = (
@@ -87,6 +89,7 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
     def enable_observer(self, enabled: bool = True) -> None:
         self._observing = bool(enabled)
         self.observer_enabled = torch.full_like(self.observer_enabled, self._observing)
+        self._fit_if_frozen()
 
     def disable_observer(self) -> None:
         self.enable_observer(False)
@@ -94,6 +97,7 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
     def enable_fake_quant(self, enabled: bool = True) -> None:
         self._quantizing = bool(enabled)
         self.fake_quant_enabled = torch.full_like(self.fake_quant_enabled, self._quantizing)
+        self._fit_if_frozen()
 
     def disable_fake_quant(self) -> None:
         self.enable_fake_quant(False)
@@ -109,13 +113,13 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
         if x.numel() == 0:
             return x
         observer = self.activation_post_process
-        if observer._state.role is None:
-            is_weight = isinstance(x, nn.Parameter) or self._serves_as_weight_fake_quant()
-            observer._assume_role("weight" if is_weight else "activation")
+        self._learn_role(x)
         if self.normalize or self.log_gain is not None:
             self._check_role()
             x = self._as_rounded(x)
-        if self._observing and (self.training or observer._state.steps == 0):
+        if self._observing and torch.compiler.is_compiling():
+            torch.compiler.disable(self._observe)(x)  # Fitting runs on the host.
+        elif self._observing:
             self._observe(x)
         if not self._quantizing:
             return x
@@ -123,7 +127,7 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
         options, is_weight = observer._options, observer._is_weight
         # LSQ counts the features of one sample.
         levels, scale = self._grid(
-            x.device, x.numel() / (1 if is_weight or x.dim() < 2 else len(x))
+            x.device, x.numel() / (1 if is_weight or x.dim() < 2 else x.shape[0])
         )
         values = as_matrix(x) if is_weight else x
         stochastic = self.training and options.stochastic
@@ -183,6 +187,18 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
         known.fitted_reach = None if weight is None else observer._reach(weight)
         self._size_parameters(levels.shape[:-1], None if scale is None else scale.shape)
 
+    def _fit_if_frozen(self) -> None:
+        """A frozen module must have its levels before it is compiled or exported."""
+        observer = self.activation_post_process
+        has_data = not observer._state.summary.is_empty and observer.bits <= _checks.MAX_BITS
+        if self._quantizing and not self._observing and has_data:
+            observer._held()
+
+    def _learn_role(self, x: Tensor) -> None:
+        if self.activation_post_process._state.role is None:
+            is_weight = isinstance(x, nn.Parameter) or self._serves_as_weight_fake_quant()
+            self.activation_post_process._assume_role("weight" if is_weight else "activation")
+
     def _check_role(self) -> None:
         observer = self.activation_post_process
         if observer._state.role != "activation":
@@ -197,6 +213,8 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
         if torch._C._current_graph_task_id() != -1:
             return
         observer = self.activation_post_process
+        if not self.training and observer._state.steps > 0:
+            return
         learns = self.log_gain is not None or self.log_gaps is not None
         known = observer._state
         if known.adopted or (learns and known.steps > 0):
@@ -224,6 +242,8 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
         if capturing:  # The graph goes on reading these tensors after a refit has replaced them.
             self._captured.append(copy.copy(observer._state))
         observer._state.steps += self.training
+        if self._quantizing:
+            observer._held()  # Here, the fit stays out of compiled code.
 
     def _is_due(self, step: int) -> bool:
         if self.refit_every is None:

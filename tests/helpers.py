@@ -106,3 +106,24 @@ class Tied(nn.Module):
 
     def forward(self, tokens):
         return self.head(self.second(self.first(self.embed(tokens) + self.shift).relu()))
+
+
+class Residual(nn.Module):
+    """Conv-BN-ReLU to fuse, `add`, `cat`, a sigmoid, and a weight that a function takes."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())
+        self.body = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8))
+        self.up = nn.ConvTranspose2d(8, 4, 1, groups=2)
+        self.mix = nn.Parameter(torch.randn(16, 12) / 4)
+        self.head = nn.Linear(16, 5)
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = torch.cat([(x + self.body(x)).relu(), self.up(x).sigmoid()], 1).mean((2, 3))
+        return self.head(nn.functional.linear(x, self.mix))
+
+
+def float_matrices(model):
+    return [name for name, t in model.state_dict().items() if t.dim() > 1 and "scale" not in name]

@@ -13,13 +13,13 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = Path(nuq.__file__).parent
 # A module may import from its own row and from the rows above.
 ROWS = [
-    {"_checks", "_ao", "levels", "summary"},
+    {"_checks", "_ao", "_extras", "_ranks", "levels", "summary"},
     {"_kernels"},
     {"ops", "fit"},
     {"packed", "observers"},
     {"qat", "learning", "nn"},
     {"flows"},
-    {"plot", "reporting", "__init__"},
+    {"plot", "reporting", "compat", "pt2e", "hf", "__init__"},
 ]
 
 
@@ -37,7 +37,15 @@ def test_imports_point_upwards():
 
 
 def test_importing_loads_nothing_heavy():
-    heavy = {"matplotlib", "scipy", "torch._dynamo"}
+    heavy = {
+        "matplotlib",
+        "scipy",
+        "torch._dynamo",
+        "transformers",
+        "torchao",
+        "onnx",
+        "torch.onnx",
+    }
     code = f"import sys, nuq_observers; print({heavy} & set(sys.modules))"
     assert run_python(code).stdout.strip() == "set()"
 
@@ -50,6 +58,7 @@ import nuq_observers as nuq
 model = nuq.prepare_qat(torch.nn.Linear(8, 8), nuq.qconfig(nuq.OptimalObserver, nuq.APoTObserver))
 model(x := torch.randn(4, 8))
 nuq.save(nuq.convert(model), sys.argv[1])
+nuq.quantize_model(torch.nn.Linear(8, 8), nuq.qconfig(nuq.OptimalObserver), [x], progress=False)
 print(torch.equal(nuq.load(torch.nn.Linear(8, 8), sys.argv[1])(x), model.eval()(x)))
 """
     assert run_python(code, tmp_path / "model").stdout.strip() == "True"

@@ -11,10 +11,11 @@ import torch
 
 from nuq_observers import _checks
 from nuq_observers._kernels import abi, native, self_check
+from nuq_observers._kernels.portable import Portable
 from nuq_observers._kernels.reference import Reference
 
 _PACKAGE = "nuq_observers"
-_REFERENCE = Reference()
+_REFERENCE, _PORTABLE = Reference(), Portable()
 
 
 def backend(device: torch.device | str = "cpu") -> str:
@@ -32,7 +33,14 @@ def backend(device: torch.device | str = "cpu") -> str:
 
 
 def kernels_for(device: torch.device) -> Reference:
+    if exports_to_onnx():
+        return _PORTABLE
     return _select(device, os.environ.get("NUQ_BACKEND", ""))
+
+
+def exports_to_onnx() -> bool:
+    tracing = torch.compiler.is_compiling() or torch._C._is_tracing()
+    return tracing and torch.onnx.is_in_onnx_export()
 
 
 def cpu_backends() -> list[str]:

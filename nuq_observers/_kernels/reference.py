@@ -30,7 +30,14 @@ def divide(x: Tensor, scale: Tensor, blocks: Blocks) -> Tensor:
 
 
 def nearest_thresholds(levels: Tensor) -> Tensor:
-    """The greatest value that rounds to each level but the last.
+    """The greatest value that rounds to each level but the last."""
+    middle, goes_up = midpoints(levels)
+    below = middle.nextafter(torch.full_like(middle, -math.inf))
+    return torch.where(goes_up, below, middle).maximum(levels[..., :-1])
+
+
+def midpoints(levels: Tensor) -> tuple[Tensor, Tensor]:
+    """The midpoints between levels, and whether each itself rounds up.
 
     A tie goes to the level an even number of places from the one nearest zero.
     """
@@ -41,9 +48,7 @@ def nearest_thresholds(levels: Tensor) -> Tensor:
     error = (a - (middle - b_part)) + (b - b_part)  # The true midpoint is middle + error.
     central = levels.shape[-1] - 1 - levels.abs().flip(-1).argmin(-1, keepdim=True)
     tie_goes_up = (torch.arange(lower.shape[-1], device=levels.device) - central) % 2 == 1
-    goes_up = (error < 0) | ((error == 0) & tie_goes_up) | (middle >= upper)
-    below = middle.nextafter(torch.full_like(middle, -math.inf))
-    return torch.where(goes_up, below, middle).maximum(lower)
+    return middle, (error < 0) | ((error == 0) & tie_goes_up) | (middle >= upper)
 
 
 def random_bits(seed: Tensor, index: Tensor) -> Tensor:
@@ -56,7 +61,7 @@ def random_bits(seed: Tensor, index: Tensor) -> Tensor:
 
 def look_up(levels: Tensor, codes: Tensor, blocks: Blocks) -> Tensor:
     """``levels[code]``, from each value's own table."""
-    return levels.flatten().take(flat_codes(levels, codes, blocks))
+    return levels.flatten()[flat_codes(levels, codes, blocks)]
 
 
 def flat_codes(levels: Tensor, codes: Tensor, blocks: Blocks) -> Tensor:
@@ -89,10 +94,13 @@ def _choose(scaled: Tensor, levels: Tensor, blocks: Blocks, seed: Tensor | None)
     return below + (draw * (upper - lower) < scaled - lower)
 
 
-def _decode(
+def decode(
     codes: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, dtype: torch.dtype
 ) -> Tensor:
-    values = look_up(levels.to(scale.dtype), codes, blocks) * blocks.spread(scale)
+    return narrow(look_up(levels.to(scale.dtype), codes, blocks) * blocks.spread(scale), dtype)
+
+
+def narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype is torch.float16:  # A scale that was rounded up must not turn 65504 into infinity.
         values = values.clamp(-65504, 65504)
     return values.to(dtype)
@@ -107,7 +115,7 @@ class Reference:
         self, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, seed: Tensor | None
     ) -> Tensor:
         scaled = divide(x, scale, blocks)
-        values = _decode(_choose(scaled, levels, blocks, seed), levels, scale, blocks, x.dtype)
+        values = decode(_choose(scaled, levels, blocks, seed), levels, scale, blocks, x.dtype)
         return torch.empty_like(x).copy_(values.masked_fill(scaled.isnan(), math.nan))
 
     def scale_and_round(
@@ -138,7 +146,7 @@ class Reference:
         _checks.table_values(levels)
         count = levels.shape[-1]
         codes = self.unpack(packed, code_bits(count), math.prod(blocks.shape))
-        return _decode(
+        return decode(
             codes.clamp(max=count - 1).reshape(blocks.shape), levels, scale, blocks, dtype
         )
 

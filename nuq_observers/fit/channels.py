@@ -34,15 +34,21 @@ def record_channels(
     weights = blocks.spread(block_weights(unit)).expand(x.shape)
     weights = (weights if weight is None else weights * weight)[ordinary]
     channels = blocks.along_axis(torch.arange(x.shape[blocks.axis], device=x.device))
-    keys = (channels * _BINS + bin_indices(scaled, 0, _MANTISSA_BITS))[ordinary].cpu()
-    moments = torch.stack([weights, weights * scaled[ordinary]], 1).cpu()
-    if rows is not None:
-        old, new = (1, 1) if momentum is None or not len(keys) else (1 - momentum, momentum)
-        keys = torch.cat([rows[:, 0].long().cpu(), keys])
-        moments = torch.cat([rows[:, 1:].cpu() * old, moments * new])
-    keys, inverse = keys.unique(return_inverse=True)
-    moments = moments.new_zeros(len(keys), 2).index_add_(0, inverse, moments)
-    return torch.cat([keys[:, None].double(), moments], 1)[moments[:, 0] > 0]
+    keys = (channels * _BINS + bin_indices(scaled, 0, _MANTISSA_BITS))[ordinary]
+    new = torch.stack([keys.double(), weights, weights * scaled[ordinary]], 1).cpu()
+    if rows is None:
+        return add_rows(new)
+    if momentum is not None and len(new):
+        rows = rows * rows.new_tensor([1, 1 - momentum, 1 - momentum])
+        new[:, 1:] *= momentum
+    return add_rows(torch.cat([rows.cpu(), new]))
+
+
+def add_rows(rows: Tensor) -> Tensor:
+    """One row for each key that has weight, in order."""
+    keys, inverse = rows[:, 0].unique(return_inverse=True)
+    moments = rows.new_zeros(len(keys), 2).index_add_(0, inverse, rows[:, 1:])
+    return torch.cat([keys[:, None], moments], 1)[moments[:, 0] > 0]
 
 
 def distributions(rows: Tensor, count: int) -> Iterator[Distribution]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from nuq_observers.flows.config import is_quantizer
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
-from nuq_observers.nn.packed import packed_weights
+from nuq_observers.nn.packed import SUFFIX, packed_weights
 
 FORMAT_VERSION = 1
 MANIFEST_KEY = "nuq_observers"
@@ -29,8 +29,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise FileNotFoundError(f"cannot save to {path}: the folder {target.parent} does not exist")
     if target.is_dir():
         raise IsADirectoryError(f"cannot save to {path}: it is a folder")
-    manifest = _describe(model)
-    tensors, manifest["aliases"] = _distinct_tensors(model)
+    manifest = describe(model) | {"aliases": aliases(model)}
+    tensors = _distinct_tensors(model, manifest["aliases"])
     metadata = {"format": "pt", MANIFEST_KEY: json.dumps(manifest, separators=(",", ":"))}
 
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
@@ -64,7 +64,7 @@ def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _describe(model: nn.Module) -> dict[str, Any]:
+def describe(model: nn.Module) -> dict[str, Any]:
     layers, activations, identities = {}, {}, []
     for name, module in model.named_modules(remove_duplicate=False):
         if is_quantizer(module):
@@ -93,6 +93,7 @@ def _describe(model: nn.Module) -> dict[str, Any]:
         "layers": layers,
         "activations": activations,
         "identities": identities,
+        "graph": isinstance(model, torch.fx.GraphModule),
         "transient": [
             name
             for name, owner, key, _ in tensor_slots(model)
@@ -128,18 +129,37 @@ def _describe_activation(quantizer: ActivationQuantizer, side: str | None) -> di
     }
 
 
-def _distinct_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Each tensor under its first name, and the first name for each of its other names."""
-    tensors, aliases, first_names, storages = {}, {}, {}, set()  # type: ignore[var-annotated]
+def tensor_names(manifest: dict[str, Any]) -> set[str]:
+    """The names that the packed weights and activation quantizers of a manifest may have."""
+    weights = (
+        join(name, key + SUFFIX)
+        for name, layer in manifest["layers"].items()
+        for key in layer["weights"]
+    )
+    return {
+        f"{owner}.{part}"
+        for owner in (*weights, *manifest["activations"])
+        for part in ("codes", "levels", "scale")
+    }
+
+
+def aliases(model: nn.Module) -> dict[str, str]:
+    """The first name of a tensor, for each of its other names."""
+    first: dict[int, str] = {}
+    names = {name: first.setdefault(id(tensor), name) for name, _, _, tensor in tensor_slots(model)}
+    return {name: source for name, source in names.items() if name != source}
+
+
+def _distinct_tensors(model: nn.Module, other_names: dict[str, str]) -> dict[str, Tensor]:
+    tensors, storages = {}, set()
     for name, _, _, tensor in tensor_slots(model):
         if tensor.is_meta:
             raise ValueError(f"cannot save {name!r}: it is on the meta device, and has no values")
-        if (first := first_names.setdefault(id(tensor), name)) != name:
-            aliases[name] = first
+        if name in other_names:
             continue
         stored = tensor.detach().cpu().contiguous()
         address = stored.untyped_storage().data_ptr()
         # safetensors refuses two views of one storage.
         tensors[name] = stored.clone() if address in storages else stored
         storages.add(address)
-    return tensors, aliases
+    return tensors

@@ -32,7 +32,7 @@ def qconfig(
 def _tagged(constructor: Any, role: str, qat: bool) -> Any:
     built = _construct(constructor, role)
     if built is None:
-        return Factory(FloatObserver)
+        return Factory(FloatObserver, role=role)
     if not isinstance(built, NonUniformObserverBase | FakeQuantize):
         return constructor
     if qat and not isinstance(built, FakeQuantize):

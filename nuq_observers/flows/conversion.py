@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from nuq_observers import _ao
-from nuq_observers.flows import config, selection, weights
+from nuq_observers import _ao, _ranks
+from nuq_observers.flows import config, graphs, selection, weights
 from nuq_observers.flows.plan import LayerPlan, Model, Plan, fused_layer, naming
 from nuq_observers.flows.preparation import SELECTED
-from nuq_observers.nn import ActivationQuantizer, hooks
+from nuq_observers.flows.replicas import unwrapped
+from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
 from nuq_observers.nn.layers import weight_names
 from nuq_observers.nn.packed import PackedWeight
 from nuq_observers.observers.recorder import statistics_mode
@@ -22,11 +23,26 @@ from nuq_observers.qat import FakeQuantize
 def convert(prepared: Model, *, inplace: bool = False) -> Model:
     """Packs the weights of a prepared model, and freezes its activations' levels.
 
-    The model may come from `prepare` or `prepare_qat`, ours or torch.ao's eager ones. After QAT
+    The model may come from `prepare` or `prepare_qat`, ours or torch.ao's, eager or FX. After QAT
     nothing is refitted: the packed weights are the fake-quantized ones of `eval()`, bit for bit.
     On an error the model is unchanged, even with `inplace`.
+
+    A model inside DDP, FSDP2 or torch.compile comes back as a plain, whole one.
     """
-    return plan_conversion(prepared).applied(prepared, inplace)
+    model = unwrapped(prepared)
+    if inplace and any(hasattr(p, "full_tensor") for p in prepared.parameters()):
+        raise ValueError("a sharded model cannot be converted in place")
+    if not graphs.is_prepared_graph(model):
+        return plan_conversion(model).applied(model, inplace)
+    if any(hasattr(child, "convert") for child in model.children()):
+        raise ValueError("the model comes from prepare_pt2e: call torchao's convert_pt2e")
+    graph = graphs.with_plain_layers(model)
+    graph = _require_work(plan_layers(graph)).applied(graph, inplace)
+    if inplace:
+        vars(model).clear()
+        vars(model).update(vars(graph))
+        model.graph = graph.graph
+    return model if inplace else graph
 
 
 def plan_conversion(
@@ -35,14 +51,20 @@ def plan_conversion(
     """`ready` holds the layers whose one weight is packed already."""
     if not isinstance(prepared, nn.Module):
         raise TypeError(f"the model must be an nn.Module, got {type(prepared).__name__}")
-    if (
-        isinstance(prepared, torch.fx.GraphModule)
-        and "_observed_graph_module_attrs" in prepared.meta
-    ):
-        raise NotImplementedError("cannot convert a model from prepare_fx yet: use nuq.prepare")
     if not any(map(config.is_quantizer, prepared.modules())):
         raise ValueError("the model has no observers: call nuq.prepare or nuq.prepare_qat first")
+    return _require_work(plan_layers(prepared, progress, ready))
 
+
+def _require_work(plan: Plan) -> Plan:
+    if not plan.layers and not plan.activations:
+        raise ValueError("the model has nothing to quantize: check its qconfig")
+    return plan
+
+
+def plan_layers(
+    prepared: nn.Module, progress: bool = False, ready: dict[str, PackedWeight] | None = None
+) -> Plan:
     with statistics_mode():
         plan, names = Plan(activations=plan_activations(prepared)), _layers_to_pack(prepared)
         energies = input_energies(map(prepared.get_submodule, names))
@@ -57,8 +79,6 @@ def plan_conversion(
             if _is_layer_then_relu(prepared.get_submodule(outer)):
                 name, planned.fused_relu = outer, True
             plan.layers[name] = planned
-    if not plan.layers and not plan.activations:
-        raise ValueError("the model has nothing to quantize: check its qconfig")
     return plan
 
 
@@ -70,7 +90,7 @@ def plan_activations(prepared: nn.Module) -> dict[str, tuple[ActivationQuantizer
     for name, owner, quantizer in _activation_quantizers(prepared):
         hooked = name.rpartition(".")[2] == hooks.ACTIVATION
         with naming(name.removesuffix(hooks.ACTIVATION).rstrip(".")):
-            planned[name] = _freeze(quantizer), hooks.activation_side(owner) if hooked else None
+            planned[name] = freeze(quantizer), hooks.activation_side(owner) if hooked else None
     return planned
 
 
@@ -90,7 +110,7 @@ def _activation_quantizers(model: nn.Module) -> Iterator[tuple[str, nn.Module, n
                 yield f"{owner_name}.{key}".lstrip("."), owner, child
 
 
-def _freeze(quantizer: Any) -> ActivationQuantizer:
+def freeze(quantizer: Any) -> ActivationQuantizer:
     observer = config.observer_of(quantizer)
     if observer is None:
         return _freeze_uniform(quantizer)
@@ -129,20 +149,25 @@ def _trained_quantizer(layer: nn.Module, key: str) -> Any:
     return quantizer if isinstance(quantizer, _ao.FakeQuantizeBase) else None
 
 
-def _asks_for_packing(layer: nn.Module, layer_config: Any) -> bool:
+def _asks_for_packing(layer: nn.Module, layer_config: Any, inherited: Any) -> bool:
     if layer_config is None or config.stays_float(layer_config.weight, "weight"):
         return False
-    return hasattr(layer, SELECTED) or not isinstance(layer, nn.Embedding)
+    # torch.ao hands a qconfig to every module. An Embedding must have been given its own.
+    named = inherited is not None and inherited.weight != layer_config.weight
+    return hasattr(layer, SELECTED) or named or not isinstance(layer, nn.Embedding)
 
 
 def _layers_to_pack(model: nn.Module) -> list[str]:
     trained: list[str] = []
     others: dict[str, Any] = {}
     for name, layer in model.named_modules():
+        if isinstance(layer, PackedLayer):
+            continue
         keys, layer_config = weight_names(layer), getattr(layer, "qconfig", None)
+        inherited = getattr(model.get_submodule(name.rpartition(".")[0]), "qconfig", None)
         if any(_trained_quantizer(layer, key) for key in keys):
             trained.append(name)
-        elif keys and _asks_for_packing(layer, layer_config):
+        elif keys and _asks_for_packing(layer, layer_config, inherited):
             others[name] = layer_config
     reason = "torch.ao's prepare_qat left them out of training. nuq.prepare_qat covers them"
     if trained:
@@ -182,11 +207,17 @@ def _plan_layer(
 def input_energies(layers: Iterable[Any]) -> dict[int, Tensor]:
     """By the identity of each weight, summed over the layers that share it."""
     energies: dict[int, Any] = {}
-    unmeasured = set()
+    layers, unmeasured = list(layers), set()
+    sums = {
+        m: getattr(m, hooks.INPUT_ENERGY).sums for m in layers if hooks.INPUT_ENERGY in m._modules
+    }
+    if sums:
+        gathered = _ranks.gather("the layers' inputs", list(sums.values()))
+        sums = dict(zip(sums, map(sum, zip(*gathered, strict=True)), strict=True))
     for layer in layers:
-        if hooks.INPUT_ENERGY in layer._modules:
+        if layer in sums:
             key = id(layer.weight)
-            energies[key] = energies.get(key, 0) + getattr(layer, hooks.INPUT_ENERGY).sums
+            energies[key] = energies.get(key, 0) + sums[layer]
         else:  # A tied embedding cares for all columns, whatever the head's inputs are.
             unmeasured |= set(map(id, layer.parameters(recurse=False)))
     return {key: energy for key, energy in energies.items() if key not in unmeasured}

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import operator
 import warnings
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from nuq_observers import _ranks
 from nuq_observers.fit.feedback import Hessian
 from nuq_observers.flows import selection, weights
 from nuq_observers.flows.batches import run_batch
@@ -44,6 +46,9 @@ class Survey:
         run_batch(prepared, number, batch)
         for handle in handles:
             handle.remove()
+        # Every rank must take the layers in one order.
+        surveys = _ranks.gather("the order of layers", self.calls)
+        self.calls = functools.reduce(operator.or_, surveys)
         users = collections.Counter(
             id(p) for m in prepared.modules() for p in m._parameters.values()
         )
@@ -116,7 +121,9 @@ def quantize_in_order(
         for runner in runners:
             runner.advance()
         for _ in tqdm(order, "Error feedback", unit="layer", disable=not progress):
-            reached = {runner.layer for runner in runners}
+            reached = set().union(
+                *_ranks.gather("the next layer", {runner.layer for runner in runners})
+            )
             if (name := next((name for name in pending if name in reached), None)) is None:
                 break
             layer = model.get_submodule(name)
@@ -161,7 +168,7 @@ class _Measurer:
             x is y and version == other
             for (x, version), (y, other) in zip(marks, self.inputs, strict=True)
         )
-        if self.hessian is None or not (marks and same):
+        if self.hessian is None or not all(_ranks.gather(name, bool(marks and same))):
             self.inputs, self.hessian = marks, None
             self.hessian = _measure(layer, both)
         return self.hessian
@@ -173,8 +180,10 @@ def _measure(layer: Any, both: list[tuple[Tensor, Tensor]]) -> Hessian:
         WeightView.of(layer, layer.weight).matrix_shape[1],
     )
     wanted = max(_SAMPLES_PER_COLUMN * columns, 4096)
-    share = wanted / sum(inputs.sample_count(layer, x) for _, x in both)
-    unit = max(float(inputs.ordinary_part(x).abs().max()) for _, x in both) or 1.0
+    count = sum(inputs.sample_count(layer, x) for _, x in both)
+    largest = max((float(inputs.ordinary_part(x).abs().max()) for _, x in both), default=0)
+    counts, sizes = zip(*_ranks.gather("the sizes of inputs", (count, largest)), strict=True)
+    share, unit = wanted / sum(counts), max(sizes) or 1.0
 
     def rows(x: Tensor) -> Tensor:
         return (inputs.input_rows(layer, inputs.ordinary_part(x), share) / unit).float()
@@ -190,7 +199,9 @@ def _measure(layer: Any, both: list[tuple[Tensor, Tensor]]) -> Hessian:
             # A router may have sent the two models different tokens, which cannot be compared.
             if 0 < difference.norm() < own.norm():
                 drift.baddbmm_(difference.mT, own)
-    return Hessian(moments, drift if drift.any() else None, samples)
+    _ranks.add_up(moments)
+    _ranks.add_up(drift)
+    return Hessian(moments, drift if drift.any() else None, sum(_ranks.gather("samples", samples)))
 
 
 def warn_without_feedback(survey: Survey, packed: dict[str, PackedWeight]) -> None:

@@ -1,7 +1,9 @@
 """Reads a checkpoint into a float model's architecture, checking it before any kernel sees it."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from nuq_observers import _checks
+from nuq_observers.flows import graphs
 from nuq_observers.flows.checkpoint import FORMAT_VERSION, MANIFEST_KEY, join, tensor_slots
 from nuq_observers.flows.plan import LayerPlan, Model, Plan, copy_sharing, fused_layer
 from nuq_observers.flows.preparation import require_float_model
@@ -30,13 +33,23 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
 
     The result takes its dtypes from the file, and its devices and training mode from `model`.
     A model on the meta device loads onto the CPU, without the float weights ever being built.
+    A checkpoint of an FX model takes a model from the same `prepare_fx` call, without calibration.
     """
-    require_float_model(model)
+    if graphs.is_prepared_graph(model):
+        model = graphs.with_plain_layers(model)
+    else:
+        require_float_model(model)
     if not Path(path).is_file():
         raise FileNotFoundError(f"cannot load {path}: there is no such file")
+    with reading(path), safe_open(path, "pt") as file:
+        return Reader([file]).build(model)
+
+
+@contextlib.contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
-        with safe_open(path, "pt") as file, torch.inference_mode(False), torch.device("cpu"):
-            return _Reader(file).build(model)
+        with torch.inference_mode(False), torch.device("cpu"):
+            yield
     except SafetensorError as error:
         raise ValueError(
             f"cannot load {path}: it is cut off, or not a safetensors file ({error})"
@@ -47,9 +60,9 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
         raise ValueError(f"cannot load {path}: {error}") from error
 
 
-class _Reader:
-    def __init__(self, file: Any) -> None:
-        text = (file.metadata() or {}).get(MANIFEST_KEY)
+class Reader:
+    def __init__(self, files: list[Any]) -> None:
+        text = (files[0].metadata() or {}).get(MANIFEST_KEY)
         if text is None:
             raise ValueError("it is a safetensors file, but not one that nuq.save wrote")
         self.manifest = json.loads(text)
@@ -59,36 +72,40 @@ class _Reader:
                 f"its format version is {version}, and this release reads up to {FORMAT_VERSION}: "
                 "upgrade nuq_observers"
             )
-        self.file = file
+        self.files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
         # The stored name behind every name.
-        self.sources = {name: name for name in file.keys()} | self.manifest["aliases"]  # noqa: SIM118
+        self.sources = {name: name for name in self.files} | self.manifest["aliases"]
         self.tensors: dict[str, Tensor] = {}
         self.weights: dict[str, PackedWeight] = {}
 
     def build(self, model: Model) -> Model:
+        if self.manifest["graph"] and not isinstance(model, torch.fx.GraphModule):
+            raise ValueError("it holds an FX model: pass the result of the same prepare_fx call")
         result = copy_sharing(model, [*model.parameters(), *model.buffers()])
-        unfused = self.drop_fused_away(result)
+        self.plan(result, self.drop_fused_away(result)).apply(result)
+        self.fill(result)
+        return result
+
+    def plan(self, model: nn.Module, unfused: bool = False) -> Plan:
         plan, planned = Plan(), set()
         for name, entry in self.manifest["layers"].items():
-            if (module := _module(result, name)) not in planned:
+            if (module := _module(model, name)) not in planned:
                 planned.add(module)
                 plan.layers[name] = self.layer(name, entry, module, unfused)
         hooked = set()
         for name, entry in self.manifest["activations"].items():
             owner_name, _, attribute = name.rpartition(".")
-            owner, side = _module(result, owner_name), entry["side"]
+            owner, side = _module(model, owner_name), entry["side"]
             _checks.one_of(
                 "side", side, ("input", "output", None) if attribute == hooks.ACTIVATION else [None]
             )
             if side is None:
-                _module(result, name)
+                _module(model, name)
             if (owner, attribute) not in hooked:
                 hooked.add((owner, attribute))
                 device = _device(next(owner.parameters(), next(model.parameters(), None)))
                 plan.activations[name] = self.activation(name, entry).to(device), side
-        plan.apply(result)
-        self.fill(result)
-        return result
+        return plan
 
     def drop_fused_away(self, model: nn.Module) -> bool:
         """Lets a checkpoint of a fused model load into the model as its constructor makes it."""
@@ -204,7 +221,7 @@ class _Reader:
         source = self.sources[name]
         if source not in self.tensors:
             # A copy, so that the model does not depend on the file staying as it is.
-            self.tensors[source] = self.file.get_tensor(source).clone()
+            self.tensors[source] = self.files[source].get_tensor(source).clone()
         return self.tensors[source]
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nuq_observers.flows.batches import run_batch
+from nuq_observers.flows.replicas import own_containers
 
 
 class Runner:
@@ -85,10 +86,8 @@ class _Modes:
 def _with_own_attributes(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
     """A copy with the same parameters and hooks, on which a forward pass may keep its own notes."""
     if module not in copies:
-        copies[module] = twin = object.__new__(type(module))
-        vars(twin).update({k: v.copy() if type(v) is list else v for k, v in vars(module).items()})
-        vars(twin)["_modules"] = type(module._modules)(
-            (name, None if child is None else _with_own_attributes(child, copies))
-            for name, child in module._modules.items()
-        )
+        copies[module] = twin = own_containers(module)
+        twin._parameters = module._parameters  # Error feedback swaps the weights in it.
+        for name, child in module._modules.items():
+            twin._modules[name] = None if child is None else _with_own_attributes(child, copies)
     return copies[module]

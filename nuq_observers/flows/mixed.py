@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from tqdm import tqdm
 
-from nuq_observers import _ao, _checks
+from nuq_observers import _ao, _checks, _ranks
 from nuq_observers.flows import config, selection, weights
 from nuq_observers.flows.batches import each_batch, run_batch
 from nuq_observers.flows.calibration import working_copy
@@ -148,6 +148,8 @@ def _fisher(
                     total += gradient.to_dense().float().square().nan_to_num(0, 0, 0)
     for owner, key, parameter in slots:
         owner[key] = parameter
+    for total in totals.values():
+        _ranks.add_up(total)
     return totals
 
 

@@ -7,18 +7,18 @@ That is why an error leaves the caller's model as it was.
 import contextlib
 import copy
 import dataclasses
+import importlib
+import sys
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from torch import Tensor, nn
 
 from nuq_observers.flows.config import is_quantizer
 from nuq_observers.flows.preparation import SELECTED
+from nuq_observers.flows.replicas import Model
 from nuq_observers.nn import ActivationQuantizer, hooks
 from nuq_observers.nn.layers import weight_names
 from nuq_observers.nn.packed import PackedWeight, pack_layer
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 @dataclasses.dataclass
@@ -53,6 +53,7 @@ class Plan:
             else:
                 hooks.attach_activation(model.get_submodule(owner), quantizer, side)
         hooks.keep_tensors_dense(model)
+        _enable_save_pretrained(model)
 
     def applied(self, model: Model, inplace: bool) -> Model:
         if inplace:
@@ -90,7 +91,8 @@ def _strip(module: nn.Module) -> None:
     removable = [key + hooks.WEIGHT_SUFFIX for key in weight_names(module)]
     if hasattr(module, SELECTED) or hooks.activation_side(module) is not None:
         removable.append(hooks.ACTIVATION)
-    hooks.remove_hooks(module)
+    if not isinstance(module._modules.get(hooks.ACTIVATION), ActivationQuantizer):  # Done before.
+        hooks.remove_hooks(module)
     module._modules.pop(hooks.INPUT_ENERGY, None)
     for key in ("qconfig", SELECTED):
         vars(module).pop(key, None)
@@ -102,6 +104,19 @@ def _strip(module: nn.Module) -> None:
             del module._modules[name]
         else:
             module._modules[name] = nn.Identity()
+
+
+def _enable_save_pretrained(module: nn.Module) -> None:
+    """Left alone, transformers would write a file that it reloads with random weights."""
+    transformers = sys.modules.get("transformers.modeling_utils")
+    if transformers is None:
+        return
+    if isinstance(module, transformers.PreTrainedModel):
+        if any(isinstance(m, PackedWeight | ActivationQuantizer) for m in module.modules()):
+            importlib.import_module("nuq_observers.hf")._adopt(module)
+        return
+    for child in module.children():
+        _enable_save_pretrained(child)
 
 
 def _become(container: nn.Module, layer: nn.Module) -> None:

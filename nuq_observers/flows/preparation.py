@@ -2,20 +2,18 @@
 
 import copy
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from torch import nn
 
 from nuq_observers._kernels.blocks import Blocks
 from nuq_observers.flows import config, selection, warm_start
+from nuq_observers.flows.replicas import Model
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
 from nuq_observers.nn.inputs import has_input_rows
 from nuq_observers.nn.layers import WeightView
 from nuq_observers.observers.factory import FloatObserver
 from nuq_observers.qat import FakeQuantize
-
-Model = TypeVar("Model", bound=nn.Module)
 
 # Tells our choice of a layer from torch.ao's, which hands a qconfig to every module.
 SELECTED = "_nuq_selected"
@@ -58,6 +56,8 @@ def prepare_qat(
 def require_float_model(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    if any(hasattr(parameter, "full_tensor") for parameter in model.parameters()):
+        raise ValueError("the model is sharded: prepare it first, and then call fully_shard")
     for name, module in model.named_modules():
         if isinstance(module, PackedLayer | ActivationQuantizer) or config.is_quantizer(module):
             state = "prepared" if config.is_quantizer(module) else "quantized"
@@ -108,17 +108,12 @@ def _prepare(
         vars(layer).update({"qconfig": layer_config, SELECTED: True})
         for key, values in latent.get(name, {}).items():
             getattr(layer, key).detach().copy_(values)
-        device = next(p.device for p in layer.parameters())
         if (quantizer := input_quantizers.get(name)) is not None:
-            hooks.attach_activation(layer, _on(quantizer, device), "input")
+            hooks.attach_activation(layer, _beside(layer, quantizer), "input")
         else:  # It marks the model as prepared, and makes torch.ao's convert refuse it.
             layer.add_module(hooks.ACTIVATION, FloatObserver())
         if qat and weight_quantizers[name]:
-            for key, quantizer in weight_quantizers[name].items():
-                layer.add_module(
-                    key + hooks.WEIGHT_SUFFIX, _on(quantizer, device).train(layer.training)
-                )
-            hooks.attach_weight_hooks(layer)
+            attach_weight_quantizers(layer, weight_quantizers[name])
         elif weight_quantizers[name] and name in input_quantizers and has_input_rows(layer):
             hooks.attach_input_energy(layer)
     for module in model.modules():
@@ -128,7 +123,14 @@ def _prepare(
     return model
 
 
-def _on(quantizer: nn.Module, device: torch.device) -> nn.Module:
+def attach_weight_quantizers(layer: nn.Module, quantizers: dict[str, Any]) -> None:
+    for key, quantizer in quantizers.items():
+        layer.add_module(key + hooks.WEIGHT_SUFFIX, _beside(layer, quantizer).train(layer.training))
+    hooks.attach_weight_hooks(layer)
+
+
+def _beside(layer: nn.Module, quantizer: nn.Module) -> nn.Module:
+    device = next(layer.parameters()).device
     return quantizer if device.type == "meta" else quantizer.to(device)
 
 

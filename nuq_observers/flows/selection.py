@@ -19,7 +19,7 @@ _NORMS = (nn.LayerNorm, nn.RMSNorm)
 
 def select(model: nn.Module, qconfig: Any, skip: str | Iterable[str]) -> dict[str, Any]:
     """The QConfig of each layer to quantize, by its first name."""
-    if not (hasattr(qconfig, "global_qconfig") or _is_qconfig(qconfig)):
+    if not (hasattr(qconfig, "global_qconfig") or is_qconfig(qconfig)):
         raise TypeError(f"qconfig must be a QConfig or a QConfigMapping, got {qconfig!r}")
     names: dict[nn.Module, list[str]] = collections.defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
@@ -30,7 +30,7 @@ def select(model: nn.Module, qconfig: Any, skip: str | Iterable[str]) -> dict[st
 
     chosen, unsupported = {}, []
     for module, aliases in names.items():
-        config = None if skipped.intersection(aliases) else _look_up(qconfig, module, aliases)
+        config = None if skipped.intersection(aliases) else look_up(qconfig, module, aliases)
         if config is None:
             continue
         if weight_names(module):
@@ -102,7 +102,7 @@ def list_names(names: list[str]) -> str:
     return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more
 
 
-def _is_qconfig(config: Any) -> bool:
+def is_qconfig(config: Any) -> bool:
     return isinstance(config, tuple) and hasattr(config, "weight") and hasattr(config, "activation")
 
 
@@ -125,7 +125,7 @@ def _skipped(names: list[str], patterns: list[str]) -> set[str]:
 
 
 def _check_mapping(mapping: Any, names: list[str]) -> None:
-    if _is_qconfig(mapping):
+    if is_qconfig(mapping):
         return
     if mapping.module_name_object_type_order_qconfigs:
         raise ValueError(
@@ -137,10 +137,10 @@ def _check_mapping(mapping: Any, names: list[str]) -> None:
         )
 
 
-def _look_up(mapping: Any, module: nn.Module, aliases: list[str]) -> Any:
+def look_up(mapping: Any, module: nn.Module, aliases: list[str]) -> Any:
     """By torch.ao's order of priority: name, regex, type, global. An Embedding must be named."""
     inherits = not isinstance(module, nn.Embedding)
-    if _is_qconfig(mapping):
+    if is_qconfig(mapping):
         return mapping if inherits else None
     for alias in aliases:
         for name in [*_lineage(alias), ""] if inherits else [alias]:

@@ -14,6 +14,7 @@ ACTIVATION = "activation_post_process"
 WEIGHT_SUFFIX = "_fake_quant"
 # This contains the first name, so that torch.ao's get_observer_state_dict keeps it.
 INPUT_ENERGY = "energy_activation_post_process"
+_HIDDEN_QCONFIG = "_hidden_qconfig"
 _STOCK_HOOKS = ("_observer_forward_hook", "_observer_forward_pre_hook")
 
 
@@ -52,9 +53,32 @@ def attach_weight_hooks(layer: nn.Module) -> None:
         layer.register_forward_hook(_restore_weights, always_call=True)
 
 
+def hide_qconfig(layer: nn.Module) -> None:
+    """Until the first call. torch.ao's prepare would swap an LSTM that has one for its own.
+
+    Its convert, on the other hand, visits only the layers that do.
+    """
+    attributes = vars(layer)
+    attributes[_HIDDEN_QCONFIG], attributes["qconfig"] = attributes.get("qconfig"), None
+    layer.register_forward_pre_hook(_reveal_qconfig)
+
+
+def _reveal_qconfig(layer: nn.Module, args: Any) -> None:
+    if _HIDDEN_QCONFIG in vars(layer):
+        vars(layer)["qconfig"] = vars(layer).pop(_HIDDEN_QCONFIG)
+
+
 def remove_hooks(layer: nn.Module) -> None:
     """Removes the hooks of this module and of torch.ao. The user's own stay."""
-    ours = (_measure_input, _quantize_input, _quantize_output, _shadow_weights, _restore_weights)
+    _reveal_qconfig(layer, ())
+    ours = (
+        _reveal_qconfig,
+        _measure_input,
+        _quantize_input,
+        _quantize_output,
+        _shadow_weights,
+        _restore_weights,
+    )
     for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
         for key in [key for key, hook in hooks.items() if hook in ours or _is_stock(hook)]:
             del hooks[key]
@@ -88,8 +112,10 @@ def _measure_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
     getattr(layer, INPUT_ENERGY).add(layer, first_input(layer, args, kwargs))
 
 
-def _quantize_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return map_inputs(layer, getattr(layer, ACTIVATION), args, kwargs)
+def _quantize_input(layer: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
+    # When torch.ao swaps a module, it registers the hooks again without their keywords.
+    mapped = map_inputs(layer, getattr(layer, ACTIVATION), args, kwargs or {})
+    return mapped[0] if kwargs is None else mapped
 
 
 def map_inputs(

@@ -6,7 +6,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_PLAIN = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding)
+
+class GraphWeight(nn.Module):
+    """A weight that a traced graph passes to a function, as a layer of its own."""
+
+    def __init__(self, weight: Tensor, transposed_groups: int) -> None:
+        super().__init__()
+        self.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight)
+        self.transposed_groups = transposed_groups
+
+    def forward(self) -> Tensor:
+        return self.weight
+
+
+_PLAIN = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding, GraphWeight)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -24,6 +37,8 @@ class WeightView:
 
     @classmethod
     def of(cls, layer: nn.Module, weight: Tensor) -> "WeightView":
+        if isinstance(layer, GraphWeight):
+            return cls(tuple(weight.shape), layer.transposed_groups)
         groups = layer.groups if isinstance(layer, _TRANSPOSED) else int(_is_gpt2_conv1d(layer))
         return cls(tuple(weight.shape), groups)
 
@@ -63,6 +78,10 @@ def weight_names(layer: nn.Module) -> list[str]:
 def float_class(layer: nn.Module) -> type:
     """The class of `layer`, or the ordinary layer under one of torch.ao's QAT classes."""
     return next(cls for cls in type(layer).__mro__ if not cls.__module__.startswith("torch.ao."))
+
+
+def has_tensor_output(layer: nn.Module) -> bool:
+    return not isinstance(layer, nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention)
 
 
 def is_linear(layer: nn.Module) -> bool:

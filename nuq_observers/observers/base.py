@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nuq_observers import _checks, ops
+from nuq_observers import _checks, _ranks, ops
 from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import Blocks
 from nuq_observers.fit import channels, methods
@@ -82,6 +82,16 @@ class NonUniformObserverBase(Recorder):
 
     def _fit(self) -> tuple[Tensor, Tensor | None, float]:
         """Levels for what has been recorded, the scales if they are static, and the stretch."""
+        if self._is_weight or not _ranks.are_several():
+            return self._fit_state()
+        own = self._state
+        self._state = own.merged_across_ranks(self._name, isinstance(self._clip, float))
+        try:
+            return self._fit_state()
+        finally:
+            self._state = own
+
+    def _fit_state(self) -> tuple[Tensor, Tensor | None, float]:
         known = self._state
         if known.summary.is_empty or known.range is None:
             raise self._too_early()

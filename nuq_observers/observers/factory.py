@@ -70,7 +70,13 @@ class StockFlowMember:
 
 
 class FloatObserver(StockFlowMember, _ao.PlaceholderObserver):
-    """Stands where a QConfig has None, which the stock flows cannot take."""
+    """Stands where a QConfig has None, which the stock flows cannot take.
 
-    def __init__(self, factory_kwargs: dict[str, Any] | None = None) -> None:
-        super().__init__(dtype=torch.float32)
+    It has the tag of a real observer. With float32, prepare_fx would observe nothing at all, and
+    convert_fx would return a float model in silence.
+    """
+
+    def __init__(
+        self, role: str = "activation", factory_kwargs: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__(dtype=_ao.WEIGHT_TAG if role == "weight" else _ao.ACTIVATION_TAG)

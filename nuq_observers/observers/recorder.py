@@ -224,6 +224,12 @@ class Recorder(StockFlowMember, _ao.ObserverBase):
 
     # state_dict
 
+    def __getattr__(self, name: str) -> Any:
+        # torch.distributed.checkpoint looks up each key of a state_dict as an attribute.
+        if name in state.KEYS and "_state" in vars(self):
+            return self._state.to_tensors(self._settings())[name]
+        return super().__getattr__(name)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self._settle()
         tensors = self._state.to_tensors(self._settings())

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks
-from nuq_observers.summary import Summary
+from nuq_observers import _checks, _ranks
+from nuq_observers.fit.channels import add_rows
+from nuq_observers.summary import Summary, merge_range
 
 FORMAT_VERSION = 1
 _NUMBERS = {
@@ -62,6 +63,28 @@ class State:
             **self.summary.state(),
             **{name: torch.empty(0) if t is None else t.clone() for name, t in tensors.items()},
         }
+
+    def merged_across_ranks(self, name: str, averages_units: bool) -> "State":
+        """A state that has seen every rank's data. This one keeps its own, so none counts twice."""
+        tensors = (None if t is None else t.cpu() for t in (self.range, self.unit, self.channels))
+        gathered = _ranks.gather(name, (self.summary, self.seen, *tensors))
+        summaries, counts, *parts = zip(*gathered, strict=True)
+        ranges, units, channels = ([t for t in part if t is not None] for part in parts)
+        merged = State(Summary(self.summary.mantissa_bits), self.role, seen=sum(counts))
+        for summary in summaries:
+            merged.summary.merge(summary)
+        if ranges:
+            merged.range = ranges[0]
+            for other in ranges[1:]:
+                merge_range(merged.range, other)
+            merged.range = merged.range.to(self.summary.ends.device)
+        if units:
+            merged.unit = (
+                torch.stack(units).mean(0) if averages_units else torch.stack(units).amax(0)
+            )
+        if channels:
+            merged.channels = add_rows(torch.cat(channels))
+        return merged
 
     def restored(self, tensors: Mapping[str, Tensor], settings: dict[str, Any]) -> "State":
         """A new state from `tensors`, which an observer with the same settings must have saved."""

@@ -64,6 +64,7 @@ def checked_blocks(
         check_device("the seed", seed, device)
         if seed.dtype is not torch.int64 or seed.dim():
             raise TypeError(f"the seed must be one int64, got {seed.dtype} {tuple(seed.shape)}")
+    symbolic = symbolic or torch.compiler.is_compiling()
     make: Callable[..., Blocks] = _blocks_for if symbolic else _remembered_blocks
     scale_form = None if scale is None else (scale.shape, scale.dtype)
     return make(shape, dtype, axis, group_size, (levels.shape, levels.dtype), scale_form)

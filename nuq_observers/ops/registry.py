@@ -7,6 +7,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from nuq_observers._kernels.loader import exports_to_onnx
+
 LIBRARY = torch.library.Library("nuq", "DEF")
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
@@ -24,7 +26,7 @@ def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Kernel], Kernel
         @functools.wraps(kernel)
         def call(*arguments: Any) -> Any:
             if torch.compiler.is_compiling() or _needs_dispatcher(arguments):
-                return dispatched(*arguments)
+                return (kernel if exports_to_onnx() else dispatched)(*arguments)
             return kernel(*arguments)
 
         return cast(Kernel, call)

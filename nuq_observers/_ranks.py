@@ -1,0 +1,57 @@
+"""Exchanges statistics among the ranks of a data-parallel job."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+Item = TypeVar("Item")
+
+_EVERY_RANK = object()
+_group: contextvars.ContextVar[Any] = contextvars.ContextVar("group", default=_EVERY_RANK)
+
+
+@contextlib.contextmanager
+def merge_across(group: "dist.ProcessGroup | None") -> Iterator[None]:
+    """Within this context, statistics merge across `group`. None keeps them to this process.
+
+    Outside it they merge across all ranks, once torch.distributed is initialised. Whatever fits
+    levels to calibration or training data is then a collective call, which every rank must make.
+    """
+    token = _group.set(group)
+    try:
+        yield
+    finally:
+        _group.reset(token)
+
+
+def are_several() -> bool:
+    if _group.get() is None or not (dist.is_available() and dist.is_initialized()):
+        return False
+    return dist.get_world_size(_process_group()) > 1
+
+
+def gather(purpose: str, item: Item) -> list[Item]:
+    """Every rank's `item`, in the order of the ranks. Its tensors should be on the CPU."""
+    if not are_several():
+        return [item]
+    gathered: list[Any] = [None] * dist.get_world_size(_process_group())
+    dist.all_gather_object(gathered, (purpose, item), _process_group())
+    if others := {other for other, _ in gathered} - {purpose}:
+        raise RuntimeError(
+            f"this rank merges {purpose} while another merges {min(others)}. All ranks must run "
+            "the same layers, or work alone inside nuq.merge_across(None)."
+        )
+    return [other for _, other in gathered]
+
+
+def add_up(tensor: Any) -> None:
+    """Sums a tensor over the ranks, in place."""
+    if are_several():
+        dist.all_reduce(tensor, group=_process_group())
+
+
+def _process_group() -> Any:
+    return None if _group.get() is _EVERY_RANK else _group.get()

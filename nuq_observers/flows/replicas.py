@@ -1,0 +1,61 @@
+"""Cheap copies of a model's structure, and the plain model inside DDP or FSDP2."""
+
+import copy
+import sys
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def own_containers(module: Model, cls: type | None = None) -> Model:
+    """A module with the same contents, in lists and dicts of its own."""
+    twin: Any = object.__new__(cls or type(module))
+    for key, value in vars(module).items():
+        vars(twin)[key] = copy.copy(value) if isinstance(value, list | dict | set) else value
+    return twin
+
+
+def unwrapped(model: Any) -> Any:
+    """`model` without DDP, torch.compile or FSDP2. Sharded weights are gathered from all ranks."""
+    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or (
+        isinstance(model, nn.Module) and "_orig_mod" in model._modules
+    ):
+        (model,) = model.children()
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not isinstance(model, nn.Module):
+        return model
+    sharded = [module for module in model.modules() if isinstance(module, fsdp.FSDPModule)]
+    for module in sharded:
+        module.reshard()
+    return _gathered(model, sharded, {}) if sharded else model
+
+
+def _gathered(item: Any, sharded: list[Any], copies: dict[int, Any]) -> Any:
+    if item is None or id(item) in copies:
+        return copies.get(id(item))
+    if isinstance(item, Tensor):
+        if hasattr(item, "full_tensor"):
+            copies[id(item)] = nn.Parameter(item.detach().full_tensor(), item.requires_grad)  # type: ignore[attr-defined]
+        return copies.get(id(item), item)
+    # FSDP2 gives a module a class whose bases are its own and the original.
+    twin = own_containers(item, type(item).__bases__[-1] if item in sharded else None)
+    copies[id(item)] = twin
+    for members in (twin._parameters, twin._modules):
+        members.update({key: _gathered(member, sharded, copies) for key, member in members.items()})
+    for hooks in (
+        twin._forward_pre_hooks,
+        twin._forward_hooks,
+        twin._state_dict_pre_hooks,
+        twin._load_state_dict_pre_hooks,
+    ):
+        for key in [key for key, hook in hooks.items() if _is_fsdps(getattr(hook, "hook", hook))]:
+            del hooks[key]
+    for key in [key for key in vars(twin) if key.startswith(("__composable", "_is_fsdp", "_fsdp"))]:
+        del vars(twin)[key]
+    return twin
+
+
+def _is_fsdps(hook: Any) -> bool:
+    return getattr(hook, "__module__", "").startswith("torch.distributed.")

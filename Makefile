@@ -6,13 +6,20 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint gpu-check clean
+.PHONY: demo test test-versions lint gpu-check clean
 
 demo: $(INSTALLED)
 	$(BIN)/python benchmarks/demo.py
 
+# Two test processes share the cores, so neither's idle threads may spin.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -q --numprocesses=2 --dist=loadfile --durations=8
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q --numprocesses=2 --dist=loadfile $(TESTS)
+
+# The oldest and the newest torch that the package supports.
+test-versions:
+	for version in 2.11.0 2.14.1; do \
+	    $(MAKE) test VENV=.venv-$$version TORCH=torch==$$version TESTS="-m 'not toolchain'" \
+	    || exit 1; done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -139,7 +139,7 @@ class fake_quantize_function(torch.autograd.Function):
         return quant_dequant_util(x, quantization_levels, level_indices)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return gradient.where(ctx.saved_tensors[0], 0), None, None, None, None
 
 

@@ -70,7 +70,7 @@ def test_docstring_examples(name):
     assert result.attempted and not result.failed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/flows.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/flows.md", "docs/accuracy.md"])
 def test_the_manuals_examples_run(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -124,9 +124,10 @@ def quantize_in_order(
             reached = set().union(
                 *_ranks.gather("the next layer", {runner.layer for runner in runners})
             )
-            if (name := next((name for name in pending if name in reached), None)) is None:
+            if reached.isdisjoint(pending):
                 break
-            layer = model.get_submodule(name)
+            name = next(name for name in pending if name in reached)
+            layer: Any = model.get_submodule(name)
             with naming(name), torch.autocast(layer.weight.device.type, enabled=False):
                 hessian = measure(layer, name, pairs)
                 packed[name] = weights.pack_with_feedback(prepared.get_submodule(name), hessian)

@@ -66,8 +66,8 @@ def backend_config() -> Any:
             pattern.set_dtype_configs(dtypes)
     for cls in _LEFT_OUT_OF_QAT:
         patterns.setdefault(cls, stock.BackendPatternConfig(cls)).set_qat_module(_TrainableInGraph)
-    for cls in (nn.Embedding, nn.EmbeddingBag):
-        patterns[cls].qat_module = None  # Torch's take only its own observers.
+    for table in (nn.Embedding, nn.EmbeddingBag):
+        patterns[table].qat_module = None  # Torch's take only its own observers.
     return backend.set_backend_pattern_configs(list(patterns.values()))
 
 

@@ -34,11 +34,10 @@ def pack_fitted(
 ) -> PackedWeight:
     """`energy` is (groups, columns): the sum of squares of what each column multiplies."""
     view = _checked_view(layer, key, weight)
-    matrix, calibrated = view.to_matrix(weight), energy is not None and bool(energy.any())
-    observer = _fitted_observer(
-        constructor, matrix, feedback.damped(energy) if calibrated else None
-    )
-    method = _method(observer, "calibrated" if calibrated else None)
+    importance = feedback.damped(energy) if energy is not None and energy.any() else None
+    matrix = view.to_matrix(weight)
+    observer = _fitted_observer(constructor, matrix, importance)
+    method = _method(observer, None if importance is None else "calibrated")
     return PackedWeight(_round(matrix, observer, *observer.calculate_levels()), view, method)
 
 

@@ -76,7 +76,8 @@ def _padded(layer: Any, x: Tensor) -> Tensor:
         (size - 1) * stride + 1 for size, stride in zip(x.shape[2:], layer.stride, strict=True)
     ]
     spread = x.new_zeros(*x.shape[:2], *sizes)
-    spread[(..., *(slice(None, None, stride) for stride in layer.stride))] = x
+    places: Any = ..., *(slice(None, None, stride) for stride in layer.stride)
+    spread[places] = x
     padding = []
     for dim in reversed(range(len(sizes))):
         margin = layer.dilation[dim] * (layer.kernel_size[dim] - 1) - layer.padding[dim]

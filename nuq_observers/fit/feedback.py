@@ -24,7 +24,8 @@ class Hessian:
     """What error feedback knows of a layer's inputs. Columns are held by falling size.
 
     Args:
-        moments: the sum of ``q^T q`` over samples q of the quantized model's inputs.
+        moments: the sum of ``q^T q`` over samples q of the quantized model's inputs. It is
+            damped in place.
         drift: the sum of ``(x - q)^T q``, where x is the float model's input.
     """
 
@@ -33,8 +34,8 @@ class Hessian:
         self.order = diagonal.argsort(dim=-1, descending=True, stable=True)
         # With few samples the correlations are mostly chance, and count for less.
         scarcity = diagonal.shape[-1] / max(samples, 1)
-        self.matrix = self._reorder(moments)
-        self.matrix.diagonal(0, 1, 2).copy_(damped(diagonal, scarcity / 4).gather(1, self.order))
+        diagonal.copy_(damped(diagonal, scarcity / 4))
+        self.in_given_order, self.matrix = moments, self._reorder(moments)
         self.drift = None if drift is None else self._reorder(drift)
         self.drift_share = _DRIFT_SHARE / (1 + scarcity)
 
@@ -103,10 +104,10 @@ def round_with_feedback(weight: Tensor, hessian: Hessian, grid: Grid) -> tuple[T
     solver.sweep(solver.weight.clone(), solver.weight, factor / factor.diagonal(0, 1, 2)[:, None])
     diagonal = hessian.matrix.diagonal(0, 1, 2)[:, None]
     for _ in range(_ROUNDS):
-        slope = (solver.weight - solver.rounded()) @ hessian.matrix
         if grid.refits_scale:
-            solver.refit_scales(slope)
+            solver.refit_scales()
         rounded = solver.rounded()
+        slope = (solver.weight - rounded) @ hessian.matrix
         solver.sweep(rounded + slope / diagonal, rounded, hessian.matrix / diagonal)
     return hessian.restore(solver.codes).reshape(grid.blocks.shape), solver.scale
 
@@ -136,24 +137,24 @@ class _Solver:
             self.codes = torch.where(self.zeros, zero_codes, self.codes)
         self.chosen = self.tables.gather(2, self.codes.long())
 
-    def refit_scales(self, slope: Tensor) -> None:
-        """Least squares for one group of columns after another. Keeps `slope` up to date."""
-        blocks, matrix = self.grid.blocks, self.hessian.matrix
-        positions = self.hessian.order.argsort()
+    def refit_scales(self) -> None:
+        """Least squares for one group of columns after another."""
+        blocks, hessian = self.grid.blocks, self.hessian
+        chosen, error = map(hessian.restore, (self.chosen, self.weight - self.rounded()))
         scale = self.scale.view(blocks.shape[0] if self.scale.numel() > 1 else 1, -1)
-        for group, at in enumerate(positions.split(blocks.group_size or blocks.shape[1], 1)):
-            own = at[:, None].expand(-1, slope.shape[1], -1)
-            chosen = self.chosen.gather(2, own)
-            effect = chosen @ matrix.gather(1, at[..., None].expand(-1, -1, matrix.shape[2]))
+        width = blocks.group_size or blocks.shape[1]
+        for group in range(scale.shape[1]):
+            own = slice(group * width, (group + 1) * width)
+            levels, coupling = chosen[..., own], hessian.in_given_order[:, own]
             gain, curvature = (
-                (chosen * other.gather(2, own)).reshape(len(scale), -1).sum(1)
-                for other in (slope, effect)
+                (levels * product).reshape(len(scale), -1).sum(1)
+                for product in (error @ coupling.mT, levels @ coupling[..., own])
             )
             old = scale[:, group]
             best = old + (gain / curvature).nan_to_num(0, 0, 0) * self.unit
             best = torch.where(old == 0, old, scales.round_scale(best, self.grid.scale_dtype))
-            step = ((best - old) / self.unit).expand(blocks.shape[0]).view(*slope.shape[:2], 1)
-            slope.addcmul_(effect, step, value=-1)
+            step = ((best - old) / self.unit).expand(blocks.shape[0]).view(*error.shape[:2], 1)
+            error[..., own].addcmul_(levels, step, value=-1)
             scale[:, group] = best
         self._spread_scale()
 

@@ -1,5 +1,6 @@
 """The CUDA kernels beside a copy, torch's fake-quantize and a float Linear."""
 
+import copy
 from collections.abc import Iterator
 
 import timing
@@ -37,10 +38,17 @@ def elementwise() -> Iterator[list[str]]:
 
 def products(bits: int) -> list[str]:
     layer = nn.Linear(WIDTH, WIDTH, bias=False, device="cuda", dtype=torch.float16)
-    packed, ratios = converted(layer, bits), []
+    # Many layers in a row, or the weight would stay in the L2 cache.
+    layer, packed = (
+        nn.Sequential(*(copy.deepcopy(one) for _ in range(48)))
+        for one in (layer, converted(layer, bits))
+    )
+    ratios = []
     for rows in (1, 8, 512):
         x = torch.randn(rows, WIDTH, device="cuda", dtype=torch.float16)
-        times = timing.race_on_gpu({"float": lambda x=x: layer(x), "ours": lambda x=x: packed(x)})
+        times = timing.race_on_gpu(
+            {"float": lambda x=x: layer(x), "ours": lambda x=x: packed(x)}, 2
+        )
         ratios.append(f"{times['float'] / times['ours']:.2f}")
     return [f"{bits} bits", *ratios]
 

@@ -1,6 +1,5 @@
 """FakeQuantize: an observer, a rounding and a gradient."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +17,11 @@ from nuq_observers.observers.recorder import statistics_mode
 
 _REFIT_EVERY = 32
 _CALL_DEPTH = 8
+
+
+def _is_capturing(x: Tensor) -> bool:
+    eager = x.is_cuda and not torch.compiler.is_compiling()
+    return eager and torch.cuda.is_current_stream_capturing()
 
 
 class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
@@ -117,6 +121,9 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
         if self.normalize or self.log_gain is not None:
             self._check_role()
             x = self._as_rounded(x)
+        if _is_capturing(x):  # The graph goes on using these after a refit has replaced them.
+            known = observer._state
+            self._captured.append((dict(vars(known)), dict(vars(known.summary))))
         if self._observing and torch.compiler.is_compiling():
             torch.compiler.disable(self._observe)(x)  # Fitting runs on the host.
         elif self._observing:
@@ -183,7 +190,9 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
         observer = self.activation_post_process
         known = observer._state
         known.adopted, known.levels = True, levels.clone()
-        known.scale = known.fitted_scale = None if scale is None else scale.clone()
+        known.scale, known.fitted_scale = (
+            None if scale is None else scale.clone() for _ in range(2)
+        )
         known.fitted_reach = None if weight is None else observer._reach(weight)
         self._size_parameters(levels.shape[:-1], None if scale is None else scale.shape)
 
@@ -219,11 +228,10 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
         known = observer._state
         if known.adopted or (learns and known.steps > 0):
             if observer._is_weight and self.log_gain is None and self.training:
-                with statistics_mode():
-                    observer._follow_weight(as_matrix(x.detach()))
+                self._follow(x)
             known.steps += self.training
             return
-        capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
+        capturing = _is_capturing(x)
         due = self.training and not capturing and self._is_due(observer._state.steps)
         # While only calibrating, no training depends on the old levels. The next use refits.
         calibrating = not observer._is_weight and not (self.training and self._quantizing)
@@ -233,17 +241,22 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
             observer(x)
             if not observer._is_weight:
                 observer._state.levels = None
+        elif observer._is_weight:
+            self._follow(x)
         else:
             with statistics_mode():
-                if observer._is_weight:
-                    observer._follow_weight(as_matrix(x.detach()))
-                else:
-                    observer._record(x.detach(), wait=False)
-        if capturing:  # The graph goes on reading these tensors after a refit has replaced them.
-            self._captured.append(copy.copy(observer._state))
+                observer._record(x.detach(), wait=False)
         observer._state.steps += self.training
         if self._quantizing:
             observer._held()  # Here, the fit stays out of compiled code.
+
+    def _follow(self, weight: Tensor) -> None:
+        known = self.activation_post_process._state
+        before = known.scale
+        with statistics_mode():
+            self.activation_post_process._follow_weight(as_matrix(weight.detach()))
+            if self._captured and before is not None and known.scale is not None:
+                known.scale = before.copy_(known.scale)  # Graphs and eager steps share one tensor.
 
     def _is_due(self, step: int) -> bool:
         if self.refit_every is None:

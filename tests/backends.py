@@ -31,13 +31,19 @@ class OnGpu:
 
     def __getattr__(self, kernel):
         def call(*arguments):
-            moved = [a.cuda() if torch.is_tensor(a) else a for a in arguments]
+            moved = [_on_gpu(a) if torch.is_tensor(a) else a for a in arguments]
             result = getattr(gpu_kernels(), kernel)(*moved)
             if kernel == "accumulate":
                 return [arguments[i].copy_(moved[i]) for i in range(2)]
             return result.cpu() if torch.is_tensor(result) else tuple(r.cpu() for r in result)
 
         return call
+
+
+def _on_gpu(tensor):
+    """At the same offset, so that an unaligned tensor stays unaligned."""
+    room = torch.empty(tensor.storage_offset() + tensor.numel(), dtype=tensor.dtype, device="cuda")
+    return room[tensor.storage_offset() :].view(tensor.shape).copy_(tensor)
 
 
 @functools.cache

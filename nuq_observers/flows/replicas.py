@@ -19,7 +19,7 @@ def own_containers(module: Model, cls: type | None = None) -> Model:
 
 def unwrapped(model: Any) -> Any:
     """`model` without DDP, torch.compile or FSDP2. Sharded weights are gathered from all ranks."""
-    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or (
+    while isinstance(model, nn.parallel.DistributedDataParallel) or (
         isinstance(model, nn.Module) and "_orig_mod" in model._modules
     ):
         (model,) = model.children()

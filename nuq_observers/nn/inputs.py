@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nuq_observers._kernels.blocks import compute_dtype
 from nuq_observers._kernels.reference import is_ordinary
 from nuq_observers.nn.layers import is_linear
 from nuq_observers.observers.recorder import statistics_mode
@@ -98,8 +99,8 @@ class InputEnergy(nn.Module):
         if not fits(layer, x) or x.is_meta:
             return
         with statistics_mode():
-            x = ordinary_part(x)
-            unit = x.abs().max().float().clamp(min=1e-30)  # Squares must not overflow.
+            x = ordinary_part(x).to(compute_dtype(x.dtype))
+            unit = x.abs().max().clamp(min=1e-30)  # Squares must not overflow.
             squares = (x / unit).float().square_()
             if isinstance(layer, _CONVOLUTION) and x.dim() == len(layer.kernel_size) + 2:
                 squares = squares.sum(0)

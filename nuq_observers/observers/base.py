@@ -173,6 +173,7 @@ class NonUniformObserverBase(Recorder):
             Summary(old.summary.mantissa_bits), "weight", old.steps, 0, old.left_out
         )
         fresh.calibrated, self._state = importance is not None, fresh
+        self._move(weight.device)
         try:
             self._record(weight, importance=importance)
             fresh.levels, fresh.scale, fresh.stretch = self._fit()
@@ -181,7 +182,8 @@ class NonUniformObserverBase(Recorder):
             raise
         if not self._is_whole:
             fresh.scale = self._scale_for(weight, fresh.levels, importance=importance)
-        fresh.fitted_scale, fresh.fitted_reach = fresh.scale, self._reach(weight)
+        assert fresh.scale is not None
+        fresh.fitted_scale, fresh.fitted_reach = fresh.scale.clone(), self._reach(weight)
 
     def _follow_weight(self, weight: Tensor) -> None:
         """Keeps the levels, and moves each scale in proportion to its block's largest magnitude."""
@@ -220,9 +222,7 @@ class NonUniformObserverBase(Recorder):
             with statistics_mode():
                 known.levels, known.scale, known.stretch = self._fit()
         if device is not None and known.levels.device != device:
-            with statistics_mode():
-                known.levels = known.levels.to(device)
-                known.scale = None if known.scale is None else known.scale.to(device)
+            self._move(device)
         return known.levels, known.scale
 
     # Messages

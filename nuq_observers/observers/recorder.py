@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class Recorder(StockFlowMember, _ao.ObserverBase):
     """`NonUniformObserverBase` describes the arguments."""
 
     _max_bits = _checks.MAX_BITS
+    _device = torch.device("cpu")
 
     def __init__(
         self,
@@ -147,6 +148,8 @@ class Recorder(StockFlowMember, _ao.ObserverBase):
 
     def _record(self, x: Tensor, wait: bool = True, importance: Tensor | None = None) -> None:
         """Adds a batch. Without `wait`, nothing in it makes the host wait for the device."""
+        if x.device != self._device and not x.is_meta:
+            self._move(x.device)
         known, blocks = self._state, Blocks(x.shape, self.axis, self.group_size)
         if self._options.per_channel_levels:
             blocks.check((x.shape[blocks.axis or 0], 2))
@@ -222,6 +225,23 @@ class Recorder(StockFlowMember, _ao.ObserverBase):
     def _warn(self, message: str) -> None:
         warnings.warn(f"{self._name} {message}", stacklevel=2)
 
+    # Devices
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Recorder":
+        """The state follows `.to(device)`, and keeps its dtypes."""
+        device = fn(torch.empty(0, device=self._device)).device
+        if device.type != "meta":
+            self._move(device)
+        return super()._apply(fn, recurse)
+
+    def _move(self, device: torch.device) -> None:
+        self._device = device
+        with statistics_mode():
+            self._state.move(device)
+
+    def _replicate_for_data_parallel(self) -> "Recorder":
+        raise RuntimeError("nn.DataParallel's threads would share one observer: use DDP instead")
+
     # state_dict
 
     def __getattr__(self, name: str) -> Any:
@@ -258,4 +278,5 @@ class Recorder(StockFlowMember, _ao.ObserverBase):
             # Raised here, because torch.ao's load_observer_state_dict drops error_msgs.
             where = prefix.rstrip(".") or self._name
             raise RuntimeError(f"cannot load the observer state of {where}: {error}") from error
+        self._move(self._device)
         self._assume_role(None)

@@ -49,6 +49,12 @@ class State:
     fitted_scale: Tensor | None = None
     fitted_reach: Tensor | None = None
 
+    def move(self, device: torch.device) -> None:
+        self.summary.to(device)
+        for name in _TENSORS:
+            if name != "channels" and (tensor := getattr(self, name)) is not None:
+                setattr(self, name, tensor.to(device))
+
     def to_tensors(self, settings: dict[str, Any]) -> dict[str, Tensor]:
         """Always the same keys, and only tensors, so that strict loading and safetensors work."""
         tensors = {name: getattr(self, name) for name in _TENSORS}

@@ -44,11 +44,12 @@ def warmed_up(granularity):
     return train(model, torch.randn(17, 8, 16, device="cuda"))
 
 
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("granularity", GRANULARITIES, ids=str)
 def test_steps_between_refits_never_wait(granularity):
     model, batches = warmed_up(granularity), torch.randn(8, 8, 16, device="cuda")
-    torch.cuda.set_sync_debug_mode("error")
     try:
+        torch.cuda.set_sync_debug_mode("error")
         train(model, batches)
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -80,6 +81,7 @@ def test_the_shipped_model_is_the_trained_one():
     prepared = warmed_up({"group_size": 16}).eval()
     x = torch.randn(4, 16, device="cuda")
     assert_same_bits(nuq.convert(prepared)(x), prepared(x))
+    assert_same_bits(nuq.convert(prepared.cpu())(x.cpu()), prepared(x.cpu()))
 
 
 def test_more_than_2_to_the_31_values():

@@ -147,7 +147,9 @@ def test_the_thread_count_changes_nothing(native):
 
     try:
         with using(native):
-            torch.testing.assert_close(compute(3), compute(1), rtol=0, atol=0)
+            # A GPU adds to a histogram in no fixed order.
+            tolerance = 1e-12 if native == "cuda" else 0
+            torch.testing.assert_close(compute(3), compute(1), rtol=tolerance, atol=0)
     finally:
         torch.set_num_threads(threads)
 

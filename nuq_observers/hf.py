@@ -135,7 +135,7 @@ class _Quantizer(HfQuantizer):
                 weight.to(stub.device, stub.dtype)
         for name, (quantizer, _) in plan.activations.items():
             quantizer.to(
-                next(model.get_submodule(name.rpartition(".")[0]).parameters(), stub).device
+                next(model.get_submodule(name.rpartition(".")[0]).parameters(), model).device
             )
         plan.apply(model)
         return model

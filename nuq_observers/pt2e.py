@@ -12,7 +12,7 @@ from nuq_observers.flows.calibration import quantize_model
 from nuq_observers.flows.conversion import freeze
 from nuq_observers.flows.plan import naming
 from nuq_observers.nn.layers import GraphWeight, WeightView
-from nuq_observers.nn.packed import pack_layer
+from nuq_observers.nn.packed import PackedLayer, pack_layer
 from nuq_observers.observers.fitted import OptimalObserver
 from nuq_observers.observers.recorder import statistics_mode
 from nuq_observers.qat import FakeQuantize
@@ -82,7 +82,7 @@ class NonUniformQuantizer(Quantizer):
         if not inserted:
             raise ValueError("the graph has no linear, convolution or recurrent weight to quantize")
         if not config.stays_float(self.qconfig.weight, "weight"):
-            reason = "they are tied to float layers, or their operators are not supported"
+            reason = "they are tied to float layers, or no supported operator takes them directly"
             selection.warn_float(graphs.float_matrices(model), reason)
         model.recompile()
         return model
@@ -176,6 +176,8 @@ class NonUniformWeightConfig(AOBaseConfig):
 
 @register_quantize_module_handler(NonUniformWeightConfig)
 def _quantize_layer(layer: nn.Module, options: NonUniformWeightConfig, **_: Any) -> nn.Module:
+    if isinstance(layer, PackedLayer):  # It has two parents, and this is the second.
+        return layer
     mapping = _ao.QConfigMapping().set_module_name(
         "", options._qconfig()
     )  # An Embedding must be named.

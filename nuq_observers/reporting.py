@@ -15,7 +15,6 @@ from nuq_observers.flows.batches import each_batch, run_batch
 from nuq_observers.flows.calibration import working_copy
 from nuq_observers.flows.plan import fused_layer
 from nuq_observers.flows.preparation import require_float_model
-from nuq_observers.flows.weights import FOLDED
 from nuq_observers.nn import PackedLayer
 from nuq_observers.nn.hooks import keep_tensors_dense
 from nuq_observers.nn.layers import weight_names
@@ -91,12 +90,12 @@ def report(model: nn.Module, quantized: nn.Module, batches: Iterable[Any] | None
             "quantized has no packed layer: pass the result of convert or quantize_model"
         )
     model, quantized = working_copy(model), working_copy(quantized)
-    result, pairs = Report(), {}
+    result, pairs, fewer_norms = Report(), {}, _count_norms(quantized) < _count_norms(model)
     with torch.no_grad():
         for name, layer in quantized.named_modules():
             if isinstance(layer, PackedLayer):
                 original = _original(model, name, layer)
-                result.append(record := _packed_record(name, original, layer))
+                result.append(record := _packed_record(name, original, layer, fewer_norms))
                 if record["weight_error"] is not None:
                     pairs[name] = model.get_submodule(name), layer
             elif weight_names(layer) or selection.holds_a_matrix(layer):
@@ -111,6 +110,10 @@ def report(model: nn.Module, quantized: nn.Module, batches: Iterable[Any] | None
         8 * sum(m.nbytes for m in matrices) / max(sum(m.shape.numel() for m in matrices), 1)
     )
     return result
+
+
+def _count_norms(model: nn.Module) -> int:
+    return sum(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
 
 
 def _original(model: nn.Module, name: str, layer: nn.Module) -> nn.Module:
@@ -128,20 +131,27 @@ def _original(model: nn.Module, name: str, layer: nn.Module) -> nn.Module:
     )
 
 
-def _packed_record(name: str, original: nn.Module, layer: nn.Module) -> dict[str, Any]:
+def _packed_record(name: str, original: Any, layer: Any, fewer_norms: bool) -> dict[str, Any]:
     packed, error = packed_weights(layer), _Error()
     method = next(iter(packed.values())).method
     for key, weight in packed.items():
         error.add(weight.dequantize(), getattr(original, key))
     count = sum(math.prod(weight.view.shape) for weight in packed.values())
     bits = 8 * sum(weight.matrix.nbytes for weight in packed.values()) / max(count, 1)
-    if FOLDED in method:
-        return _record(name, method, count, bits, None, "its weight is not the float layer's")
+    old, new = (getattr(module, "bias", None) for module in (original, layer))
+    if (
+        fewer_norms
+        and isinstance(new, Tensor)
+        and (old is None or not torch.equal(old.to(new), new))
+    ):
+        return _record(name, method, count, bits, None, "a BatchNorm is folded into it")
     return _record(name, method, count, bits, error.relative(), "")
 
 
 def _float_record(name: str, layer: nn.Module, model: nn.Module) -> dict[str, Any]:
-    own = [getattr(layer, key) for key in weight_names(layer)] or list(layer.parameters())
+    own = [getattr(layer, key) for key in weight_names(layer)] or list(
+        layer.parameters(recurse=False)
+    )
     tied = (
         other_name
         for other_name, other in model.named_modules()

@@ -105,3 +105,15 @@ for name in ("pt2e", "hf"):
 """
     printed = run_python(code).stdout
     assert "pip install torchao" in printed and "pip install transformers" in printed
+
+
+def test_weights_that_no_operator_takes_directly_are_named():
+    class Hidden(nn.Sequential):
+        def forward(self, x):
+            with torch.no_grad():
+                x = self[0](x)
+            return self[2](x @ self[1].weight.T)
+
+    model = Hidden(*(nn.Linear(4, 4) for _ in range(3)))
+    with pytest.warns(UserWarning, match="stay float: '0.weight', '1.weight', because"):
+        prepare_pt2e(exported(model, torch.ones(2, 4)), quantizer())

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 
 def each_batch(batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
@@ -22,6 +23,10 @@ def each_batch(batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
 
 
 def run_batch(model: nn.Module, number: int, batch: Any) -> Any:
+    # A batch may run several times, and a model may change its input.
+    batch = pytree.tree_map_only(
+        Tensor, Tensor.clone, dict(batch) if isinstance(batch, Mapping) else batch
+    )
     try:
         if isinstance(batch, Mapping):
             return model(**batch)

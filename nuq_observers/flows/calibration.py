@@ -12,8 +12,8 @@ from nuq_observers import _checks
 from nuq_observers.flows import config, feedback
 from nuq_observers.flows.batches import each_batch, run_batch
 from nuq_observers.flows.conversion import plan_activations, plan_conversion
-from nuq_observers.flows.plan import Model, copy_sharing
 from nuq_observers.flows.preparation import prepare, require_float_model
+from nuq_observers.flows.replicas import Model, copy_sharing
 from nuq_observers.nn.packed import PackedWeight
 from nuq_observers.observers.recorder import statistics_mode
 

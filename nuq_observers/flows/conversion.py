@@ -10,9 +10,9 @@ from tqdm import tqdm
 
 from nuq_observers import _ao, _ranks
 from nuq_observers.flows import config, graphs, selection, weights
-from nuq_observers.flows.plan import LayerPlan, Model, Plan, fused_layer, naming
+from nuq_observers.flows.plan import LayerPlan, Plan, fused_layer, naming
 from nuq_observers.flows.preparation import SELECTED
-from nuq_observers.flows.replicas import unwrapped
+from nuq_observers.flows.replicas import Model, unwrapped
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
 from nuq_observers.nn.layers import weight_names
 from nuq_observers.nn.packed import PackedWeight
@@ -65,6 +65,12 @@ def _require_work(plan: Plan) -> Plan:
 def plan_layers(
     prepared: nn.Module, progress: bool = False, ready: dict[str, PackedWeight] | None = None
 ) -> Plan:
+    for name, module in prepared.named_modules():
+        if type(module).__module__ == "torch.ao.nn.quantizable.modules.activation":
+            raise TypeError(
+                f"torch.ao's prepare replaced {name!r} with its own attention, which only its "
+                "int8 conversion can finish: use nuq.prepare"
+            )
     with statistics_mode():
         plan, names = Plan(activations=plan_activations(prepared)), _layers_to_pack(prepared)
         energies = input_energies(map(prepared.get_submodule, names))
@@ -159,6 +165,7 @@ def _asks_for_packing(layer: nn.Module, layer_config: Any, inherited: Any) -> bo
 
 def _layers_to_pack(model: nn.Module) -> list[str]:
     trained: list[str] = []
+    unsupported: list[str] = []
     others: dict[str, Any] = {}
     for name, layer in model.named_modules():
         if isinstance(layer, PackedLayer):
@@ -169,6 +176,13 @@ def _layers_to_pack(model: nn.Module) -> list[str]:
             trained.append(name)
         elif keys and _asks_for_packing(layer, layer_config, inherited):
             others[name] = layer_config
+        elif (
+            not keys
+            and selection.holds_a_matrix(layer)
+            and _asks_for_packing(layer, layer_config, None)
+        ):
+            unsupported.append(name)
+    selection.warn_float(unsupported, "their types are not supported")
     reason = "torch.ao's prepare_qat left them out of training. nuq.prepare_qat covers them"
     if trained:
         selection.warn_float(list(others), reason)
@@ -191,12 +205,11 @@ def _plan_layer(
     plan = LayerPlan({}, fused_relu=is_stock_qat and "ReLU" in type(layer).__name__)
     for key, parameter in selection.layer_weights(name, layer).items():
         weight, trained = parameter.detach(), _trained_quantizer(layer, key)
-        if folded := is_stock_qat and hasattr(layer, "bn"):
+        if is_stock_qat and hasattr(layer, "bn"):
             weight, plan.bias = _fold_batch_norm(layer)
         identity = id(parameter), id(trained)
         if identity not in packed and trained is not None:
             packed[identity] = weights.pack_trained(layer, key, weight, trained)
-            packed[identity].method += f", {weights.FOLDED}" * folded
         elif identity not in packed:
             constructor, energy = vars(layer)["qconfig"].weight, energies.get(id(parameter))
             packed[identity] = weights.pack_fitted(layer, key, weight, constructor, energy)

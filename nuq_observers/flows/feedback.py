@@ -14,11 +14,12 @@ from nuq_observers import _ranks
 from nuq_observers.fit.feedback import Hessian
 from nuq_observers.flows import selection, weights
 from nuq_observers.flows.batches import run_batch
-from nuq_observers.flows.lockstep import Runner
+from nuq_observers.flows.lockstep import Runner, stopping
 from nuq_observers.flows.plan import naming
 from nuq_observers.nn import hooks, inputs
 from nuq_observers.nn.layers import WeightView
 from nuq_observers.nn.packed import PackedWeight
+from nuq_observers.observers.recorder import statistics_mode
 
 # More samples than this for each column of a weight would take time, and teach little.
 _SAMPLES_PER_COLUMN = 32
@@ -115,9 +116,10 @@ def quantize_in_order(
     for name in {*order, *activations}:
         hook = functools.partial(stop_here, name)
         model.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=True)
+    hooks.keep_tensors_dense(model)
     pairs = [[Runner(model, *batch, quantized) for quantized in (False, True)] for batch in batches]
     runners, measure = [runner for pair in pairs for runner in pair], _Measurer()
-    try:
+    with stopping(runners):
         for runner in runners:
             runner.advance()
         for _ in tqdm(order, "Error feedback", unit="layer", disable=not progress):
@@ -128,15 +130,16 @@ def quantize_in_order(
                 break
             name = next(name for name in pending if name in reached)
             layer: Any = model.get_submodule(name)
-            with naming(name), torch.autocast(layer.weight.device.type, enabled=False):
+            with (
+                naming(name),
+                statistics_mode(),
+                torch.autocast(layer.weight.device.type, enabled=False),
+            ):
                 hessian = measure(layer, name, pairs)
                 packed[name] = weights.pack_with_feedback(prepared.get_submodule(name), hessian)
             del pending[name], hessian
             if pending:
                 _pass(layer, packed[name], [runner for runner in runners if runner.layer == name])
-    finally:
-        for runner in runners:
-            runner.stop()
     return packed
 
 

@@ -5,14 +5,16 @@ are kept, and that a traced function takes its weight from the graph instead of 
 """
 
 import operator
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from nuq_observers.flows import config, selection
-from nuq_observers.flows.plan import Model, copy_sharing, fused_layer
+from nuq_observers.flows.plan import fused_layer
 from nuq_observers.flows.preparation import SELECTED
+from nuq_observers.flows.replicas import Model, copy_sharing
 from nuq_observers.nn import hooks
 from nuq_observers.nn.layers import GraphWeight, weight_names
 from nuq_observers.qat import FakeQuantize
@@ -37,7 +39,7 @@ def with_plain_layers(prepared: Model) -> Model:
             observed.node_name_to_qconfig.get(node.name),
         )
         if not config.is_quantizer(module):
-            _assign(module, node.target, qconfig, observed.qconfig_mapping)
+            _assign(graph, node.target, qconfig, observed.qconfig_mapping)
         elif (observer := config.observer_of(module)) is not None and observer._is_weight:
             user = next(iter(node.users))
             source = GraphWeight(constant(graph, node.args[0]), transposed_groups(user))
@@ -45,6 +47,9 @@ def with_plain_layers(prepared: Model) -> Model:
             if isinstance(module, FakeQuantize):
                 source.add_module("weight" + hooks.WEIGHT_SUFFIX, module)
             replace_with_source(graph, node, source)
+    for name, module in graph.named_modules():
+        if type(module) is nn.Module or not name:  # Tracing leaves these in place of containers.
+            vars(module).pop("qconfig", None)
     selection.warn_float(
         float_matrices(graph), "prepare_fx traced into their layers. nuq.prepare covers them"
     )
@@ -52,14 +57,19 @@ def with_plain_layers(prepared: Model) -> Model:
     return graph
 
 
-def _assign(module: nn.Module, name: str, qconfig: Any, mapping: Any) -> None:
+def _assign(graph: fx.GraphModule, name: str, qconfig: Any, mapping: Any) -> None:
     """Only the graph knows the qconfigs that were set by a regex or by the order of calls."""
-    if isinstance(module, nn.Embedding):
-        qconfig = selection.look_up(mapping, module, [name])
-        vars(module)[SELECTED] = True
-    if weight_names(module) or fused_layer(module) is not None or qconfig is None:
-        for layer in module.modules():
-            vars(layer)["qconfig"] = qconfig
+    module = graph.get_submodule(name)
+    is_one_layer = weight_names(module) or fused_layer(module) is not None
+    for inner, layer in module.named_modules(prefix=name):
+        if isinstance(layer, nn.Embedding):
+            vars(layer).update(
+                {"qconfig": selection.look_up(mapping, graph, [inner]), SELECTED: True}
+            )
+        else:
+            vars(layer)["qconfig"] = (
+                qconfig if is_one_layer else selection.look_up(mapping, graph, [inner])
+            )
 
 
 def constant(graph: fx.GraphModule, node: Any) -> Tensor:
@@ -109,15 +119,11 @@ def replace_with_source(graph: fx.GraphModule, node: Any, source: nn.Module) -> 
 
 
 def float_matrices(graph: fx.GraphModule) -> list[str]:
-    """The parameters that the graph multiplies by as they are."""
-    products = ("addmm", "matmul", "mm", "linear", "conv", "einsum", "lstm", "gru", "bilinear")
+    """The weights that the graph still takes as they are, unless only to look up or normalise."""
     return [
-        str(node.target)
+        node.target
         for node in graph.graph.find_nodes(op="get_attr")
         if isinstance(value := constant(graph, node), nn.Parameter)
-        and value.dim() > 1
-        and any(
-            getattr(user.target, "__name__", str(user.target)).startswith(products)
-            for user in node.users
-        )
+        and selection.is_matrix(node.target, value)
+        and any(not re.search("embedding|_norm", str(user.target)) for user in node.users)
     ]

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from nuq_observers import _checks
 from nuq_observers.flows import graphs
 from nuq_observers.flows.checkpoint import FORMAT_VERSION, MANIFEST_KEY, join, tensor_slots
-from nuq_observers.flows.plan import LayerPlan, Model, Plan, copy_sharing, fused_layer
+from nuq_observers.flows.plan import LayerPlan, Plan, fused_layer
 from nuq_observers.flows.preparation import require_float_model
+from nuq_observers.flows.replicas import Model, copy_sharing
 from nuq_observers.flows.selection import layer_weights
 from nuq_observers.nn import ActivationQuantizer, hooks
 from nuq_observers.nn.layers import WeightView

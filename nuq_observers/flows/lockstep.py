@@ -4,7 +4,8 @@ Each batch is a coroutine. A layer can so be quantized from all of its inputs be
 on through it, at the cost of one forward pass, and with no knowledge of the model's structure.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 
 from nuq_observers.flows.batches import run_batch
 from nuq_observers.flows.replicas import own_containers
+
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
 
 class Runner:
@@ -66,11 +69,26 @@ class Runner:
             outside.apply()
 
 
+@contextlib.contextmanager
+def stopping(runners: list[Runner]) -> Iterator[None]:
+    """Ends all runners on the way out, and with them any inference mode that a model entered."""
+    with torch.inference_mode(False), torch.no_grad():
+        try:
+            yield
+        finally:
+            for runner in reversed(runners):
+                runner.stop()
+
+
 class _Modes:
-    """What a forward pass may switch for a while. Torch keeps it per thread, not per coroutine."""
+    """What a forward pass may switch for a while. Torch does not keep it for each coroutine."""
 
     def __init__(self) -> None:
         self.grad = torch.is_grad_enabled()
+        self.attention = {
+            kind: getattr(torch.backends.cuda, f"{kind}_sdp_enabled")()
+            for kind in _ATTENTION_KERNELS
+        }
         self.autocast = {
             device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
             for device in ("cpu", "cuda")
@@ -78,6 +96,8 @@ class _Modes:
 
     def apply(self) -> None:
         torch.set_grad_enabled(self.grad)
+        for kind, enabled in self.attention.items():
+            getattr(torch.backends.cuda, f"enable_{kind}_sdp")(enabled)
         for device, (enabled, dtype) in self.autocast.items():
             torch.set_autocast_enabled(device, enabled)
             torch.set_autocast_dtype(device, dtype)

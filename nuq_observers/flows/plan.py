@@ -5,17 +5,16 @@ That is why an error leaves the caller's model as it was.
 """
 
 import contextlib
-import copy
 import dataclasses
 import importlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from torch import Tensor, nn
 
 from nuq_observers.flows.config import is_quantizer
 from nuq_observers.flows.preparation import SELECTED
-from nuq_observers.flows.replicas import Model
+from nuq_observers.flows.replicas import Model, copy_sharing
 from nuq_observers.nn import ActivationQuantizer, hooks
 from nuq_observers.nn.layers import weight_names
 from nuq_observers.nn.packed import PackedWeight, pack_layer
@@ -62,7 +61,7 @@ class Plan:
         # Copying afterwards means that the float weights are never copied.
         shell = copy_sharing(model, [*model.parameters(), *filter(is_quantizer, model.modules())])
         self.apply(shell)
-        return copy.deepcopy(shell)
+        return copy_sharing(shell)
 
 
 @contextlib.contextmanager
@@ -72,11 +71,6 @@ def naming(layer: str) -> Iterator[None]:
     except (RuntimeError, TypeError, ValueError) as error:
         kind = next(k for k in (TypeError, ValueError, RuntimeError) if isinstance(error, k))
         raise kind(f"cannot convert layer {layer!r}: {error}") from error
-
-
-def copy_sharing(model: Model, shared: Iterable[object]) -> Model:
-    """A deep copy of `model` that holds the very objects in `shared`."""
-    return copy.deepcopy(model, {id(item): item for item in shared})
 
 
 def fused_layer(module: nn.Module) -> nn.Module | None:
@@ -109,14 +103,11 @@ def _strip(module: nn.Module) -> None:
 def _enable_save_pretrained(module: nn.Module) -> None:
     """Left alone, transformers would write a file that it reloads with random weights."""
     transformers = sys.modules.get("transformers.modeling_utils")
-    if transformers is None:
-        return
-    if isinstance(module, transformers.PreTrainedModel):
-        if any(isinstance(m, PackedWeight | ActivationQuantizer) for m in module.modules()):
-            importlib.import_module("nuq_observers.hf")._adopt(module)
-        return
-    for child in module.children():
-        _enable_save_pretrained(child)
+    for part in module.modules() if transformers else ():
+        if isinstance(part, transformers.PreTrainedModel) and any(  # type: ignore[union-attr]
+            isinstance(m, PackedWeight | ActivationQuantizer) for m in part.modules()
+        ):
+            importlib.import_module("nuq_observers.hf")._adopt(part)
 
 
 def _become(container: nn.Module, layer: nn.Module) -> None:

@@ -1,6 +1,5 @@
 """Puts observers or FakeQuantize modules on the layers of any model."""
 
-import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,7 +7,7 @@ from torch import nn
 
 from nuq_observers._kernels.blocks import Blocks
 from nuq_observers.flows import config, selection, warm_start
-from nuq_observers.flows.replicas import Model
+from nuq_observers.flows.replicas import Model, copy_sharing
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
 from nuq_observers.nn.inputs import has_input_rows
 from nuq_observers.nn.layers import WeightView
@@ -102,7 +101,7 @@ def _prepare(
         }
     )
 
-    model = model if inplace else copy.deepcopy(model)
+    model = model if inplace else copy_sharing(model)
     for name, layer_config in chosen.items():
         layer = model.get_submodule(name)
         vars(layer).update({"qconfig": layer_config, SELECTED: True})
@@ -144,6 +143,8 @@ def _weight_quantizers(
         if config.stays_float(layer_config.weight, "weight"):
             continue
         layer = model.get_submodule(name)
+        if qat and getattr(layer, "sparse", False):
+            raise ValueError(f"layer {name!r} has sparse gradients, which QAT cannot take")
         for key, weight in selection.layer_weights(name, layer).items():
             quantizer = config.build(layer_config.weight, "weight", name, qat)
             observer = config.observer_of(quantizer)

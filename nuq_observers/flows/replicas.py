@@ -2,11 +2,20 @@
 
 import copy
 import sys
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 Model = TypeVar("Model", bound=nn.Module)
+
+
+def copy_sharing(model: Model, shared: Iterable[object] = ()) -> Model:
+    """A deep copy of `model` that holds the very objects in `shared`."""
+    # Pruning and weight_norm leave computed weights behind, which deepcopy refuses.
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    memo = {id(t): t.detach() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
+    return copy.deepcopy(model, memo | {id(item): item for item in shared})
 
 
 def own_containers(module: Model, cls: type | None = None) -> Model:

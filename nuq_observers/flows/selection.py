@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from nuq_observers.flows.config import stays_float
 from nuq_observers.nn.layers import weight_names
@@ -15,6 +15,7 @@ from nuq_observers.nn.layers import weight_names
 _NAMES_SHOWN = 5
 # Their parameters can have several dimensions, but are not multiplied as matrices.
 _NORMS = (nn.LayerNorm, nn.RMSNorm)
+_ADDED = re.compile("pos|embed|token|bias")
 
 
 def select(model: nn.Module, qconfig: Any, skip: str | Iterable[str]) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def select(model: nn.Module, qconfig: Any, skip: str | Iterable[str]) -> dict[st
 
     chosen, unsupported = {}, []
     for module, aliases in names.items():
-        config = None if skipped.intersection(aliases) else look_up(qconfig, module, aliases)
+        config = None if skipped.intersection(aliases) else look_up(qconfig, model, aliases)
         if config is None:
             continue
         if weight_names(module):
@@ -137,9 +138,9 @@ def _check_mapping(mapping: Any, names: list[str]) -> None:
         )
 
 
-def look_up(mapping: Any, module: nn.Module, aliases: list[str]) -> Any:
+def look_up(mapping: Any, model: nn.Module, aliases: list[str]) -> Any:
     """By torch.ao's order of priority: name, regex, type, global. An Embedding must be named."""
-    inherits = not isinstance(module, nn.Embedding)
+    inherits = not isinstance(model.get_submodule(aliases[0]), nn.Embedding)
     if is_qconfig(mapping):
         return mapping if inherits else None
     for alias in aliases:
@@ -149,13 +150,20 @@ def look_up(mapping: Any, module: nn.Module, aliases: list[str]) -> Any:
     for pattern, config in mapping.module_name_regex_qconfigs.items():
         if any(re.match(pattern, alias) for alias in aliases):
             return config
-    for cls in type(module).__mro__:
-        if cls in mapping.object_type_qconfigs:
-            return mapping.object_type_qconfigs[cls]
+    for name in [*_lineage(aliases[0]), ""] if inherits else aliases[:1]:
+        for cls in type(model.get_submodule(name)).__mro__:
+            if cls in mapping.object_type_qconfigs:
+                return mapping.object_type_qconfigs[cls]
     return mapping.global_qconfig if inherits else None
 
 
 def holds_a_matrix(module: nn.Module) -> bool:
-    if module._modules or isinstance(module, _NORMS):
-        return False
-    return any(sum(size > 1 for size in p.shape) > 1 for p in module.parameters())
+    own = module.named_parameters(recurse=False)
+    return not isinstance(module, _NORMS) and any(is_matrix(*parameter) for parameter in own)
+
+
+def is_matrix(name: str, parameter: Tensor) -> bool:
+    """Whether a parameter looks like one that is multiplied by, rather than added or looked up."""
+    return sum(size > 1 for size in parameter.shape) > 1 and not _ADDED.search(
+        name.rpartition(".")[2]
+    )

@@ -16,8 +16,6 @@ from nuq_observers.observers.base import NonUniformObserverBase
 from nuq_observers.packed import PackedTensor, quantize, stored_scale
 from nuq_observers.qat import FakeQuantize
 
-FOLDED = "BatchNorm folded"
-
 
 def pack_trained(layer: Any, key: str, weight: Tensor, trained: Any) -> PackedWeight:
     if not isinstance(trained, FakeQuantize):

@@ -141,11 +141,10 @@ class _PackedRecurrent(PackedLayer):
     """nn.RNNBase caches a list of its weights, which here may live only as long as a call."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._flat_weights = [getattr(self, name) for name in vars(self)["_flat_weights_names"]]
-        try:
-            return super().forward(*args, **kwargs)
-        finally:
-            self._flat_weights = []
+        call = object.__new__(type(self))  # A copy, so that threads can share the layer.
+        weights = [getattr(self, name) for name in vars(self)["_flat_weights_names"]]
+        vars(call).update(vars(self), _flat_weights=weights)
+        return super(_PackedRecurrent, call).forward(*args, **kwargs)
 
     def _init_flat_weights(self) -> None:
         self._flat_weights = []

@@ -51,7 +51,7 @@ def test_version_1_observer_state_still_loads():
 def test_ties_are_stored_once_and_restored(tmp_path, device, quantize_embedding):
     mapping, tokens = ao.QConfigMapping().set_global(CONFIG), torch.arange(20)
     mapping.set_module_name(*("embed", CONFIG) if quantize_embedding else ("head", None))
-    model = nuq.quantize_model(Tied(), mapping, tokens, progress=False)
+    model = nuq.quantize_model(Tied(), mapping, tokens, error_feedback=False, progress=False)
     nuq.save(model, tmp_path / "tied")
     stored = safetensors.torch.load_file(tmp_path / "tied")
     assert not any(name.startswith(("second", "head.weight")) for name in stored)

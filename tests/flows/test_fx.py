@@ -128,6 +128,7 @@ def test_stock_convert_fx_refuses(activation, qat):
 # torch.ao's eager functions, with our mappings
 
 
+@pytest.mark.filterwarnings("ignore:these layers stay float.*not supported")
 @activations
 @pytest.mark.parametrize("fused", [False, True])
 def test_stock_eager_convert_equals_ours(activation, fused):

@@ -9,6 +9,7 @@ import torch.ao.quantization as ao
 from torch import Tensor
 
 import nuq_observers as nuq
+from nuq_observers import compat
 
 SIZES = 2**20, 2**24
 NF4, SCALE = nuq.levels.nf4(), torch.tensor(3.0)
@@ -95,6 +96,18 @@ def small_calls() -> Iterator[tuple[str, str]]:
         yield f"`{type(peer).__name__}`", speed_up(lambda: modules[0](x), lambda peer=peer: peer(x))
 
 
+def compat_calls() -> Iterator[tuple[str, str]]:
+    x, observer = torch.rand(2**20), compat.APoTObserver(b=8, k=2)
+    observer(x)
+    parameters = observer.calculate_qparams(signed=False)
+    work = {
+        "`quantize_APoT`": lambda: compat.quantize_APoT(x, *parameters),
+        "`quant_dequant_APoT`": lambda: compat.quant_dequant_APoT(x, *parameters),
+    }
+    for name, seconds in timing.race(work).items():
+        yield name, f"{seconds / len(x) * 1e9:.0f}"
+
+
 def growth() -> Iterator[tuple[str, str, str]]:
     small, large = (torch.randn(rows, 4096) for rows in (2048, 20480))
     observer = nuq.OptimalObserver()
@@ -121,6 +134,7 @@ def main() -> None:
         "copy": lambda: by_size("Time / a float32 `clone()`", against_a_copy),
         "peers": lambda: by_size("Times faster", against_peers),
         "small": lambda: timing.print_table(["Frozen, 64 values", "Times faster"], small_calls()),
+        "compat": lambda: timing.print_table(["`compat`, 8 bits", "ns a value"], compat_calls()),
         "growth": lambda: timing.print_table(
             ["From 2^23 values to ten times that", "Time grows by", "Added memory, MiB"], growth()
         ),

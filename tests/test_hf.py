@@ -57,10 +57,7 @@ def test_a_model_from_quantize_model_with_a_packed_embedding(folder, tmp_path):
         nuq.qconfig(optimal(group_size=32), optimal(bits=8)),
     )
     mapping = ao.QConfigMapping().set_global(qconfig).set_object_type(nn.Embedding, qconfig)
-    if model.config.model_type == "llama":
-        quantized = nuq.quantize_model(model, mapping, [TOKENS], progress=False)
-    else:  # GPT-2's head sees the embedding's matrix the same way, but its positions stay float.
-        quantized = nuq.quantize_model(model, mapping, [TOKENS], skip=["*.wpe"], progress=False)
+    quantized = nuq.quantize_model(model, mapping, [TOKENS], progress=False)
     reloaded = assert_reloads(quantized, tmp_path / "packed")
     assert reloaded.lm_head.weight_packed is reloaded.get_input_embeddings().weight_packed
     assert not hasattr(model.config, "quantization_config")
@@ -103,3 +100,12 @@ def test_bad_options_fail_at_once():
         nuq.hf.NuqConfig(bits=9)
     with pytest.raises(TypeError, match="groupsize"):
         nuq.hf.NuqConfig(groupsize=3)
+
+
+def test_mixed_precision_on_logits(folder):
+    model, qconfig = Auto.from_pretrained(folder), nuq.qconfig(optimal(group_size=32))
+    options = {"bits_per_weight": 4, "skip": ["lm_head"], "progress": False}
+    mapping = nuq.allocate_bits(model, qconfig, [{"input_ids": TOKENS}], **options)
+    report = nuq.report(model, nuq.quantize_model(model, mapping, progress=False), [TOKENS])
+    assert 3.9 < report.bits_per_weight <= 4
+    assert len({round(row["bits_per_weight"]) for row in report if row["method"] != "float"}) > 1

@@ -6,8 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+Numbered = tuple[int, Any]
 
-def each_batch(batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+
+def each_batch(batches: Iterable[Any]) -> Iterator[Numbered]:
     """The batches, numbered from 1. One tensor or dict is one batch."""
     if isinstance(batches, Tensor | Mapping):
         batches = [batches]

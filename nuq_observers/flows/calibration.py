@@ -1,16 +1,17 @@
 """Post-training quantization in one call."""
 
 import itertools
+import operator
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from nuq_observers import _checks
 from nuq_observers.flows import config, feedback
-from nuq_observers.flows.batches import each_batch, run_batch
+from nuq_observers.flows.batches import Numbered, each_batch, run_batch
 from nuq_observers.flows.conversion import plan_activations, plan_conversion
 from nuq_observers.flows.preparation import prepare, require_float_model
 from nuq_observers.flows.replicas import Model, copy_sharing
@@ -45,12 +46,21 @@ def quantize_model(
     with statistics_mode():
         prepared = prepare(working_copy(model), qconfig, skip=skip, inplace=True)
         packed = {}
-        if calibration is not None and error_feedback:
-            packed = _calibrate_with_feedback(
-                model, prepared, each_batch(calibration), memory_budget, progress
+        if calibration is not None:
+            count = (
+                1
+                if isinstance(calibration, Tensor | Mapping)
+                else operator.length_hint(calibration)
             )
-        elif calibration is not None:
-            calibrate(prepared, each_batch(calibration), progress)
+            with tqdm(
+                desc="Calibrating", total=count or None, unit="batch", disable=not progress
+            ) as bar:
+                batches = each_batch(calibration)
+                survey, kept = _calibrate(
+                    prepared, batches, memory_budget if error_feedback else None, bar
+                )
+            if survey is not None:
+                packed = _feed_back(model, prepared, survey, kept, progress)
         return plan_conversion(prepared, progress, packed).applied(model, inplace)
 
 
@@ -58,36 +68,48 @@ def working_copy(model: Model) -> Model:
     return copy_sharing(model, model.parameters()).eval()
 
 
-def calibrate(prepared: nn.Module, batches: Iterable[tuple[int, Any]], progress: bool) -> None:
-    for batch in tqdm(batches, "Calibrating", unit="batch", disable=not progress):
+def _calibrate(
+    prepared: nn.Module, batches: Iterator[Numbered], budget: int | None, bar: Any
+) -> tuple[feedback.Survey | None, list[Numbered]]:
+    """Runs the batches that observers need. With a budget, keeps those for error feedback."""
+    survey, kept = None, []
+    if budget is not None:
+        kept = [next(batches)]
+        survey = feedback.Survey(prepared, *kept[0])
+        bar.update()
+        if survey.order():
+            kept += itertools.islice(batches, survey.batches_within(budget) - 1)
+            if spare := list(itertools.islice(batches, 1)):
+                warnings.warn(
+                    f"error feedback uses only the first {len(kept)} batches, as no more fit in "
+                    f"memory_budget={budget}.",
+                    stacklevel=3,
+                )
+            batches = itertools.chain(kept[1:], spare, batches)
+        if not survey.reused and not any(map(config.observer_of, prepared.modules())):
+            bar.update(len(kept) - 1)  # Error feedback measures all that these layers need.
+            return survey, kept
+    for batch in batches:
         run_batch(prepared, *batch)
+        bar.update()
+    return survey, kept
 
 
-def _calibrate_with_feedback(
-    model: nn.Module, prepared: nn.Module, batches: Any, budget: int, progress: bool
+def _feed_back(
+    model: nn.Module,
+    prepared: nn.Module,
+    survey: feedback.Survey,
+    batches: list[Numbered],
+    progress: bool,
 ) -> dict[str, PackedWeight]:
-    kept = [next(batches)]
-    survey = feedback.Survey(prepared, *kept[0])
-    order = survey.order()
-    if order:
-        kept += itertools.islice(batches, survey.batches_within(budget) - 1)
-    spare = list(itertools.islice(batches, 1))
-    if order and spare:
-        warnings.warn(
-            f"error feedback uses only the first {len(kept)} batches, as no more fit in "
-            f"memory_budget={budget}.",
-            stacklevel=3,
-        )
-    if survey.reused or any(map(config.observer_of, prepared.modules())):
-        calibrate(prepared, itertools.chain(kept[1:], spare, batches), progress)
     packed = {}
-    if order:
-        planned = plan_activations(prepared)
+    if order := survey.order():
         activations: dict[str, nn.Module] = {
-            name.rpartition(".")[0]: quantizer for name, (quantizer, _) in planned.items()
+            name.rpartition(".")[0]: quantizer
+            for name, (quantizer, _) in plan_activations(prepared).items()
         }
         packed = feedback.quantize_in_order(
-            working_copy(model), prepared, activations, order, kept, progress
+            working_copy(model), prepared, activations, order, batches, progress
         )
     feedback.warn_without_feedback(survey, packed)
     return packed

@@ -78,7 +78,7 @@ def plan_layers(
             (id(prepared.get_submodule(name).weight), id(None)): weight
             for name, weight in (ready or {}).items()
         }
-        for name in tqdm(names, "Quantizing", unit="layer", disable=bool(ready) or not progress):
+        for name in tqdm(names, "Quantizing", unit="layer", disable=not progress):
             with naming(name):
                 planned = _plan_layer(name, prepared.get_submodule(name), packed, energies)
             outer = name.rpartition(".")[0]
@@ -168,7 +168,7 @@ def _layers_to_pack(model: nn.Module) -> list[str]:
     unsupported: list[str] = []
     others: dict[str, Any] = {}
     for name, layer in model.named_modules():
-        if isinstance(layer, PackedLayer):
+        if isinstance(layer, PackedLayer) or config.is_quantizer(layer):
             continue
         keys, layer_config = weight_names(layer), getattr(layer, "qconfig", None)
         inherited = getattr(model.get_submodule(name.rpartition(".")[0]), "qconfig", None)

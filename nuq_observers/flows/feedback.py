@@ -13,7 +13,7 @@ from tqdm import tqdm
 from nuq_observers import _ranks
 from nuq_observers.fit.feedback import Hessian
 from nuq_observers.flows import selection, weights
-from nuq_observers.flows.batches import run_batch
+from nuq_observers.flows.batches import Numbered, run_batch
 from nuq_observers.flows.lockstep import Runner, stopping
 from nuq_observers.flows.plan import naming
 from nuq_observers.nn import hooks, inputs
@@ -94,7 +94,7 @@ def quantize_in_order(
     prepared: nn.Module,
     activations: dict[str, nn.Module],
     order: list[str],
-    batches: list[tuple[int, Any]],
+    batches: list[Numbered],
     progress: bool,
 ) -> dict[str, PackedWeight]:
     """The packed weight of each layer in `order` that the batches reach.

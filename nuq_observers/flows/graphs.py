@@ -125,5 +125,8 @@ def float_matrices(graph: fx.GraphModule) -> list[str]:
         for node in graph.graph.find_nodes(op="get_attr")
         if isinstance(value := constant(graph, node), nn.Parameter)
         and selection.is_matrix(node.target, value)
-        and any(not re.search("embedding|_norm", str(user.target)) for user in node.users)
+        and any(
+            user.op != "call_module" and not re.search("embedding|_norm", str(user.target))
+            for user in node.users
+        )
     ]

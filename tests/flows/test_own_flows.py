@@ -93,7 +93,7 @@ def test_post_training_quantization(build, shape):
     assert torch.equal(first_output(prepared(x)), first_output(model(x)))
     converted, in_one_call = (
         nuq.convert(prepared),
-        nuq.quantize_model(model, BOTH, [x], progress=False),
+        nuq.quantize_model(model, BOTH, [x], error_feedback=False, progress=False),
     )
     assert (
         0

@@ -14,7 +14,7 @@ ACTIVATION = "activation_post_process"
 WEIGHT_SUFFIX = "_fake_quant"
 # This contains the first name, so that torch.ao's get_observer_state_dict keeps it.
 INPUT_ENERGY = "energy_activation_post_process"
-_HIDDEN_QCONFIG = "_hidden_qconfig"
+_HIDDEN_QCONFIG, _FLOAT_WEIGHTS = "_hidden_qconfig", "_float_weights"
 _STOCK_HOOKS = ("_observer_forward_hook", "_observer_forward_pre_hook")
 
 
@@ -49,6 +49,7 @@ def activation_side(layer: nn.Module) -> str | None:
 def attach_weight_hooks(layer: nn.Module) -> None:
     """While `layer` runs, and only then, its weight attributes give the fake-quantized weights."""
     if _shadow_weights not in layer._forward_pre_hooks.values():
+        vars(layer)[_FLOAT_WEIGHTS] = {}
         layer.register_forward_pre_hook(_shadow_weights)
         layer.register_forward_hook(_restore_weights, always_call=True)
 
@@ -71,6 +72,7 @@ def _reveal_qconfig(layer: nn.Module, args: Any) -> None:
 def remove_hooks(layer: nn.Module) -> None:
     """Removes the hooks of this module and of torch.ao. The user's own stay."""
     _reveal_qconfig(layer, ())
+    vars(layer).pop(_FLOAT_WEIGHTS, None)
     ours = (
         _reveal_qconfig,
         _measure_input,
@@ -154,22 +156,20 @@ def _weights_read_by(layer: nn.Module) -> list[tuple[nn.Module, str]]:
     ]
 
 
+def _store(owner: nn.Module, name: str) -> dict[str, Any]:
+    # Pruning turns a weight into a plain attribute.
+    return owner._parameters if name in owner._parameters else vars(owner)
+
+
 def _shadow_weights(layer: nn.Module, args: Any) -> None:
     for owner, name in _weights_read_by(layer):
-        weight = getattr(owner, name)
+        store, kept = _store(owner, name), getattr(owner, _FLOAT_WEIGHTS)
+        weight = kept.setdefault(name, store[name])
         view, quantizer = WeightView.of(owner, weight), getattr(owner, name + WEIGHT_SUFFIX)
-        quantized = view.from_matrix(quantizer(view.to_matrix(weight)))
-        # An instance attribute is found before a parameter. DataParallel's replicas have one.
-        attributes = vars(owner)
-        if name in attributes:
-            attributes[f"_float_{name}"] = attributes[name]
-        attributes[name] = quantized
+        store[name] = view.from_matrix(quantizer(view.to_matrix(weight)))
 
 
 def _restore_weights(layer: nn.Module, args: Any, output: Any) -> None:
     for owner, name in _weights_read_by(layer):
-        attributes = vars(owner)
-        if f"_float_{name}" in attributes:
-            attributes[name] = attributes.pop(f"_float_{name}")
-        elif name in owner._parameters:
-            attributes.pop(name, None)
+        if (weight := getattr(owner, _FLOAT_WEIGHTS).pop(name, None)) is not None:
+            _store(owner, name)[name] = weight

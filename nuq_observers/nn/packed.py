@@ -147,7 +147,7 @@ class _PackedRecurrent(PackedLayer):
         return super(_PackedRecurrent, call).forward(*args, **kwargs)
 
     def _init_flat_weights(self) -> None:
-        self._flat_weights = []
+        self._flat_weights: list[Any] = []
         self._flat_weight_refs: list[Any] = []
 
     def _update_flat_weights(self) -> None:

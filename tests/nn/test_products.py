@@ -51,7 +51,7 @@ def test_every_dtype_on_every_backend(backend, dtype, rows):
 
 def test_nothing_the_size_of_the_weight_is_made_or_kept():
     layer = packed(nn.Linear(512, 512), group_size=64)
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         for rows in (1, 40):
             layer(torch.randn(rows, 512, requires_grad=True)).sum().backward()
     sizes = [event.cpu_memory_usage for event in profile.events() if "empty" in event.name]

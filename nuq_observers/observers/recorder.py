@@ -124,7 +124,11 @@ class Recorder(StockFlowMember, _ao.ObserverBase):
 
     @property
     def _clip(self) -> str | float:
-        """The clip in force. docs/benchmarks.md has the measurements behind the defaults."""
+        """The clip in force.
+
+        Without data, a search for the least weight error clips the largest weights, and makes a
+        worse model.
+        """
         if self._options.clip is not None:
             return self._options.clip
         if self._options.stochastic or (self.group_size is not None and not self._is_weight):

@@ -12,10 +12,11 @@
 
 #ifdef __CUDACC__
 #include <cuda_fp16.h>
-#define NUQ_INLINE static __host__ __device__ __forceinline__
+#define NUQ_MEMBER __host__ __device__ __forceinline__
 #else
-#define NUQ_INLINE static inline __attribute__((always_inline))
+#define NUQ_MEMBER inline __attribute__((always_inline))
 #endif
+#define NUQ_INLINE static NUQ_MEMBER
 
 namespace nuq {
 
@@ -226,6 +227,52 @@ NUQ_INLINE U random_bits(uint64_t seed, uint32_t index_high, U index_low) {
 template <class V>
 NUQ_INLINE auto rounds_up(V scaled, V lower, V upper, V draw) {
   return draw * 0x1p-24f * (upper - lower) < scaled - lower;
+}
+
+// Block floating point
+
+NUQ_INLINE float without_mantissa(float value) {
+  return bit_cast<float>(bit_cast<uint32_t>(value) & 0x7f800000u);
+}
+NUQ_INLINE double without_mantissa(double value) {
+  return bit_cast<double>(bit_cast<uint64_t>(value) & 0x7ff0000000000000u);
+}
+
+template <class Real>
+NUQ_INLINE Real largest_mantissa(int64_t mant_bits) {
+  return static_cast<Real>((1 << mant_bits) - 1);
+}
+
+// 2^(floor(log2(reach)) + 1 - mant_bits), and no less than the least positive number.
+template <class Real>
+NUQ_INLINE Real block_step(Real reach, int64_t mant_bits) {
+  constexpr Real least = sizeof(Real) == 4 ? 0x1p-149 : 0x1p-1074;
+  const Real lift = reach < 1 ? 0x1p64f : 1;  // A subnormal number has no exponent to read.
+  const Real power = without_mantissa(reach * lift) / lift;
+  return reach == 0 ? 1 : greater(power / static_cast<Real>(1 << (mant_bits - 1)), least);
+}
+
+// Both take magnitudes below 2^23.
+template <class Real, class V>
+NUQ_INLINE V nearest_integer(V size) {
+  constexpr Real spaced_by_one = sizeof(Real) == 4 ? 0x1p23 : 0x1p52;
+  return (size + spaced_by_one) - spaced_by_one;
+}
+
+template <class Real, class V>
+NUQ_INLINE V stochastic_integer(V size, V draw) {
+  const V nearest = nearest_integer<Real>(size), lower = nearest > size ? nearest - 1 : nearest;
+  return draw * 0x1p-24f < size - lower ? lower + 1 : lower;
+}
+
+// Rotation
+
+constexpr int kSignsInWord = 16, kLeastRotated = 32;
+
+// The signs of the `number`th sixteen values in one pass over the part that starts at `first`.
+NUQ_INLINE uint32_t sign_word(uint64_t seed, int64_t first, int pass, uint32_t number) {
+  const uint32_t index_low = static_cast<uint32_t>(first) + 4 * number + pass;
+  return random_bits(seed, static_cast<uint32_t>(first >> 32), index_low) >> 8;
 }
 
 // Packing: eight codes, one in each byte of a word, to and from the word's low 8 * bits bits.

@@ -30,6 +30,54 @@ static inline void with_dtype(int64_t dtype, Body body) {
   if (dtype == NUQ_FLOAT64) body(double{});
 }
 
+template <class Body>
+static inline void with_real(int64_t dtype, Body body) {
+  dtype == NUQ_FLOAT64 ? body(double{}) : body(float{});
+}
+
+// A run is rotated in passes over `width` values, a power of two. If that is less than its length,
+// the passes take turns between its two ends.
+struct RotatedRun {
+  NUQ_MEMBER RotatedRun(const nuq_rotation& job, int64_t run)
+      : begin(run * job.run), length(lesser(job.run, job.size - begin)) {
+    while (2 * width <= length) width *= 2;
+    passes = length < kLeastRotated ? 0 : width == length ? 2 : 4;
+    width = passes ? width : 0;
+  }
+
+  NUQ_MEMBER int64_t first(int pass) const { return begin + pass % 2 * (length - width); }
+
+  template <class Real>
+  NUQ_MEMBER Real norm() const {
+    return static_cast<Real>(1 / sqrt(static_cast<double>(width)));
+  }
+
+  int64_t begin, length, width = 1;
+  int passes;
+};
+
+struct Patch {
+  int64_t top, bottom, left, right;
+};
+
+// A matrix cut into patches that are one tile high, and `width` wide.
+struct Patches {
+  NUQ_MEMBER Patches(const nuq_block_float& job, int64_t patch_width)
+      : rows(job.rows),
+        columns(job.columns),
+        height(job.tile_rows),
+        width(patch_width),
+        across(ceil_div(columns, width)),
+        count(ceil_div(rows, height) * across) {}
+
+  NUQ_MEMBER Patch operator[](int64_t number) const {
+    const int64_t top = number / across * height, left = number % across * width;
+    return {top, lesser(top + height, rows), left, lesser(left + width, columns)};
+  }
+
+  int64_t rows, columns, height, width, across, count;
+};
+
 template <class... Pointers>
 static inline bool is_grid(const nuq_grid* grid, Pointers... pointers) {
   return grid && (pointers && ...) && grid->size > 0 && grid->row > 0 &&
@@ -59,6 +107,17 @@ static inline bool is_product(const nuq_grid* grid, const uint8_t* packed,
          product->rows > 0 && grid->dtype != NUQ_FLOAT64 && grid->row % 8 == 0 &&
          grid->run % 8 == 0 && grid->table_run % grid->row == 0 &&
          grid->scale_count % runs_in_row(*grid) == 0;
+}
+
+static inline bool is_rotation(const nuq_rotation* job, const void* x, const void* out) {
+  return job && x && out && job->seed && job->run > 0 && job->run <= job->size &&
+         (job->dtype == NUQ_FLOAT32 || job->dtype == NUQ_FLOAT64);
+}
+
+static inline bool is_block_float(const nuq_block_float* job, const void* x, const void* out) {
+  return job && x && out && job->tile_rows > 0 && job->tile_rows <= job->rows &&
+         job->tile_columns > 0 && job->tile_columns <= job->columns && job->mant_bits >= 1 &&
+         job->mant_bits <= 23 && job->dtype >= NUQ_FLOAT32 && job->dtype <= NUQ_FLOAT64;
 }
 
 }  // namespace nuq

@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#define NUQ_ABI_VERSION 3
+#define NUQ_ABI_VERSION 4
 #define NUQ_EXPORT __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -50,6 +50,19 @@ typedef struct {
   int64_t rows;
 } nuq_product;
 
+// Values of float32 or float64, of which each `run` (the last may be short) is rotated by itself.
+typedef struct {
+  int64_t size, run, dtype, inverse;
+  const int64_t* seed;
+} nuq_rotation;
+
+// A contiguous matrix, whose tiles (those at the edges may be short) each share an exponent.
+typedef struct {
+  int64_t rows, columns, tile_rows, tile_columns, mant_bits, dtype;
+  const void* reach;  // the largest magnitude to assume in every tile, in the scale's type, or null
+  const int64_t* seed;  // null rounds to nearest
+} nuq_block_float;
+
 NUQ_EXPORT int nuq_abi_version(void);
 
 NUQ_EXPORT int nuq_fake_quantize(const nuq_target* on, const nuq_grid* grid, const void* x,
@@ -77,6 +90,10 @@ NUQ_EXPORT int nuq_unpack(const nuq_target* on, const uint8_t* packed, int64_t c
                           uint8_t* codes);
 NUQ_EXPORT int nuq_linear(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed,
                           const nuq_product* product);
+// In these two, `out` may be `x`.
+NUQ_EXPORT int nuq_rotate(const nuq_target* on, const nuq_rotation* job, const void* x, void* out);
+NUQ_EXPORT int nuq_round_block_float(const nuq_target* on, const nuq_block_float* job,
+                                     const void* x, void* out);
 
 // The CUDA library alone
 

@@ -35,6 +35,8 @@ class OnGpu:
             result = getattr(gpu_kernels(), kernel)(*moved)
             if kernel == "accumulate":
                 return [arguments[i].copy_(moved[i]) for i in range(2)]
+            if kernel in ("rotate", "block_float"):
+                return arguments[-1].copy_(moved[-1])
             return result.cpu() if torch.is_tensor(result) else tuple(r.cpu() for r in result)
 
         return call

@@ -203,6 +203,23 @@ int nuq_linear(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed
   return complete ? status : NUQ_NO_MEMORY;
 }
 
+int nuq_rotate(const nuq_target* on, const nuq_rotation* job, const void* x, void* out) {
+  if (!kernels_on(on) || !is_rotation(job, x, out)) return NUQ_BAD_ARGUMENT;
+  return parallel(
+      ceil_div(job->size, job->run), ceil_div(kGrain, job->run),
+      [&](int64_t first, int64_t last) { kernels_on(on)->rotate(*job, first, last, x, out); });
+}
+
+int nuq_round_block_float(const nuq_target* on, const nuq_block_float* job, const void* x,
+                          void* out) {
+  if (!kernels_on(on) || !is_block_float(job, x, out)) return NUQ_BAD_ARGUMENT;
+  const Patches patches(*job, patch_width(*job));
+  const int64_t grain = ceil_div(kGrain, patches.height * lesser(patches.width, job->columns));
+  return parallel(patches.count, grain, [&](int64_t first, int64_t last) {
+    kernels_on(on)->block_float(*job, first, last, x, out);
+  });
+}
+
 int nuq_sweep_columns(const nuq_sweep* job) {
   if (!job || !job->target || !job->change || !job->scale || !job->coupling || !job->levels ||
       !job->codes || job->rows < 1 || job->columns < 1 || job->rows_each < 1 ||

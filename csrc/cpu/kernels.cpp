@@ -2,9 +2,11 @@
 // set.
 #include "cpu/kernels.h"
 
+#include "cpu/block_float.h"
 #include "cpu/histogram.h"
 #include "cpu/linear.h"
 #include "cpu/ranges.h"
+#include "cpu/rotation.h"
 #include "cpu/rounding.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "packing assumes little-endian words");
@@ -192,6 +194,6 @@ void accumulate(const nuq_grid& grid, int64_t begin, int64_t end, const void* x,
 
 const Kernels kKernels = {fake_quantize, scale_and_round, scales_from_ranges, encode, dequantize,
                           mask_gradient, run_range,       accumulate,         pack,   unpack,
-                          linear};
+                          linear,        rotate,          block_float};
 
 }  // namespace nuq::NUQ_ISA

@@ -8,6 +8,11 @@ namespace nuq {
 // Values handled at a time: few enough for their scratch copies to stay in the L1 cache.
 constexpr int kTile = 1024;
 
+// As many whole squares as kTile columns hold, and at least one.
+NUQ_INLINE int64_t patch_width(const nuq_block_float& job) {
+  return greater<int64_t>(kTile / job.tile_columns, 1) * job.tile_columns;
+}
+
 // One thread's share of a histogram. Most of its octaves stay empty, so each is zeroed on first
 // use.
 struct PartialHistogram {
@@ -40,6 +45,9 @@ struct Kernels {
   // Returns false if it ran out of memory.
   bool (*linear)(const nuq_grid&, int64_t first_row, int64_t end_row, const uint8_t* packed,
                  const nuq_product&);
+  void (*rotate)(const nuq_rotation&, int64_t first_run, int64_t end_run, const void* x, void* out);
+  void (*block_float)(const nuq_block_float&, int64_t first_patch, int64_t end_patch, const void* x,
+                      void* out);
 };
 
 // clang-format off

@@ -1,6 +1,7 @@
 // Rounds tiles onto their tables, by the fastest search that applies.
 #pragma once
 
+#include "cpu/draws.h"
 #include "cpu/shortcut.h"
 #include "cpu/table.h"
 #include "cpu/tiles.h"
@@ -107,19 +108,8 @@ class Rounder {
       });
       return;
     }
-    // In a loop of their own, the draws leave the registers to the table.
     alignas(64) Real draws[kTile];
-    const uint64_t key = *grid_.seed;
-    const auto index_high = static_cast<uint32_t>(tile.begin >> 32);
-    typename Lanes<Real>::Words index_low{};
-    for (int lane = 0; lane < kLanes; ++lane) {
-      index_low[lane] = static_cast<uint32_t>(tile.begin + lane);
-    }
-    for (int i = 0; i < tile.count; i += kLanes, index_low += kLanes) {
-      const auto bits =
-          bit_cast<typename Lanes<Real>::Ints>(random_bits(key, index_high, index_low));
-      store(draws + i, __builtin_convertvector(bits, V));
-    }
+    fill_draws(*grid_.seed, tile.begin, tile.count, draws);
     tile.scales.for_each_vector([&](int i, V scale) {
       const V scaled = divide(i, scale);
       emit(out + i, scaled, scale, stochastic(i, scaled, load<V>(draws + i)));

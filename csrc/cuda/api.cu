@@ -1,5 +1,7 @@
 // The C interface on CUDA: checks arguments, and enqueues one kernel on the caller's stream.
+#include "cuda/block_float.cuh"
 #include "cuda/codes.cuh"
+#include "cuda/rotation.cuh"
 #include "cuda/rounding.cuh"
 
 namespace nuq {
@@ -170,4 +172,28 @@ int nuq_linear(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed
       return launch(on, threads, linear<decltype(stored)>, call.grid, packed, *product);
     }
   });
+}
+
+int nuq_rotate(const nuq_target* on, const nuq_rotation* job, const void* x, void* out) {
+  if (!is_rotation(job, x, out)) return NUQ_BAD_ARGUMENT;
+  int status = NUQ_BAD_ARGUMENT;
+  with_real(job->dtype, [&](auto real) {
+    using Real = decltype(real);
+    status = launch(on, ceil_div(job->size, job->run) * kThreads, rotate<Real>, *job,
+                    Call<Real>::in(x), Call<Real>::out(out));
+  });
+  return status;
+}
+
+int nuq_round_block_float(const nuq_target* on, const nuq_block_float* job, const void* x,
+                          void* out) {
+  if (!is_block_float(job, x, out)) return NUQ_BAD_ARGUMENT;
+  const Patches squares(*job, job->tile_columns);
+  int status = NUQ_BAD_ARGUMENT;
+  with_dtype(job->dtype, [&](auto stored) {
+    using Stored = decltype(stored);
+    status = launch(on, squares.count * kWarp, block_float<Stored>, *job, squares,
+                    Call<Stored>::in(x), Call<Stored>::out(out));
+  });
+  return status;
 }

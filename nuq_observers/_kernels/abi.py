@@ -16,12 +16,13 @@ from torch import Tensor
 
 from nuq_observers._kernels.blocks import Blocks
 
-VERSION = 3
+VERSION = 4
 INSTRUCTION_SETS = {"avx512": 2, "avx2": 1, "neon": 3, "generic": 0}  # Fastest first.
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float64: 3}
 BAD_LEVELS, NO_MEMORY, DEVICE_ERROR = 2, 3, 4
 
 TARGET, HISTOGRAM, PRODUCT, SWEEP = map(struct.Struct, ("qP", "PqdPPP", "PPPq", "5q6P"))
+ROTATION, BLOCK_FLOAT = struct.Struct("4qP"), struct.Struct("6q2P")
 _GRID_SIZES, _GRID_ADDRESSES = struct.Struct("8q"), struct.Struct("3P")
 
 _ON_GRID: list[Any] = [c_char_p, c_char_p]
@@ -38,6 +39,8 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "pack": _ON_CODES,
     "unpack": _ON_CODES,
     "linear": [*_ON_GRID, c_void_p, c_char_p],
+    "rotate": [*_ON_GRID, c_void_p, c_void_p],
+    "round_block_float": [*_ON_GRID, c_void_p, c_void_p],
     # The CPU library alone
     "set_parallel_for": [c_void_p],
     "sweep_columns": [c_char_p],

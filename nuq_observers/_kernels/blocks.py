@@ -19,6 +19,11 @@ def packed_size(count: int, bits: int) -> int:
     return (count * bits + 7) // 8
 
 
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """(dimension 0, the rest). A vector is one row."""
+    return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
+
+
 class Blocks:
     """A shape cut into blocks: groups along the last dimension, else channels, else one block."""
 

@@ -9,8 +9,14 @@ import torch
 from torch import Tensor
 
 from nuq_observers import _checks
-from nuq_observers._kernels import abi
-from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype, packed_size
+from nuq_observers._kernels import abi, scales
+from nuq_observers._kernels.blocks import (
+    Blocks,
+    code_bits,
+    compute_dtype,
+    matrix_shape,
+    packed_size,
+)
 from nuq_observers._kernels.reference import Reference
 
 
@@ -61,7 +67,8 @@ class Native(Reference):
     ) -> Tensor:
         count = math.prod(blocks.scale_shape)
         row, run = abi.runs(blocks, count)
-        if run > self.longest_run or x.numel() // row * -(-row // run) != count:
+        fits = run <= self.longest_run and x.numel() // row * -(-row // run) == count
+        if not fits or scale_dtype not in abi.DTYPES:
             return super().scale_and_round(x, levels, blocks, scale_dtype, seed)
         out, scale = torch.empty_like(x), x.new_empty(count, dtype=compute_dtype(x.dtype))
         rule = abi.grid(blocks, x.dtype, levels, scale, seed), abi.DTYPES[scale_dtype]
@@ -72,6 +79,8 @@ class Native(Reference):
     def block_scale(
         self, x: Tensor, levels: Tensor, blocks: Blocks, scale_dtype: torch.dtype, cover: bool
     ) -> Tensor:
+        if scale_dtype not in abi.DTYPES:  # The 8-bit rules run in PyTorch, on native ranges.
+            return super().block_scale(x, levels, blocks, scale_dtype, cover)
         low, high = self.block_range(x, blocks)
         scale = torch.empty_like(low)
         rule = abi.grid(blocks, x.dtype, levels, scale), abi.DTYPES[scale_dtype], cover
@@ -179,6 +188,24 @@ class Native(Reference):
         arguments = packed.data_ptr(), count, bits, out.data_ptr()
         self._check(self._call(self._library.nuq_unpack, *arguments))
         return out
+
+    def rotate(self, x: Tensor, run: int, seed: Tensor, inverse: bool, out: Tensor) -> None:
+        sizes = len(x), min(run, len(x)), abi.DTYPES[x.dtype]
+        job = abi.ROTATION.pack(*sizes, inverse, seed.data_ptr())
+        self._check(self._call(self._library.nuq_rotate, job, x.data_ptr(), out.data_ptr()))
+
+    def block_float(
+        self, x: Tensor, mant_bits: int, tile: int, seed: Tensor | None, out: Tensor
+    ) -> None:
+        (rows, columns), reach = matrix_shape(x.shape), None
+        if not tile or tile >= max(rows, columns):
+            rows, columns, tile = 1, x.numel(), self.longest_run
+            if columns > tile:  # Threads share the one block, in pieces that know its reach.
+                reach = scales.magnitude(*self.block_range(x, Blocks(x.shape, None, None)))
+        sizes = rows, columns, min(tile, rows), min(tile, columns), mant_bits, abi.DTYPES[x.dtype]
+        job = abi.BLOCK_FLOAT.pack(*sizes, abi.address(reach), abi.address(seed))
+        addresses = x.data_ptr(), out.data_ptr()
+        self._check(self._call(self._library.nuq_round_block_float, job, *addresses))
 
 
 class Cpu(Native):

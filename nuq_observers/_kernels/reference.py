@@ -10,11 +10,18 @@ from torch.nn import functional as F
 
 from nuq_observers import _checks
 from nuq_observers._kernels import reference_optimal, scales
-from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype, packed_size
+from nuq_observers._kernels.blocks import (
+    Blocks,
+    code_bits,
+    compute_dtype,
+    matrix_shape,
+    packed_size,
+)
 from nuq_observers.summary import bin_indices
 
 _WORD = 0xFFFFFFFF
 _SLAB_SIZE = 2**22
+LEAST_ROTATED = 32
 
 
 def is_ordinary(x: Tensor) -> Tensor:
@@ -22,6 +29,11 @@ def is_ordinary(x: Tensor) -> Tensor:
     largest = torch.tensor(torch.finfo(x.dtype).max, dtype=compute_dtype(x.dtype), device="cpu")
     wide = x.to(largest.dtype)
     return (wide > largest / 128 * -127) & (wide <= largest)
+
+
+def all_ordinary(x: Tensor) -> bool:
+    """``is_ordinary(x).all()``, in one pass."""
+    return not x.numel() or bool(is_ordinary(torch.stack(x.aminmax())).all())
 
 
 def divide(x: Tensor, scale: Tensor, blocks: Blocks) -> Tensor:
@@ -49,6 +61,12 @@ def midpoints(levels: Tensor) -> tuple[Tensor, Tensor]:
     central = levels.shape[-1] - 1 - levels.abs().flip(-1).argmin(-1, keepdim=True)
     tie_goes_up = (torch.arange(lower.shape[-1], device=levels.device) - central) % 2 == 1
     return middle, (error < 0) | ((error == 0) & tie_goes_up) | (middle >= upper)
+
+
+def _draws(seed: Tensor, like: Tensor) -> Tensor:
+    """A number in [0, 1) for each element."""
+    index = torch.arange(like.numel(), device=like.device).reshape(like.shape)
+    return random_bits(seed, index).to(like.dtype) * 2.0**-24
 
 
 def random_bits(seed: Tensor, index: Tensor) -> Tensor:
@@ -89,9 +107,7 @@ def _choose(scaled: Tensor, levels: Tensor, blocks: Blocks, seed: Tensor | None)
         return _count_below(nearest_thresholds(levels), scaled, blocks)
     below = _count_below(levels[..., 1:-1], scaled, blocks)
     lower, upper = look_up(levels, below, blocks), look_up(levels, below + 1, blocks)
-    index = torch.arange(scaled.numel(), device=scaled.device).reshape(scaled.shape)
-    draw = random_bits(seed, index).to(scaled.dtype) * 2.0**-24
-    return below + (draw * (upper - lower) < scaled - lower)
+    return below + (_draws(seed, scaled) * (upper - lower) < scaled - lower)
 
 
 def decode(
@@ -104,6 +120,18 @@ def narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype is torch.float16:  # A scale that was rounded up must not turn 65504 into infinity.
         values = values.clamp(-65504, 65504)
     return values.to(dtype)
+
+
+def hadamard(x: Tensor, width: int) -> Tensor:
+    """The orthogonal Hadamard transform of each `width` neighbours. It is its own inverse."""
+    if width == 1:
+        return x
+    # Scaled first, no sum exceeds the norm.
+    values = x.to(compute_dtype(x.dtype)) * (1 / math.sqrt(width))
+    for stage in range(width.bit_length() - 1):
+        a, b = values.reshape(-1, 2, 2**stage).unbind(1)
+        values = torch.stack([a + b, a - b], 1)
+    return values.reshape(x.shape).to(x.dtype)
 
 
 class Reference:
@@ -243,6 +271,50 @@ class Reference:
 
     def unpack(self, packed: Tensor, bits: int, count: int) -> Tensor:
         return _regroup_bits(packed, 8, bits, count)
+
+    def rotate(self, x: Tensor, run: int, seed: Tensor, inverse: bool, out: Tensor) -> None:
+        """Writes a random rotation of each run of a float32 or float64 vector. `out` may be `x`.
+
+        A pass is random signs and a Hadamard transform. One would leave a sparse vector with a few
+        distinct magnitudes, and two make it Gaussian. A run that is no power of two takes two at
+        each of its ends, in turn, and so needs no padding. Runs below `LEAST_ROTATED` stay.
+        """
+        out.copy_(x)
+        whole = len(x) // run * run
+        for begin, end, length in ((0, whole, run), (whole, len(x), len(x) - whole)):
+            if end == begin or length < LEAST_ROTATED:
+                continue
+            runs, width = out[begin:end].view(-1, length), 1 << length.bit_length() - 1
+            starts = torch.arange(begin, end, length, device=x.device)[:, None]
+            places, passes = torch.arange(width, device=x.device), range(2 + 2 * (width < length))
+            for number in reversed(passes) if inverse else passes:
+                offset = number % 2 * (length - width)
+                first, part = starts + offset, runs[:, offset : offset + width]
+                index = (first & ~_WORD) | ((first + places // 16 * 4 + number) & _WORD)
+                signs = 1 - 2 * ((random_bits(seed, index) >> (8 + places % 16)) & 1)
+                part.copy_(
+                    hadamard(part, width) * signs if inverse else hadamard(part * signs, width)
+                )
+
+    def block_float(
+        self, x: Tensor, mant_bits: int, tile: int, seed: Tensor | None, out: Tensor
+    ) -> None:
+        """Writes `x` in block floating point, but for what is not ordinary. `out` may be `x`."""
+        rows, columns = matrix_shape(x.shape)
+        height, width = (min(tile or side, side) for side in (rows, columns))
+        ordinary = is_ordinary(x).view(rows, columns)
+        values = x.view(rows, columns).to(compute_dtype(x.dtype))
+        sizes = values.abs().where(ordinary, 0)
+        padded = F.pad(sizes, (0, -columns % width, 0, -rows % height))
+        reach = padded.view(-1, height, padded.shape[1] // width, width).amax((1, 3))
+        limits = torch.finfo(values.dtype)
+        step = (scales.power_below(reach) / 2 ** (mant_bits - 1)).clamp(limits.tiny * limits.eps)
+        step = step.repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :columns]
+        scaled = sizes / step
+        lower = scaled.floor()
+        whole = scaled.round() if seed is None else lower + (_draws(seed, scaled) < scaled - lower)
+        rounded = (whole.clamp(max=2**mant_bits - 1) * step).copysign(values)
+        out.copy_(rounded.where(ordinary, values).view(x.shape))
 
     def sweep(
         self, target: Tensor, base: Tensor, scale: Tensor, coupling: Tensor, levels: Tensor

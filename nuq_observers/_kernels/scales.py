@@ -7,14 +7,31 @@ from torch import Tensor
 
 from nuq_observers._kernels.blocks import Blocks
 
+# Microscaling's powers of two, and NVFP4's 8-bit scales under one more for the whole tensor.
+E8M0, E4M3 = torch.float8_e8m0fnu, torch.float8_e4m3fn
+_E4M3_LEAST, _E4M3_MOST = 2.0**-6, 448.0
+
 
 def magnitude(low: Tensor, high: Tensor) -> Tensor:
     """The largest magnitude in a range, or zero if the range is empty."""
     return torch.maximum(-low, high).clamp(min=0) + 0.0
 
 
+def power_below(size: Tensor) -> Tensor:
+    """``2 ** floor(log2(size))``, exactly, or one where the size is zero."""
+    size = size.where(size > 0, 1)
+    return size / (2 * size.frexp().mantissa)
+
+
 def round_scale(scale: Tensor, scale_dtype: torch.dtype, up: bool = False) -> Tensor:
     """`scale` on the grid of `scale_dtype`, in its own dtype. It saturates rather than overflow."""
+    if scale_dtype is E8M0:
+        scale = scale.clamp(2.0**-127, 2.0**127)
+        power = power_below(scale)
+        return torch.where(scale > power * (1 if up else 1.5), 2 * power, power)
+    if scale_dtype is E4M3:
+        unit = tensor_scale(scale, up)
+        return _in_e4m3(scale, unit, up) * unit
     if scale_dtype.itemsize >= 4:
         scale_dtype = scale.dtype
     largest = torch.finfo(scale_dtype).max
@@ -22,6 +39,42 @@ def round_scale(scale: Tensor, scale_dtype: torch.dtype, up: bool = False) -> Te
     if up:
         rounded = torch.where(rounded < scale, _just_above(rounded), rounded).clamp(max=largest)
     return rounded.to(scale.dtype)
+
+
+def tensor_scale(scale: Tensor, up: bool = False) -> Tensor:
+    """The number that takes the largest scale to E4M3's largest value.
+
+    Division alone can miss, by a last bit, the one that rounded scales were made with.
+    """
+    largest = torch.cat([scale.flatten().abs(), scale.new_zeros(1)]).max()
+    unit = largest / _E4M3_MOST
+    found = _covering(largest, largest.new_full((), _E4M3_MOST)) if up else unit
+    for other in (_just_above(unit), unit.nextafter(torch.zeros_like(unit)), unit):
+        found = torch.where((_in_e4m3(scale, other) * other == scale).all(), other, found)
+    return found
+
+
+def _in_e4m3(scale: Tensor, unit: Tensor, up: bool = False) -> Tensor:
+    size = (scale.abs() / unit.where(unit > 0, 1)).clamp(_E4M3_LEAST, _E4M3_MOST)
+    step = power_below(size) / 8
+    rounded = (size / step).round() * step
+    if up:
+        rounded = torch.where(rounded * unit < scale.abs(), rounded + step, rounded)
+    return rounded.clamp(max=_E4M3_MOST) * scale.sign()
+
+
+def split(scale: Tensor, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """A rounded scale as it is stored: a copy in its dtype, and for E4M3 the tensor's factor."""
+    if scale_dtype is E4M3:
+        return _in_e4m3(scale, unit := tensor_scale(scale)).to(E4M3), unit
+    return scale.to(scale_dtype if scale_dtype.itemsize < 4 else scale.dtype, copy=True), None
+
+
+def join(stored: Tensor, unit: Tensor | None) -> Tensor:
+    """The scale that `split` was given, in a dtype that torch can compute with."""
+    if unit is not None:
+        return stored.to(unit.dtype) * unit
+    return stored.float() if stored.dtype is E8M0 else stored
 
 
 def round_scale_through(scale: Tensor, scale_dtype: torch.dtype) -> Tensor:
@@ -41,6 +94,11 @@ def scale_from_range(
     """
     bottom, top = (blocks.along_axis(levels[..., end].to(low.dtype), low.dim()) for end in (0, -1))
     reach, extent = magnitude(low, high), torch.maximum(-bottom, top)
+    if scale_dtype is E8M0 and not cover:  # The exponents line up, and the largest values clip.
+        return (power_below(reach) / power_below(extent) * (reach > 0)).clamp(2.0**-127, 2.0**127)
+    if scale_dtype is E4M3 and not cover:
+        unit = (reach / (extent * _E4M3_MOST)).max()
+        return _in_e4m3(reach / extent, unit) * unit
     if not cover:
         return round_scale(reach / extent, scale_dtype)
     scale = _covering(reach, extent)

@@ -41,6 +41,11 @@ def _results(
     yield "pack", packed
     yield "unpack", kernels.unpack(packed, 4, x.numel())
     yield "dequantize", kernels.dequantize(packed, levels, scale, blocks, dtype)
+    flat, out = x.flatten().float(), torch.empty_like(x)
+    kernels.rotate(flat, 1000, seed, False, rotated := torch.empty_like(flat))
+    yield "rotate", rotated
+    kernels.block_float(x, 5, 24, seed, out)
+    yield "block_float", out
 
     # With small integers, sums are exact in any order.
     ones, integers = torch.ones_like(scale), torch.arange(-8, 8, dtype=torch.float32).to(device)

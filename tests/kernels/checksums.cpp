@@ -86,6 +86,15 @@ static void run_case(int64_t dtype) {
   print("accumulate", nuq_accumulate(&target, &grid, x.data(), &histogram), bins);
   printf("left_out %lld\n", static_cast<long long>(left_out));
 
+  const nuq_block_float squares = {rows,         row,   lesser(rows, run), run,
+                                   1 + below(9), dtype, nullptr,           grid.seed};
+  print("block_float", nuq_round_block_float(&target, &squares, x.data(), out.data()), out);
+  auto rotated = draw<Real>(lesser<int64_t>(size, 1500), 100, 1);
+  const auto length = static_cast<int64_t>(rotated.size());
+  const nuq_rotation rotation = {length, lesser<int64_t>(length, one_of({512, 700})), dtype,
+                                 below(2), &seed};
+  print("rotate", nuq_rotate(&target, &rotation, rotated.data(), rotated.data()), rotated);
+
   const int64_t inputs = 1 + below(6);
   const auto input = draw<Stored>(inputs * row, 3, 1), bias = draw<Stored>(rows, 8, 0.25f);
   std::vector<Stored> product(inputs * rows);

@@ -204,3 +204,33 @@ def test_the_sweep_of_error_feedback(native, count, tables):
     levels = (torch.rand(*tables, count) + 0.01).cumsum(-1) / count * 8 - 2
     arguments = target, base, scale * (scale.abs() > 0.2), torch.randn(2, 50, 50) / 9, levels
     assert_parity(native, lambda: loader.kernels_for(target.device).sweep(*arguments))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("inverse", [False, True])
+def test_rotations(native, dtype, inverse):
+    def compute():
+        for size, run in ((5, 64), (100, 32), (300, 128), (700, 300), (3100, 2048), (9000, 9000)):
+            x = torch.randn(size + 1, dtype=dtype, generator=seeded())[1:]
+            for out in (torch.empty_like(x), x):
+                loader.kernels_for(x.device).rotate(x, run, torch.tensor(2**50 - 9), inverse, out)
+                yield out
+
+    assert_parity(native, lambda: list(compute()))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("seed", range(6 if EMULATOR else 30))
+def test_block_floating_point(native, dtype, seed):
+    rng, limits = random.Random(seed), torch.finfo(dtype)
+    size = rng.choice([1, 1, limits.tiny / 16, limits.max / 4])
+    x = spoil((torch.randn(rng.choice(SHAPES), dtype=torch.float64) ** 3 * size).to(dtype))
+
+    def compute():
+        for tile in (0, 1500, 24, 5 + seed):
+            for key in (None, torch.tensor(2**40 + seed)):
+                bits, out = 1 + (seed + tile) % 23, x.clone()
+                loader.kernels_for(x.device).block_float(out, bits, tile, key, out)
+                yield out
+
+    assert_parity(native, lambda: list(compute()))

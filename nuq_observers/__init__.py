@@ -31,7 +31,9 @@ from nuq_observers.qat import FakeQuantize
 from nuq_observers.reporting import report
 
 if TYPE_CHECKING:
+    from nuq_observers import bfp as bfp
     from nuq_observers import compat as compat
+    from nuq_observers import compress as compress
     from nuq_observers import hf as hf
     from nuq_observers import plot as plot
     from nuq_observers import pt2e as pt2e
@@ -69,7 +71,7 @@ __all__ = [
     "save",
 ]
 
-_LOADED_ON_USE = ("compat", "hf", "plot", "pt2e")
+_LOADED_ON_USE = ("bfp", "compat", "compress", "hf", "plot", "pt2e")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,14 +1,16 @@
 """Argument checks, shared so that the same mistake gets the same message everywhere."""
 
+import contextlib
+import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-SCALE_DTYPES = FLOAT_DTYPES
+SCALE_DTYPES = (*FLOAT_DTYPES, torch.float8_e8m0fnu, torch.float8_e4m3fn)
 ROUNDINGS = ("nearest", "stochastic")
 MAX_BITS = 8
 
@@ -27,9 +29,52 @@ def bits(value: Any) -> int:
     return integer("bits", value, 1, MAX_BITS)
 
 
+def mant_bits(name: str, value: Any) -> int:
+    return integer(name, value, 1, 23)
+
+
+def positive(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a positive number, got {value!r}")
+    return float(value)
+
+
 def one_of(name: str, value: Any, allowed: Collection[Any]) -> None:
     if value not in (allowed if isinstance(allowed, tuple) else tuple(allowed)):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {value!r}")
+
+
+def flag(name: str, value: Any) -> bool:
+    one_of(name, value, (True, False))
+    return bool(value)
+
+
+def share(name: str, value: Any, whole: bool = True) -> float:
+    """A number above 0 and below 1. With `whole`, it may be 1."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not 0 < value <= 1 or (value == 1 and not whole):
+        limit = "at most 1" if whole else "below 1"
+        raise ValueError(f"{name} must be a number above 0 and {limit}, got {value!r}")
+    return float(value)
+
+
+def version(found: Any, newest: int) -> None:
+    if integer("the format version", found, 1) > newest:
+        raise ValueError(
+            f"its format version is {found}, and this release reads up to {newest}: "
+            "upgrade nuq_observers"
+        )
+
+
+@contextlib.contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Whatever goes wrong in reading stored state becomes a ValueError that says so."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"cannot load {what}: it lacks {error}") from None
+    except (ValueError, TypeError, AttributeError, IndexError) as error:
+        raise ValueError(f"cannot load {what}: {error}") from None
 
 
 def granularity(axis: Any, group_size: Any) -> tuple[int | None, int | None]:
@@ -47,6 +92,13 @@ def float_tensor(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a dense tensor, got {kind}")
     if value.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, got {value.dtype}")
+
+
+def readable(name: str, value: Any) -> None:
+    """A float tensor whose memory holds its values, as a DTensor's or a meta tensor's does not."""
+    float_tensor(name, value)
+    if value.is_meta or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(f"cannot read the values of a {type(value).__name__} on {value.device}")
 
 
 def table_shape(levels: Any) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers import _checks, ops
+from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype
 
 
@@ -16,17 +17,23 @@ class PackedTensor:
 
     Attributes:
         data: the codes as one stream of bits, in row-major order, least significant bit first.
-        scale: in the dtype in which it is stored.
+        stored_scale, tensor_scale: the scales as stored. Only float8_e4m3fn has the second.
         shape, dtype: those of the tensor that `dequantize` returns.
     """
 
     data: Tensor
     levels: Tensor
-    scale: Tensor
+    stored_scale: Tensor
     shape: torch.Size
     dtype: torch.dtype = torch.float32
     axis: int | None = None
     group_size: int | None = None
+    tensor_scale: Tensor | None = None
+
+    @property
+    def scale(self) -> Tensor:
+        """What the levels are multiplied by. Scales of 8 bits come as float32."""
+        return scales.join(self.stored_scale, self.tensor_scale)
 
     @property
     def bits(self) -> int:
@@ -36,7 +43,8 @@ class PackedTensor:
     @property
     def nbytes(self) -> int:
         """The size of the codes, scales and levels together."""
-        return self.data.nbytes + self.scale.nbytes + self.levels.nbytes
+        parts = self.data, self.stored_scale, self.tensor_scale, self.levels
+        return sum(part.nbytes for part in parts if part is not None)
 
     def codes(self) -> Tensor:
         """The index of each value's level: uint8, in the tensor's shape."""
@@ -82,19 +90,20 @@ def quantize(
         _require_finite("scale", scale)
         codes = ops.encode(x, levels, scale, axis, group_size, seed)
         data = ops.pack(codes, code_bits(levels.shape[-1]))
-        stored = stored_scale(scale, scale_dtype)
-        return PackedTensor(data, levels.clone(), stored, x.shape, x.dtype, axis, group_size)
-
-
-def stored_scale(scale: Tensor, scale_dtype: torch.dtype) -> Tensor:
-    """A copy of a scale that has been rounded to `scale_dtype`, in the dtype that stores it."""
-    return scale.to(scale_dtype if scale_dtype.itemsize < 4 else scale.dtype, copy=True)
+        stored, unit = scales.split(scale, scale_dtype)
+        return PackedTensor(data, levels.clone(), stored, x.shape, x.dtype, axis, group_size, unit)
 
 
 def validate(packed: PackedTensor) -> None:
     """Checks a packed tensor that came from outside, before any kernel reads it."""
     _checks.one_of("dtype", packed.dtype, _checks.FLOAT_DTYPES)
-    _checks.float_tensor("scale", packed.scale)
+    _checks.one_of("the scale's dtype", packed.stored_scale.dtype, _checks.SCALE_DTYPES)
+    if (packed.stored_scale.dtype is scales.E4M3) != (packed.tensor_scale is not None):
+        raise ValueError("scales of float8_e4m3fn, and no others, have a tensor_scale")
+    if packed.tensor_scale is not None:
+        _checks.float_tensor("tensor_scale", packed.tensor_scale)
+        if packed.tensor_scale.dim():
+            raise ValueError(f"tensor_scale has the shape {tuple(packed.tensor_scale.shape)}")
     if _checks.table(packed.levels) is not packed.levels:
         raise TypeError(f"levels must be float32, got {packed.levels.dtype}")
     blocks = Blocks(packed.shape, *_checks.granularity(packed.axis, packed.group_size))

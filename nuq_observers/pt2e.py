@@ -12,6 +12,7 @@ from nuq_observers.flows.calibration import quantize_model
 from nuq_observers.flows.conversion import freeze
 from nuq_observers.flows.plan import naming
 from nuq_observers.nn.layers import GraphWeight, WeightView
+from nuq_observers.nn.names import warn_float
 from nuq_observers.nn.packed import PackedLayer, pack_layer
 from nuq_observers.observers.fitted import OptimalObserver
 from nuq_observers.observers.recorder import statistics_mode
@@ -83,7 +84,7 @@ class NonUniformQuantizer(Quantizer):
             raise ValueError("the graph has no linear, convolution or recurrent weight to quantize")
         if not config.stays_float(self.qconfig.weight, "weight"):
             reason = "they are tied to float layers, or no supported operator takes them directly"
-            selection.warn_float(graphs.float_matrices(model), reason)
+            warn_float(graphs.float_matrices(model), reason)
         model.recompile()
         return model
 

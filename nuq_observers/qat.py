@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from nuq_observers import _ao, _checks, learning, ops
 from nuq_observers._kernels.blocks import compute_dtype
+from nuq_observers.fit.schedule import is_due
 from nuq_observers.nn.buffers import keeping_dtype
 from nuq_observers.observers.base import NonUniformObserverBase, as_matrix
 from nuq_observers.observers.factory import StockFlowMember
 from nuq_observers.observers.fitted import OptimalObserver
 from nuq_observers.observers.recorder import statistics_mode
 
-_REFIT_EVERY = 32
 _CALL_DEPTH = 8
 
 
@@ -232,7 +232,7 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
             known.steps += self.training
             return
         capturing = _is_capturing(x)
-        due = self.training and not capturing and self._is_due(observer._state.steps)
+        due = self.training and not capturing and is_due(known.steps, self.refit_every)
         # While only calibrating, no training depends on the old levels. The next use refits.
         calibrating = not observer._is_weight and not (self.training and self._quantizing)
         if due or calibrating or observer._state.levels is None:
@@ -257,11 +257,6 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
             self.activation_post_process._follow_weight(as_matrix(weight.detach()))
             if self._captured and before is not None and known.scale is not None:
                 known.scale = before.copy_(known.scale)  # Graphs and eager steps share one tensor.
-
-    def _is_due(self, step: int) -> bool:
-        if self.refit_every is None:
-            return step % _REFIT_EVERY == 0 or step.bit_count() == 1
-        return step % self.refit_every == 0
 
     def _serves_as_weight_fake_quant(self) -> bool:
         """Whether the calling module holds this one as its `weight_fake_quant`.

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from nuq_observers.flows import selection
 from nuq_observers.flows.batches import each_batch, run_batch
 from nuq_observers.flows.calibration import working_copy
 from nuq_observers.flows.plan import fused_layer
 from nuq_observers.flows.preparation import require_float_model
 from nuq_observers.nn import PackedLayer
 from nuq_observers.nn.hooks import keep_tensors_dense
-from nuq_observers.nn.layers import weight_names
+from nuq_observers.nn.layers import holds_a_matrix, weight_names
 from nuq_observers.nn.packed import packed_weights
 
 # key: (heading, format). Numbers are aligned to the right.
@@ -98,7 +97,7 @@ def report(model: nn.Module, quantized: nn.Module, batches: Iterable[Any] | None
                 result.append(record := _packed_record(name, original, layer, fewer_norms))
                 if record["weight_error"] is not None:
                     pairs[name] = model.get_submodule(name), layer
-            elif weight_names(layer) or selection.holds_a_matrix(layer):
+            elif weight_names(layer) or holds_a_matrix(layer):
                 result.append(_float_record(name, layer, quantized))
         errors = {} if batches is None else _output_errors(model, pairs, batches)
     for record in result:

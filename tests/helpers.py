@@ -1,4 +1,5 @@
 import functools
+import os
 import subprocess
 import sys
 
@@ -72,6 +73,14 @@ def run_python(code, *arguments, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stderr
     return result
+
+
+def torchrun(*arguments, ranks=2):
+    """Real processes, over gloo on the loopback interface."""
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    options = "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"
+    command = "-m", "torch.distributed.run", *options, *arguments
+    return run_python(None, *command, env=os.environ | loopback, timeout=400).stdout
 
 
 def mlp(width=32):

@@ -1,20 +1,9 @@
-"""Real processes, over gloo on the loopback interface."""
-
-import os
 import re
-import sys
 from pathlib import Path
 
-from helpers import run_python
+from helpers import torchrun
 
 ROOT = Path(__file__).parents[1]
-
-
-def torchrun(*arguments):
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    options = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-    command = "-m", "torch.distributed.run", *options, *arguments
-    return run_python(None, *command, env=os.environ | loopback, timeout=400).stdout
 
 
 def test_every_rank_has_the_levels_of_one_process_on_all_data():

@@ -47,7 +47,7 @@ def record_channels(
 def add_rows(rows: Tensor) -> Tensor:
     """One row for each key that has weight, in order."""
     keys, inverse = rows[:, 0].unique(return_inverse=True)
-    moments = rows.new_zeros(len(keys), 2).index_add_(0, inverse, rows[:, 1:])
+    moments = rows.new_zeros(len(keys), rows.shape[1] - 1).index_add_(0, inverse, rows[:, 1:])
     return torch.cat([keys[:, None], moments], 1)[moments[:, 0] > 0]
 
 
@@ -61,9 +61,9 @@ def distributions(rows: Tensor, count: int) -> Iterator[Distribution]:
             yield Distribution(totals[own] / weights[own], weights[own])
 
 
-def stack_tables(tables: list[np.ndarray]) -> np.ndarray:
+def stack_tables(tables: list[np.ndarray], count: int | None = None) -> np.ndarray:
     """One (C, K) array. A short table gets further levels in its widest gaps."""
-    count = max(map(len, tables))
+    count = count or max(map(len, tables))
     for channel, table in enumerate(tables):
         while len(table) < count:
             i = np.diff(table).argmax()

@@ -50,6 +50,10 @@ class Distribution:
     def clamped(self, low: float, high: float) -> "Distribution":
         return Distribution(self.points.clip(low, high), self.weights)
 
+    def mirrored(self) -> "Distribution":
+        """With half of each point's weight on its negative."""
+        return Distribution(np.r_[self.points, -self.points], np.tile(self.weights, 2))
+
     def including(self, values: Sequence[float]) -> "Distribution":
         """With `values` as further points without weight."""
         if np.isin(values, self.points).all():

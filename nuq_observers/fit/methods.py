@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,13 +16,19 @@ _CLIP_SHARES = np.r_[2 ** -np.arange(0, 6, 1 / 8), 2 ** -np.arange(6, 24, 1 / 2)
 
 
 def fit(
-    data: Distribution, method: str, count: int, stochastic: bool, pins: Sequence[float] = ()
+    data: Distribution,
+    method: str,
+    count: int,
+    stochastic: bool,
+    pins: Sequence[float] = (),
+    **options: Any,
 ) -> np.ndarray:
     """From 2 to `count` sorted, distinct float32 levels.
 
     Args:
         pins: values that must be levels, most important first, in case there is no room for all.
             Stochastic rounding also pins the ends of the data, or it would be biased.
+        options: the method's own.
     """
     pins = np.array(pins, np.float32).tolist()
     data = data.including(pins)
@@ -30,7 +37,7 @@ def fit(
     if method != "amq" and len(data.points) <= count:
         levels = data.points
     else:
-        levels = METHODS[method](data, count, stochastic, pinned)
+        levels = METHODS[method](data, count, stochastic, pinned, **options)
     levels = np.unique(levels.astype(np.float32))
     if len(levels) == 1:
         levels = np.unique(np.array([0, levels[0] or 1], np.float32))
@@ -75,19 +82,32 @@ def _quantile(data: Distribution, count: int, stochastic: bool, pins: np.ndarray
     return _with_pins(data.points[indices], pins)
 
 
-def _alq(data: Distribution, count: int, stochastic: bool, pins: np.ndarray) -> np.ndarray:
+def _alq(
+    data: Distribution,
+    count: int,
+    stochastic: bool,
+    pins: np.ndarray,
+    sweeps: int | None = None,
+    symmetric: bool = False,
+) -> np.ndarray:
     """Coordinate descent from three starts (Faghri et al., NeurIPS 2020)."""
+    if symmetric:
+        data = data.mirrored()
+
+    def kept_symmetric(levels: np.ndarray) -> np.ndarray:
+        return (levels - levels[::-1]) / 2 if symmetric else levels
+
     starts = (
         _quantile(data, count, stochastic, pins),
         _with_pins(np.linspace(data.low, data.high, count), pins),
-        _with_pins(_powers(0.5, count, data.low, data.high, zero=False), pins),
+        _with_pins(_powers(0.5, count, data.low, data.high, zero=count % 2 == 1), pins),
     )
     sweep = _variance_sweep if stochastic else _lloyd_sweep
     ends = []
-    for levels in starts:
+    for levels in map(kept_symmetric, starts):
         free = ~np.isin(levels, pins)
-        for _ in range(_MAX_SWEEPS):
-            levels, previous = sweep(data, levels, free), levels
+        for _ in range(_MAX_SWEEPS if sweeps is None else sweeps):
+            levels, previous = kept_symmetric(sweep(data, levels, free)), levels
             if np.array_equal(levels, previous):
                 break
         ends.append(levels)
@@ -147,7 +167,7 @@ def _powers(base: float, count: int, low: float, high: float, zero: bool) -> np.
         return np.r_[low, low + (high - low) * base ** np.arange(count - 1)[::-1]]
     if high <= 0:
         return -_powers(base, count, -high, -low, zero)[::-1]
-    powers = base ** np.arange(count // 2 - zero)
+    powers = base ** np.arange((count - zero) // 2)
     return np.r_[low * powers, np.zeros(int(zero)), high * powers[::-1]]
 
 
@@ -161,7 +181,7 @@ def _with_pins(levels: np.ndarray, pins: np.ndarray) -> np.ndarray:
     return np.sort(levels)
 
 
-METHODS: dict[str, Callable[[Distribution, int, bool, np.ndarray], np.ndarray]] = {
+METHODS: dict[str, Callable[..., np.ndarray]] = {
     "optimal": _optimal,
     "quantile": _quantile,
     "alq": _alq,

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from nuq_observers import ops
+from nuq_observers import _checks, ops
 from nuq_observers._kernels import reference
 from nuq_observers._kernels.blocks import Blocks, compute_dtype
 from nuq_observers._kernels.loader import kernels_for
@@ -27,6 +27,7 @@ def record(
     weight: Tensor | None = None,
     momentum: float | None = None,
     wait: bool = True,
+    capped: bool = True,
 ) -> None:
     """Adds the ordinary values of `x`, and counts NaN, infinities and masks in `summary.left_out`.
 
@@ -37,11 +38,11 @@ def record(
         weight: one for each value.
         momentum: the weight of this batch, against everything before it.
         wait: whether the host may wait for the device, as it must to move the pivot.
+        capped: whether a block's weight is limited, so that an outlier cannot rule the fit.
     """
     if x.numel() == 0:
         return
-    if x.is_meta or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise TypeError(f"cannot read the values of a {type(x).__name__} on {x.device}")
+    _checks.readable("x", x)
     x = x.detach().resolve_neg().contiguous()
     home = summary.to(x.device).ends.device
     if blocks is None or unit is None:
@@ -56,7 +57,7 @@ def record(
     if unit is None:
         unit, weights = x.new_ones((), dtype=compute_dtype(x.dtype)), ends.new_ones(())
     else:
-        unit, weights = unit.contiguous(), block_weights(unit.to(home)).contiguous()
+        unit, weights = unit.contiguous(), block_weights(unit.to(home), capped).contiguous()
     if momentum is not None:
         # The first batch has all the weight, and a batch without ordinary values fades nothing.
         one = ends.new_ones(())
@@ -90,15 +91,16 @@ def _sample(x: Tensor) -> Tensor:
     return x.flatten()[:: x.numel() // _SAMPLE | 1]
 
 
-def block_weights(unit: Tensor) -> Tensor:
+def block_weights(unit: Tensor, capped: bool = True) -> Tensor:
     size = unit.double().abs()
-    if size.numel() > 1:
+    if capped and size.numel() > 1:
         # The median of the blocks that are not zero, without the host learning their number.
         sample = _sample(size)
         ordered = sample.masked_fill(sample == 0, math.inf).sort().values
         middle = (sample.count_nonzero() - 1).clamp(min=0).reshape(1) // 2
         size = size.clamp(max=ordered.gather(0, middle) * _HEAVIEST_BLOCK)
-    return size.square()
+    # Float64 blocks beyond these sizes count alike, so that the sums stay finite.
+    return size.square() if capped else size.clamp(1e-140, 1e140).square() * (size > 0)
 
 
 def _update_pivot(summary: Summary, x: Tensor) -> None:

@@ -14,8 +14,8 @@ from nuq_observers.flows import config, feedback
 from nuq_observers.flows.batches import Numbered, each_batch, run_batch
 from nuq_observers.flows.conversion import plan_activations, plan_conversion
 from nuq_observers.flows.preparation import prepare, require_float_model
-from nuq_observers.flows.replicas import Model, copy_sharing
 from nuq_observers.nn.packed import PackedWeight
+from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.observers.recorder import statistics_mode
 
 
@@ -27,6 +27,7 @@ def quantize_model(
     skip: Iterable[str] = (),
     error_feedback: bool = True,
     inplace: bool = False,
+    rotate: bool = False,
     memory_budget: int = 2**31,
     progress: bool = True,
 ) -> Model:
@@ -37,12 +38,16 @@ def quantize_model(
             do without, but come out far better with them.
         error_feedback: with batches, whether Linear and convolution layers make up for each
             rounding error with their other weights, and for the errors of the layers before them.
+        rotate: with error feedback, whether Linear layers store a Hadamard transform of their
+            weight, and apply it to their input. That is more accurate, and a little slower.
         memory_budget: the bytes that error feedback may hold, for one layer's Hessian and the
             activations of the batches. Batches beyond it are left out of that step, with a warning.
         progress: whether to show progress bars.
     """
     require_float_model(model)
     _checks.integer("memory_budget", memory_budget, 1)
+    if _checks.flag("rotate", rotate) and (calibration is None or not error_feedback):
+        raise ValueError("rotate=True needs calibration batches and error_feedback=True")
     with statistics_mode():
         prepared = prepare(working_copy(model), qconfig, skip=skip, inplace=True)
         packed = {}
@@ -60,7 +65,7 @@ def quantize_model(
                     prepared, batches, memory_budget if error_feedback else None, bar
                 )
             if survey is not None:
-                packed = _feed_back(model, prepared, survey, kept, progress)
+                packed = _feed_back(model, prepared, survey, kept, rotate, progress)
         return plan_conversion(prepared, progress, packed).applied(model, inplace)
 
 
@@ -100,6 +105,7 @@ def _feed_back(
     prepared: nn.Module,
     survey: feedback.Survey,
     batches: list[Numbered],
+    rotate: bool,
     progress: bool,
 ) -> dict[str, PackedWeight]:
     packed = {}
@@ -109,7 +115,7 @@ def _feed_back(
             for name, (quantizer, _) in plan_activations(prepared).items()
         }
         packed = feedback.quantize_in_order(
-            working_copy(model), prepared, activations, order, batches, progress
+            working_copy(model), prepared, activations, order, batches, rotate, progress
         )
     feedback.warn_without_feedback(survey, packed)
     return packed

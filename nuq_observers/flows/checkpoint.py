@@ -107,6 +107,7 @@ def _describe_layer(layer: PackedLayer) -> dict[str, Any]:
         key: {
             "shape": weight.view.shape,
             "transposed_groups": weight.view.transposed_groups,
+            "rotation": weight.rotation,
             "dtype": _dtype_name(weight.dtype),
             "axis": weight.axis,
             "group_size": weight.group_size,

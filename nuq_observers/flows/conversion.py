@@ -12,10 +12,11 @@ from nuq_observers import _ao, _ranks
 from nuq_observers.flows import config, graphs, selection, weights
 from nuq_observers.flows.plan import LayerPlan, Plan, fused_layer, naming
 from nuq_observers.flows.preparation import SELECTED
-from nuq_observers.flows.replicas import Model, unwrapped
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
-from nuq_observers.nn.layers import weight_names
+from nuq_observers.nn.layers import holds_a_matrix, weight_names
+from nuq_observers.nn.names import warn_float
 from nuq_observers.nn.packed import PackedWeight
+from nuq_observers.nn.replicas import Model, unwrapped
 from nuq_observers.observers.recorder import statistics_mode
 from nuq_observers.qat import FakeQuantize
 
@@ -176,16 +177,12 @@ def _layers_to_pack(model: nn.Module) -> list[str]:
             trained.append(name)
         elif keys and _asks_for_packing(layer, layer_config, inherited):
             others[name] = layer_config
-        elif (
-            not keys
-            and selection.holds_a_matrix(layer)
-            and _asks_for_packing(layer, layer_config, None)
-        ):
+        elif not keys and holds_a_matrix(layer) and _asks_for_packing(layer, layer_config, None):
             unsupported.append(name)
-    selection.warn_float(unsupported, "their types are not supported")
+    warn_float(unsupported, "their types are not supported")
     reason = "torch.ao's prepare_qat left them out of training. nuq.prepare_qat covers them"
     if trained:
-        selection.warn_float(list(others), reason)
+        warn_float(list(others), reason)
         return trained
     stock = [name for name in others if not hasattr(model.get_submodule(name), SELECTED)]
     if model.training and any(isinstance(others[name].weight(), FakeQuantize) for name in stock):

@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from nuq_observers import _ranks
+from nuq_observers._kernels.reference import hadamard
 from nuq_observers.fit.feedback import Hessian
-from nuq_observers.flows import selection, weights
+from nuq_observers.flows import weights
 from nuq_observers.flows.batches import Numbered, run_batch
 from nuq_observers.flows.lockstep import Runner, stopping
 from nuq_observers.flows.plan import naming
 from nuq_observers.nn import hooks, inputs
-from nuq_observers.nn.layers import WeightView
-from nuq_observers.nn.packed import PackedWeight
+from nuq_observers.nn.layers import is_linear
+from nuq_observers.nn.names import list_names
+from nuq_observers.nn.packed import PackedWeight, rotation_width
 from nuq_observers.observers.recorder import statistics_mode
 
 # More samples than this for each column of a weight would take time, and teach little.
@@ -95,6 +97,7 @@ def quantize_in_order(
     activations: dict[str, nn.Module],
     order: list[str],
     batches: list[Numbered],
+    rotate: bool,
     progress: bool,
 ) -> dict[str, PackedWeight]:
     """The packed weight of each layer in `order` that the batches reach.
@@ -135,8 +138,13 @@ def quantize_in_order(
                 statistics_mode(),
                 torch.autocast(layer.weight.device.type, enabled=False),
             ):
-                hessian = measure(layer, name, pairs)
-                packed[name] = weights.pack_with_feedback(prepared.get_submodule(name), hessian)
+                columns = hooks.input_shape(layer)[1]
+                rotation = rotation_width(columns) if rotate and is_linear(layer) else 1
+                hessian, observed = (
+                    measure(layer, name, pairs, rotation),
+                    prepared.get_submodule(name),
+                )
+                packed[name] = weights.pack_with_feedback(observed, hessian, rotation)
             del pending[name], hessian
             if pending:
                 _pass(layer, packed[name], [runner for runner in runners if runner.layer == name])
@@ -159,7 +167,7 @@ class _Measurer:
         self.inputs: list[tuple[Tensor, int]] = []
         self.hessian: Hessian | None = None
 
-    def __call__(self, layer: Any, name: str, pairs: list[list[Runner]]) -> Hessian:
+    def __call__(self, layer: Any, name: str, pairs: list[list[Runner]], rotation: int) -> Hessian:
         both = [
             (plain.input if plain.layer == name else quantized.input, quantized.input)
             for plain, quantized in pairs
@@ -174,15 +182,12 @@ class _Measurer:
         )
         if self.hessian is None or not all(_ranks.gather(name, bool(marks and same))):
             self.inputs, self.hessian = marks, None
-            self.hessian = _measure(layer, both)
+            self.hessian = _measure(layer, both, rotation)
         return self.hessian
 
 
-def _measure(layer: Any, both: list[tuple[Tensor, Tensor]]) -> Hessian:
-    groups, columns = (
-        getattr(layer, "groups", 1),
-        WeightView.of(layer, layer.weight).matrix_shape[1],
-    )
+def _measure(layer: Any, both: list[tuple[Tensor, Tensor]], rotation: int) -> Hessian:
+    groups, columns = hooks.input_shape(layer)
     wanted = max(_SAMPLES_PER_COLUMN * columns, 4096)
     count = sum(inputs.sample_count(layer, x) for _, x in both)
     largest = max((float(inputs.ordinary_part(x).abs().max()) for _, x in both), default=0)
@@ -205,6 +210,8 @@ def _measure(layer: Any, both: list[tuple[Tensor, Tensor]]) -> Hessian:
                 drift.baddbmm_(difference.mT, own)
     _ranks.add_up(moments)
     _ranks.add_up(drift)
+    if rotation > 1:
+        moments, drift = (hadamard(hadamard(t, rotation).mT, rotation).mT for t in (moments, drift))
     return Hessian(moments, drift if drift.any() else None, sum(_ranks.gather("samples", samples)))
 
 
@@ -215,5 +222,5 @@ def warn_without_feedback(survey: Survey, packed: dict[str, PackedWeight]) -> No
         (unreached, "no batch called them"),
     ):
         if names:
-            message = f"no error feedback for {selection.list_names(names)}, because {reason}."
+            message = f"no error feedback for {list_names(names)}, because {reason}."
             warnings.warn(message, stacklevel=2)

@@ -14,9 +14,10 @@ from torch import Tensor, fx, nn
 from nuq_observers.flows import config, selection
 from nuq_observers.flows.plan import fused_layer
 from nuq_observers.flows.preparation import SELECTED
-from nuq_observers.flows.replicas import Model, copy_sharing
 from nuq_observers.nn import hooks
-from nuq_observers.nn.layers import GraphWeight, weight_names
+from nuq_observers.nn.layers import GraphWeight, is_matrix, weight_names
+from nuq_observers.nn.names import warn_float
+from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.qat import FakeQuantize
 
 _OBSERVED = "_observed_graph_module_attrs"
@@ -50,7 +51,7 @@ def with_plain_layers(prepared: Model) -> Model:
     for name, module in graph.named_modules():
         if type(module) is nn.Module or not name:  # Tracing leaves these in place of containers.
             vars(module).pop("qconfig", None)
-    selection.warn_float(
+    warn_float(
         float_matrices(graph), "prepare_fx traced into their layers. nuq.prepare covers them"
     )
     graph.recompile()
@@ -124,7 +125,7 @@ def float_matrices(graph: fx.GraphModule) -> list[str]:
         node.target
         for node in graph.graph.find_nodes(op="get_attr")
         if isinstance(value := constant(graph, node), nn.Parameter)
-        and selection.is_matrix(node.target, value)
+        and is_matrix(node.target, value)
         and any(
             user.op != "call_module" and not re.search("embedding|_norm", str(user.target))
             for user in node.users

@@ -16,14 +16,14 @@ from nuq_observers.flows import graphs
 from nuq_observers.flows.checkpoint import FORMAT_VERSION, MANIFEST_KEY, join, tensor_slots
 from nuq_observers.flows.plan import LayerPlan, Plan, fused_layer
 from nuq_observers.flows.preparation import require_float_model
-from nuq_observers.flows.replicas import Model, copy_sharing
 from nuq_observers.flows.selection import layer_weights
 from nuq_observers.nn import ActivationQuantizer, hooks
 from nuq_observers.nn.layers import WeightView
-from nuq_observers.nn.packed import SUFFIX, PackedWeight
+from nuq_observers.nn.packed import SUFFIX, PackedWeight, rotation_width
+from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.packed import PackedTensor, validate
 
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in _checks.FLOAT_DTYPES}
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in _checks.SCALE_DTYPES}
 # What torch.ao's fuse_modules replaces with an Identity.
 _FUSED_AWAY = (nn.modules.batchnorm._BatchNorm, nn.ReLU)
 _ELSEWHERE = "It was saved from another architecture."
@@ -67,12 +67,7 @@ class Reader:
         if text is None:
             raise ValueError("it is a safetensors file, but not one that nuq.save wrote")
         self.manifest = json.loads(text)
-        version = _checks.integer("the format version", self.manifest["version"], 1)
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"its format version is {version}, and this release reads up to {FORMAT_VERSION}: "
-                "upgrade nuq_observers"
-            )
+        _checks.version(self.manifest["version"], FORMAT_VERSION)
         self.files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
         # The stored name behind every name.
         self.sources = {name: name for name in self.files} | self.manifest["aliases"]
@@ -154,15 +149,19 @@ class Reader:
             self.tensor(f"{name}.{part}") for part in ("codes", "levels", "scale")
         )
         shape, dtype = torch.Size(view.matrix_shape), _dtype(entry["dtype"])
+        unit = self.tensor(f"{name}.tensor_scale") if scale.dtype is torch.float8_e4m3fn else None
         matrix = PackedTensor(
-            codes, levels, scale, shape, dtype, entry["axis"], entry["group_size"]
+            codes, levels, scale, shape, dtype, entry["axis"], entry["group_size"], unit
         )
         try:
             validate(matrix)
+            rotation = _checks.integer("rotation", entry.get("rotation", 1))
+            _checks.one_of("rotation", rotation, (1, rotation_width(shape[1])))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} is damaged: {error}") from error
         shared = self.weights.setdefault(
-            self.sources[f"{name}.codes"], PackedWeight(matrix, view, str(entry["method"]))
+            self.sources[f"{name}.codes"],
+            PackedWeight(matrix, view, str(entry["method"]), rotation),
         )
         if shared.view != view:
             raise ValueError(f"{name} shares its codes with a weight of another shape")

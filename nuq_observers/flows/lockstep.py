@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nuq_observers.flows.batches import run_batch
-from nuq_observers.flows.replicas import own_containers
+from nuq_observers.nn.replicas import own_containers
 
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 

@@ -2,7 +2,6 @@
 
 import heapq
 import math
-import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -50,8 +49,7 @@ def allocate_bits(
     """
     require_float_model(model)
     _checks.one_of("metric", metric, (None, "kl", "mse"))
-    if not isinstance(bits_per_weight, numbers.Real) or not 0 < bits_per_weight < math.inf:
-        raise ValueError(f"bits_per_weight must be a positive number, got {bits_per_weight!r}")
+    _checks.positive("bits_per_weight", bits_per_weight)
     listed = qconfig if isinstance(qconfig, list) else None
     if not (widths if listed is None else listed):
         raise ValueError("there is nothing to choose from: widths or the list of QConfigs is empty")

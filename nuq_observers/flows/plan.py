@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from nuq_observers.flows.config import is_quantizer
 from nuq_observers.flows.preparation import SELECTED
-from nuq_observers.flows.replicas import Model, copy_sharing
 from nuq_observers.nn import ActivationQuantizer, hooks
 from nuq_observers.nn.layers import weight_names
 from nuq_observers.nn.packed import PackedWeight, pack_layer
+from nuq_observers.nn.replicas import Model, copy_sharing
 
 
 @dataclasses.dataclass

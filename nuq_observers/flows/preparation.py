@@ -7,10 +7,10 @@ from torch import nn
 
 from nuq_observers._kernels.blocks import Blocks
 from nuq_observers.flows import config, selection, warm_start
-from nuq_observers.flows.replicas import Model, copy_sharing
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
 from nuq_observers.nn.inputs import has_input_rows
 from nuq_observers.nn.layers import WeightView
+from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.observers.factory import FloatObserver
 from nuq_observers.qat import FakeQuantize
 

@@ -1,36 +1,26 @@
 """Decides which layers of a model get which QConfig."""
 
-import collections
-import fnmatch
 import re
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from nuq_observers.flows.config import stays_float
-from nuq_observers.nn.layers import weight_names
-
-_NAMES_SHOWN = 5
-# Their parameters can have several dimensions, but are not multiplied as matrices.
-_NORMS = (nn.LayerNorm, nn.RMSNorm)
-_ADDED = re.compile("pos|embed|token|bias")
+from nuq_observers.nn import names
+from nuq_observers.nn.layers import holds_a_matrix, weight_names
 
 
 def select(model: nn.Module, qconfig: Any, skip: str | Iterable[str]) -> dict[str, Any]:
     """The QConfig of each layer to quantize, by its first name."""
     if not (hasattr(qconfig, "global_qconfig") or is_qconfig(qconfig)):
         raise TypeError(f"qconfig must be a QConfig or a QConfigMapping, got {qconfig!r}")
-    names: dict[nn.Module, list[str]] = collections.defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        names[module].append(name)
-    all_names = [name for aliases in names.values() for name in aliases]
-    skipped = _skipped(all_names, [skip] if isinstance(skip, str) else list(skip))
-    _check_mapping(qconfig, all_names)
+    modules = names.aliases(model)
+    skipped = names.skipped(modules, skip)
+    _check_mapping(qconfig, [name for aliases in modules.values() for name in aliases])
 
     chosen, unsupported = {}, []
-    for module, aliases in names.items():
+    for module, aliases in modules.items():
         config = None if skipped.intersection(aliases) else look_up(qconfig, model, aliases)
         if config is None:
             continue
@@ -44,7 +34,9 @@ def select(model: nn.Module, qconfig: Any, skip: str | Iterable[str]) -> dict[st
             "no layer was selected. A QConfig covers Linear, Conv, ConvTranspose, Conv1D, "
             "recurrent and attention layers; an Embedding needs a QConfigMapping. Check skip= too."
         )
-    warn_float(unsupported, "their types are not supported. Name them in skip= to silence this")
+    names.warn_float(
+        unsupported, "their types are not supported. Name them in skip= to silence this"
+    )
     return chosen
 
 
@@ -70,7 +62,7 @@ def without_float_ties(model: nn.Module, chosen: dict[str, Any]) -> dict[str, An
             break
         dropped += tied
         weights = {name: own for name, own in weights.items() if name not in tied}
-    warn_float(
+    names.warn_float(
         dropped,
         "each shares its weight with a layer that does. Name them in skip= to silence this, or "
         "name both layers in a QConfigMapping to quantize them",
@@ -91,48 +83,18 @@ def layer_weights(name: str, layer: nn.Module) -> dict[str, nn.Parameter]:
     return weights
 
 
-def warn_float(names: list[str], reason: str) -> None:
-    if names:
-        warnings.warn(
-            f"these layers stay float: {list_names(names)}, because {reason}.", stacklevel=2
-        )
-
-
-def list_names(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more
-
-
 def is_qconfig(config: Any) -> bool:
     return isinstance(config, tuple) and hasattr(config, "weight") and hasattr(config, "activation")
 
 
-def _lineage(name: str) -> list[str]:
-    """`name`, then the names of the modules around it."""
-    parts = name.split(".")
-    return [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
-
-
-def _skipped(names: list[str], patterns: list[str]) -> set[str]:
-    matched = set()
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"skip takes module names and globs, got {pattern!r}")
-        found = {name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)}
-        if not found:
-            raise ValueError(f"skip={pattern!r} matches no module. Names look like {names[-1]!r}.")
-        matched |= found
-    return {name for name in names if matched.intersection(_lineage(name))}
-
-
-def _check_mapping(mapping: Any, names: list[str]) -> None:
+def _check_mapping(mapping: Any, known: list[str]) -> None:
     if is_qconfig(mapping):
         return
     if mapping.module_name_object_type_order_qconfigs:
         raise ValueError(
             "set_module_name_object_type_order needs a traced graph: use set_module_name"
         )
-    if unknown := [name for name in mapping.module_name_qconfigs if name not in names]:
+    if unknown := [name for name in mapping.module_name_qconfigs if name not in known]:
         raise ValueError(
             f"the QConfigMapping names {unknown[0]!r}, and the model has no such module"
         )
@@ -144,26 +106,14 @@ def look_up(mapping: Any, model: nn.Module, aliases: list[str]) -> Any:
     if is_qconfig(mapping):
         return mapping if inherits else None
     for alias in aliases:
-        for name in [*_lineage(alias), ""] if inherits else [alias]:
+        for name in [*names.lineage(alias), ""] if inherits else [alias]:
             if name in mapping.module_name_qconfigs:
                 return mapping.module_name_qconfigs[name]
     for pattern, config in mapping.module_name_regex_qconfigs.items():
         if any(re.match(pattern, alias) for alias in aliases):
             return config
-    for name in [*_lineage(aliases[0]), ""] if inherits else aliases[:1]:
+    for name in [*names.lineage(aliases[0]), ""] if inherits else aliases[:1]:
         for cls in type(model.get_submodule(name)).__mro__:
             if cls in mapping.object_type_qconfigs:
                 return mapping.object_type_qconfigs[cls]
     return mapping.global_qconfig if inherits else None
-
-
-def holds_a_matrix(module: nn.Module) -> bool:
-    own = module.named_parameters(recurse=False)
-    return not isinstance(module, _NORMS) and any(is_matrix(*parameter) for parameter in own)
-
-
-def is_matrix(name: str, parameter: Tensor) -> bool:
-    """Whether a parameter looks like one that is multiplied by, rather than added or looked up."""
-    return sum(size > 1 for size in parameter.shape) > 1 and not _ADDED.search(
-        name.rpartition(".")[2]
-    )

@@ -10,9 +10,9 @@ from nuq_observers import _ao
 from nuq_observers.flows import config, selection
 from nuq_observers.flows.conversion import plan_layers
 from nuq_observers.flows.preparation import attach_weight_quantizers
-from nuq_observers.flows.replicas import own_containers
 from nuq_observers.nn import hooks
 from nuq_observers.nn.layers import has_tensor_output
+from nuq_observers.nn.replicas import own_containers
 
 _LEFT_OUT_OF_QAT = (
     *(nn.Conv1d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from nuq_observers import ops
+from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import Blocks, code_bits
-from nuq_observers._kernels.reference import is_ordinary
+from nuq_observers._kernels.reference import all_ordinary, hadamard, is_ordinary
 from nuq_observers.fit import feedback
 from nuq_observers.flows import config
 from nuq_observers.nn.layers import WeightView
 from nuq_observers.nn.packed import PackedWeight
 from nuq_observers.observers.base import NonUniformObserverBase
-from nuq_observers.packed import PackedTensor, quantize, stored_scale
+from nuq_observers.packed import PackedTensor, quantize
 from nuq_observers.qat import FakeQuantize
 
 
@@ -39,12 +40,13 @@ def pack_fitted(
     return PackedWeight(_round(matrix, observer, *observer.calculate_levels()), view, method)
 
 
-def pack_with_feedback(layer: Any, hessian: feedback.Hessian) -> PackedWeight:
+def pack_with_feedback(layer: Any, hessian: feedback.Hessian, rotation: int) -> PackedWeight:
+    """`hessian` is of inputs that have been rotated alike."""
     view = _checked_view(layer, "weight", layer.weight)
     matrix = view.to_matrix(layer.weight.detach())
-    grouped = matrix.float().unflatten(0, (len(hessian.order), -1))
+    grouped = hadamard(matrix.float(), rotation).unflatten(0, (len(hessian.order), -1))
     # Pruned weights stay pruned, and dead channels dead.
-    zeros = matrix == 0
+    zeros = grouped.flatten(0, 1) == 0
     target = hessian.corrected(grouped).masked_fill(zeros.view(grouped.shape), 0)
     observer = _fitted_observer(
         layer.qconfig.weight, target.flatten(0, 1), hessian.residual_importance()
@@ -55,7 +57,8 @@ def pack_with_feedback(layer: Any, hessian: feedback.Hessian) -> PackedWeight:
     per_column = blocks.axis == 1 and blocks.group_size is None
     if levels.dim() == 2 and blocks.axis != 0:
         raise ValueError("error feedback takes a table for each output channel: use axis=0")
-    refits = observer._clip == "mse" and not per_column
+    # Scales under a tensor's scale cannot move one at a time.
+    refits = observer._clip == "mse" and not per_column and observer.scale_dtype is not scales.E4M3
     keeps_zeros = zeros.any() and (levels == 0).any(-1).all()
     grid = feedback.Grid(
         levels, scale, blocks, observer.scale_dtype, refits, zeros if keeps_zeros else None
@@ -63,19 +66,21 @@ def pack_with_feedback(layer: Any, hessian: feedback.Hessian) -> PackedWeight:
     codes, scale = feedback.round_with_feedback(target, hessian, grid)
 
     data = ops.pack(codes, code_bits(levels.shape[-1]))
-    scale = stored_scale(
+    scale, unit = scales.split(
         scale.double() if matrix.dtype is torch.float64 else scale, observer.scale_dtype
     )
     packed = PackedTensor(
-        data, levels, scale, matrix.shape, matrix.dtype, observer.axis, observer.group_size
+        data, levels, scale, matrix.shape, matrix.dtype, observer.axis, observer.group_size, unit
     )
-    return PackedWeight(packed, view, _method(observer, "error feedback"))
+    return PackedWeight(
+        packed, view, _method(observer, "error feedback" + ", rotated" * (rotation > 1)), rotation
+    )
 
 
 def _checked_view(layer: Any, key: str, weight: Tensor) -> WeightView:
     if weight.is_meta:
         raise ValueError(f"{key} is on the meta device, and has no values")
-    if weight.numel() and not is_ordinary(torch.stack(weight.aminmax())).all():
+    if not all_ordinary(weight):
         index = tuple((~is_ordinary(weight)).nonzero()[0].tolist())
         raise ValueError(f"{key} has a non-finite or mask value, {weight[index].item()} at {index}")
     return WeightView.of(layer, weight)

@@ -29,9 +29,14 @@ def attach_activation(layer: nn.Module, quantizer: nn.Module, side: str) -> None
 
 def attach_input_energy(layer: nn.Module) -> None:
     """Has `layer` measure its inputs, by which conversion weights the fit."""
-    columns = WeightView.of(layer, layer.get_parameter("weight")).matrix_shape[1]
-    layer.add_module(INPUT_ENERGY, InputEnergy(getattr(layer, "groups", 1), columns))
+    layer.add_module(INPUT_ENERGY, InputEnergy(*input_shape(layer)))
     layer.register_forward_pre_hook(_measure_input, with_kwargs=True)
+
+
+def input_shape(layer: nn.Module) -> tuple[int, int]:
+    """The groups and the columns of what the weight's matrix multiplies."""
+    view = WeightView.of(layer, layer.get_parameter("weight"))
+    return getattr(layer, "groups", 1), view.matrix_shape[1]
 
 
 def activation_side(layer: nn.Module) -> str | None:

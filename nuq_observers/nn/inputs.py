@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nuq_observers._kernels.blocks import compute_dtype
-from nuq_observers._kernels.reference import is_ordinary
+from nuq_observers._kernels.reference import all_ordinary, is_ordinary
 from nuq_observers.nn.layers import is_linear
 from nuq_observers.observers.recorder import statistics_mode
 
@@ -32,7 +32,7 @@ def fits(layer: Any, x: Any) -> bool:
 def ordinary_part(x: Tensor) -> Tensor:
     """`x`, with zero for NaN, infinities and masks."""
     x = x.detach()
-    return x if is_ordinary(torch.stack(x.aminmax())).all() else x.where(is_ordinary(x), 0)
+    return x if all_ordinary(x) else x.where(is_ordinary(x), 0)
 
 
 def input_rows(layer: Any, x: Tensor, share: float = 1.0) -> Tensor:

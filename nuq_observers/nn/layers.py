@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +22,9 @@ class GraphWeight(nn.Module):
 
 _PLAIN = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding, GraphWeight)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+# Their parameters can have several dimensions, but are not multiplied as matrices.
+_NORMS = (nn.LayerNorm, nn.RMSNorm)
+_ADDED = re.compile("pos|embed|token|bias")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +77,18 @@ def weight_names(layer: nn.Module) -> list[str]:
         separate = ["q_proj_weight", "k_proj_weight", "v_proj_weight"]
         return ["in_proj_weight"] if layer._qkv_same_embed_dim else separate
     return []
+
+
+def holds_a_matrix(module: nn.Module) -> bool:
+    own = module.named_parameters(recurse=False)
+    return not isinstance(module, _NORMS) and any(is_matrix(*parameter) for parameter in own)
+
+
+def is_matrix(name: str, parameter: Tensor) -> bool:
+    """Whether a parameter looks like one that is multiplied by, rather than added or looked up."""
+    return sum(size > 1 for size in parameter.shape) > 1 and not _ADDED.search(
+        name.rpartition(".")[2]
+    )
 
 
 def float_class(layer: nn.Module) -> type:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from nuq_observers import ops
+from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import Blocks, compute_dtype
+from nuq_observers._kernels.reference import hadamard
 from nuq_observers.nn.buffers import ExactBuffers
 from nuq_observers.nn.layers import WeightView, float_class, is_plain_linear
 from nuq_observers.packed import PackedTensor, validate
@@ -19,30 +21,42 @@ SUFFIX = "_packed"
 _SMALL = 2**16
 
 
+def rotation_width(columns: int) -> int:
+    return math.gcd(columns, 64)
+
+
 class PackedWeight(ExactBuffers):
-    """One weight, as the buffers of a module. Tied layers share it."""
+    """One weight, as the buffers of a module. Tied layers share it.
+
+    Attributes:
+        rotation: above 1, the codes are those of ``hadamard(matrix, rotation)``.
+    """
 
     codes: Tensor
     levels: Tensor
     scale: Tensor
+    tensor_scale: Tensor | None
 
-    def __init__(self, matrix: PackedTensor, view: WeightView, method: str) -> None:
+    def __init__(
+        self, matrix: PackedTensor, view: WeightView, method: str, rotation: int = 1
+    ) -> None:
         super().__init__()
+        self.rotation = rotation
         self.view, self.dtype, self.method = view, matrix.dtype, method
         self.axis, self.group_size = matrix.axis, matrix.group_size
         self.register_buffer("codes", matrix.data)
         self.register_buffer("levels", matrix.levels)
-        self.register_buffer("scale", matrix.scale)
+        self.register_buffer("scale", matrix.stored_scale)
+        self.register_buffer("tensor_scale", matrix.tensor_scale)
 
     @property
     def matrix(self) -> PackedTensor:
         shape = torch.Size(self.view.matrix_shape)
-        return PackedTensor(
-            self.codes, self.levels, self.scale, shape, self.dtype, self.axis, self.group_size
-        )
+        layout = shape, self.dtype, self.axis, self.group_size
+        return PackedTensor(self.codes, self.levels, self.scale, *layout, self.tensor_scale)
 
     def dequantize(self) -> Tensor:
-        return self.view.from_matrix(self.matrix.dequantize())
+        return self.view.from_matrix(hadamard(self.matrix.dequantize(), self.rotation))
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """``x @ matrix.T + bias``, without the float matrix."""
@@ -53,8 +67,10 @@ class PackedWeight(ExactBuffers):
         elif x.dtype is not self.dtype:
             raise TypeError(f"the layer's weight is {self.dtype}, and its input is {x.dtype}")
         # Reading the buffers as attributes would cost as much as a small layer's product.
-        codes, levels, scale = cast(tuple[Tensor, ...], buffers.values())
-        grid = levels, scale.to(compute_dtype(self.dtype)), self.axis, self.group_size
+        codes, levels, stored, unit = cast(tuple[Tensor, ...], buffers.values())
+        scale = scales.join(stored, unit).to(compute_dtype(self.dtype))
+        grid = levels, scale, self.axis, self.group_size
+        x = hadamard(x, self.rotation)
         return ops.linear(x, codes, *grid, self.view.matrix_shape, self.dtype, bias, False)
 
     def rows(self, indices: Tensor) -> Tensor:
@@ -62,20 +78,25 @@ class PackedWeight(ExactBuffers):
         matrix = self.matrix
         count, columns = matrix.shape
         if columns * matrix.bits % 8 or indices.numel() == 0:
-            return nn.functional.embedding(indices, matrix.dequantize())
+            return nn.functional.embedding(indices, self.dequantize())
         data = nn.functional.embedding(indices, matrix.data.view(count, -1)).flatten()
         blocks = Blocks(matrix.shape, self.axis, self.group_size)
         levels, scale = blocks.of_rows(matrix.levels, matrix.scale, indices.flatten())
         shape = torch.Size((indices.numel(), columns))
         chosen = PackedTensor(data, levels, scale, shape, self.dtype, self.axis, self.group_size)
-        return chosen.dequantize().view(*indices.shape, columns)
+        return hadamard(chosen.dequantize(), self.rotation).view(*indices.shape, columns)
 
     def extra_repr(self) -> str:
         return f"bits={self.matrix.bits}, axis={self.axis}, group_size={self.group_size}"
 
     def _check(self, buffers: dict[str, Tensor]) -> None:
-        parts = {"data": buffers["codes"], "levels": buffers["levels"], "scale": buffers["scale"]}
-        incoming = dataclasses.replace(self.matrix, **parts)  # type: ignore[arg-type]
+        incoming = dataclasses.replace(
+            self.matrix,
+            data=buffers["codes"],
+            levels=buffers["levels"],
+            stored_scale=buffers["scale"],
+            tensor_scale=buffers.get("tensor_scale"),
+        )
         validate(incoming)
         if incoming.bits != self.matrix.bits:
             raise ValueError(f"it has {incoming.bits} bits, but the layer has {self.matrix.bits}")

@@ -18,6 +18,8 @@ from nuq_observers.summary import Summary
 # With this share of exact zeros in the data, zero becomes a level.
 _MANY_ZEROS = 0.01
 _NEARLY_ALL = 0.99
+# The microscaling rule leaves a block's largest value between 1 and 2. Fitted levels end here.
+_TOP_OF_OCTAVE = 1.75
 
 
 def as_matrix(weight: Tensor) -> Tensor:
@@ -107,6 +109,8 @@ class NonUniformObserverBase(Recorder):
                 np.unique((table * np.float64(factor)).astype(np.float32)) for table, factor in each
             ]
             levels, stretch = channels.stack_tables(tables), 1.0
+        if self.scale_dtype is scales.E8M0 and self._fits_levels and not self._is_whole:
+            levels, stretch = levels * np.float32(_TOP_OF_OCTAVE), stretch / _TOP_OF_OCTAVE
         table = torch.from_numpy(levels).to(known.range.device)
         return table, self._static_scale(table, stretch), stretch
 
@@ -189,7 +193,8 @@ class NonUniformObserverBase(Recorder):
         """Keeps the levels, and moves each scale in proportion to its block's largest magnitude."""
         known, (levels, _) = self._state, self._held(weight.device)
         assert known.fitted_scale is not None and known.fitted_reach is not None
-        if self._clip == "max" and self._options.stochastic:
+        by_rule = self._options.stochastic or (self.scale_dtype.itemsize == 1 and not known.adopted)
+        if self._clip == "max" and by_rule:
             known.scale = self._scale_for(weight, levels)
             return
         reach = self._reach(weight)

@@ -109,4 +109,6 @@ def _search(
         candidate, saved = refined(ones * share)
         best, most = torch.where(saved > most, candidate, best), torch.fmax(saved, most)
     (plain, plain_error), (found, error) = stored(ones), stored(refined(refined(best)[0])[0])
-    return torch.where(error < plain_error, found, plain).reshape(start.shape)
+    # Under E4M3 the two have different scales for the tensor, so their mixture is rounded again.
+    best = torch.where(error < plain_error, found, plain)
+    return scales.round_scale(best, dtype).reshape(start.shape)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers import _ao, _checks, ops
+from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import Blocks
 from nuq_observers.fit.channels import record_channels
 from nuq_observers.fit.record import record
@@ -146,7 +147,12 @@ class Recorder(StockFlowMember, _ao.ObserverBase):
     def _flips(self) -> bool:
         """Whether scales may be negative, which spares the table one of its two ends."""
         free = self._options.clip is None and not self._options.stochastic
-        return free and self._gains_from_sign() and self._signed
+        return (
+            free
+            and self.scale_dtype is not scales.E8M0
+            and self._gains_from_sign()
+            and self._signed
+        )
 
     # Recording
 

@@ -95,11 +95,7 @@ class State:
     def restored(self, tensors: Mapping[str, Tensor], settings: dict[str, Any]) -> "State":
         """A new state from `tensors`, which an observer with the same settings must have saved."""
         header = json.loads(bytes(tensors["header"].tolist()))
-        if header["version"] != FORMAT_VERSION:
-            raise ValueError(
-                f"its format version is {header['version']}, and this release reads version "
-                f"{FORMAT_VERSION}: upgrade nuq_observers"
-            )
+        _checks.version(header["version"], FORMAT_VERSION)
         for name, saved in header["settings"].items():
             if saved != settings.get(name):
                 raise ValueError(

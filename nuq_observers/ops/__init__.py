@@ -1,7 +1,8 @@
 """The `torch.library` operators, with their checks, fake kernels and gradients."""
 
 from nuq_observers.ops import gradients as gradients  # Registers them.
-from nuq_observers.ops.arguments import draw_seed, fake_quantize, resolve_grid
+from nuq_observers.ops.arguments import draw_seed, fake_quantize, keyed_generator, resolve_grid
+from nuq_observers.ops.block_floats import block_float, block_float_gradient, block_float_into
 from nuq_observers.ops.operators import (
     block_range,
     block_scale,
@@ -17,6 +18,9 @@ from nuq_observers.ops.operators import (
 from nuq_observers.ops.product import linear
 
 __all__ = [
+    "block_float",
+    "block_float_gradient",
+    "block_float_into",
     "block_range",
     "block_scale",
     "check_packed",
@@ -24,6 +28,7 @@ __all__ = [
     "draw_seed",
     "encode",
     "fake_quantize",
+    "keyed_generator",
     "linear",
     "mask_gradient",
     "pack",

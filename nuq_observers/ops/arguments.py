@@ -1,5 +1,7 @@
 """`fake_quantize`, and the step from a user's arguments to an operator's."""
 
+import hashlib
+
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -96,6 +98,12 @@ def draw_seed(x: Tensor, generator: torch.Generator | None = None) -> Tensor:
     return torch.randint(2**62, (), generator=generator, device=generator.device).to(x.device)
 
 
+def keyed_generator(device: torch.device | str, *key: int) -> torch.Generator:
+    """A generator that depends on these numbers alone. Any other numbers give an unrelated one."""
+    digest = hashlib.sha256(repr(key).encode()).digest()
+    return torch.Generator(device).manual_seed(int.from_bytes(digest[:8], "little"))
+
+
 def _given_scale(scale: Tensor | float, x: Tensor, scale_dtype: torch.dtype) -> Tensor:
     dtype = compute_dtype(x.dtype)
     if isinstance(scale, Tensor):
@@ -108,4 +116,6 @@ def _given_scale(scale: Tensor | float, x: Tensor, scale_dtype: torch.dtype) -> 
         given = x.new_full((), scale, dtype=dtype)
     else:
         raise TypeError(f"scale must be a tensor, a number or None, got {type(scale).__name__}")
+    if scale_dtype is scales.E8M0 and not torch.compiler.is_compiling() and (given < 0).any():
+        raise ValueError(f"a scale of {scale_dtype} has no sign, got {given.min().item():g}")
     return scales.round_scale_through(given, scale_dtype)

@@ -23,6 +23,13 @@ def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} must be on the values' device, {device}, got {tensor.device}")
 
 
+def check_seed(seed: Tensor | None, device: torch.device) -> None:
+    if seed is not None:
+        check_device("the seed", seed, device)
+        if seed.dtype is not torch.int64 or seed.dim():
+            raise TypeError(f"the seed must be one int64, got {seed.dtype} {tuple(seed.shape)}")
+
+
 def _blocks_for(
     shape: Sequence[int],
     dtype: torch.dtype,
@@ -60,10 +67,7 @@ def checked_blocks(
     check_device("levels", levels, device)
     if scale is not None:
         check_device("scale", scale, device)
-    if seed is not None:
-        check_device("the seed", seed, device)
-        if seed.dtype is not torch.int64 or seed.dim():
-            raise TypeError(f"the seed must be one int64, got {seed.dtype} {tuple(seed.shape)}")
+    check_seed(seed, device)
     symbolic = symbolic or torch.compiler.is_compiling()
     make: Callable[..., Blocks] = _blocks_for if symbolic else _remembered_blocks
     scale_form = None if scale is None else (scale.shape, scale.dtype)

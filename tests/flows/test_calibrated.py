@@ -209,3 +209,24 @@ def test_bad_calibration_data_leaves_the_model_alone(batches, message, error_fee
     with pytest.raises(ValueError, match=message):
         quantized(model, GROUPS, batches, error_feedback=error_feedback, inplace=True)
     assert snapshot(model) == before
+
+
+@pytest.mark.parametrize("width", [224, 384])
+def test_rotation_spreads_outliers_and_survives_saving(width, tmp_path):
+    model, x = nn.Sequential(nn.Linear(width, 256)), torch.randn(2048, width)
+    model[0].weight.data = torch.randn(256, width) ** 3
+    qconfig = nuq.qconfig(nuq.OptimalObserver.with_args(bits=3, axis=0))
+    plain, rotated = (
+        nuq.quantize_model(model, qconfig, [x], rotate=rotate, progress=False)
+        for rotate in (False, True)
+    )
+    assert relative_error(rotated(x), model(x)) < 0.8 * relative_error(plain(x), model(x))
+    for rows in (x[:1], x[:50]):
+        expected = nn.functional.linear(rows, rotated[0].weight, model[0].bias)
+        assert relative_error(rotated(rows), expected) < 1e-11
+    nuq.save(rotated, tmp_path / "model")
+    assert nuq.load(model, tmp_path / "model")(x).equal(rotated(x))
+    with pytest.raises(ValueError, match="rotate=True"):
+        nuq.prepare_qat(model, qconfig, start=rotated)
+    with pytest.raises(ValueError, match="needs calibration"):
+        nuq.quantize_model(model, qconfig, rotate=True)

@@ -1,0 +1,49 @@
+"""The names of a model's layers: matching them, and listing them in messages."""
+
+import collections
+import fnmatch
+import warnings
+from collections.abc import Iterable
+
+from torch import nn
+
+_NAMES_SHOWN = 5
+
+
+def aliases(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """Every name of each module."""
+    found: dict[nn.Module, list[str]] = collections.defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        found[module].append(name)
+    return dict(found)
+
+
+def lineage(name: str) -> list[str]:
+    """`name`, then the names of the modules around it."""
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
+
+
+def skipped(modules: dict[nn.Module, list[str]], patterns: str | Iterable[str]) -> set[str]:
+    """The names that the patterns match, and those inside them."""
+    names, matched = [name for own in modules.values() for name in own], set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip takes module names and globs, got {pattern!r}")
+        found = {name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)}
+        if not found:
+            raise ValueError(f"skip={pattern!r} matches no module. Names look like {names[-1]!r}.")
+        matched |= found
+    return {name for name in names if matched.intersection(lineage(name))}
+
+
+def warn_float(names: list[str], reason: str) -> None:
+    if names:
+        warnings.warn(
+            f"these layers stay float: {list_names(names)}, because {reason}.", stacklevel=2
+        )
+
+
+def list_names(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more

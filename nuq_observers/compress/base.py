@@ -1,0 +1,135 @@
+"""What all compressors share."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from nuq_observers import _checks
+from nuq_observers._kernels import reference
+from nuq_observers._kernels.blocks import compute_dtype
+from nuq_observers.compress.message import Message, Reader, Writer
+
+STATE_VERSION = 1
+# Builds the values, once the whole message has proved sound.
+Decoder = Callable[[], Tensor]
+
+
+class Compressor:
+    """Turns tensors into messages and back. `create` makes one.
+
+    NaN, infinities and attention masks travel as they are, and harm no other value.
+
+    Attributes:
+        name: the method.
+        unbiased: whether the mean of many results is the tensor itself.
+    """
+
+    Options: ClassVar[Any]
+    unbiased = True
+    # Whether a sum of messages can be compressed again, and is then no larger than one.
+    _reducible = True
+
+    def __init__(self, name: str, options: Any) -> None:
+        self.name, self._options = name, options
+        self._settings = json.dumps([name, vars(options)], sort_keys=True).encode()
+
+    @torch.no_grad()
+    def compress(self, x: Tensor, generator: torch.Generator | None = None) -> Message:
+        """`x` may have any shape and float dtype. Random choices come from `generator`."""
+        values, unusual = ordinary_values(x)
+        writer = Writer(x.device)
+        writer.positions(unusual, len(values))
+        if len(unusual):
+            writer.values(x.flatten()[unusual])
+        if len(values):
+            self._write(writer, values, x.dtype, generator)
+        return writer.finish(x.shape, x.dtype, self._settings)
+
+    def decompress(self, message: Message) -> Tensor:
+        """The tensor, in its shape and dtype. Any compressor with the same options can do this."""
+        if not isinstance(message, Message):
+            raise TypeError(
+                f"message must be a Message, got {type(message).__name__}: "
+                "Message.from_tensor reads the bytes"
+            )
+        reader, count = Reader(message, self._settings), message.shape.numel()
+        unusual = reader.positions(count)
+        kept = reader.values(message.dtype, len(unusual))
+        decode = self._read(reader, count, message.dtype) if count else kept.clone
+        reader.finish()
+        values = decode()
+        if values.dtype is not message.dtype:
+            values = reference.narrow(values, message.dtype)
+        if len(unusual):
+            values[unusual] = kept
+        return values.view(message.shape)
+
+    @torch.no_grad()
+    def expected_variance(self, x: Tensor | None = None) -> float:
+        """``E|decompressed - x|^2 / |x|^2``, which for a biased method is its squared error.
+
+        Without `x`, an adaptive method gives what its last fit expects of the data that it saw.
+        """
+        if x is None:
+            return self._fitted_variance()
+        values = ordinary_values(x)[0].double()
+        if not values.any():
+            return 0.0
+        values = values / values.abs().max()
+        return self._squared_error(values) / float(values.square().sum())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values, which ``torch.load(weights_only=True)`` reads."""
+        return {"version": STATE_VERSION, "name": self.name, "options": dict(vars(self._options))}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes the state of a compressor with the same options. An error changes nothing."""
+        with _checks.loading("the compressor's state"):
+            _checks.version(state["version"], STATE_VERSION)
+            own = {"name": self.name, **vars(self._options)}
+            for key, saved in {"name": state["name"], **state["options"]}.items():
+                if saved != own.get(key):
+                    raise ValueError(f"it has {key}={saved!r}, and this one {own.get(key)!r}")
+            self._restore(state)
+
+    def __repr__(self) -> str:
+        options = (f"{key}={value!r}" for key, value in dataclasses.asdict(self._options).items())
+        return f"compress.create({', '.join([repr(self.name), *options])})"
+
+    # What a method provides. `values` is a finite vector in the compute dtype, and is not empty.
+
+    def _write(
+        self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
+    ) -> None:
+        raise NotImplementedError
+
+    def _read(self, reader: Reader, count: int, dtype: torch.dtype) -> Decoder:
+        raise NotImplementedError
+
+    def _squared_error(self, values: Tensor) -> float:
+        """The expected total. As given here, it is that of a method that draws nothing."""
+        return float((self.decompress(self.compress(values)) - values).square().sum())
+
+    def _fitted_variance(self) -> float:
+        raise TypeError(f"{self.name} fits nothing, so expected_variance needs a tensor")
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        pass
+
+    def _for_error_feedback(self) -> "Compressor":
+        return self
+
+
+def ordinary_values(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` as a vector in the compute dtype, zero where it is not ordinary, and those places."""
+    _checks.readable("x", x)
+    values = x.detach().resolve_neg().contiguous().view(-1)
+    unusual = values.new_empty(0, dtype=torch.int64)
+    if not reference.all_ordinary(values):
+        unusual = (~reference.is_ordinary(values)).nonzero()[:, 0]
+        values = values.index_fill(0, unusual, 0)
+    return values.to(compute_dtype(x.dtype)), unusual

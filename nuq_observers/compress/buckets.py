@@ -1,0 +1,144 @@
+"""Stochastic rounding of each bucket onto a table times the bucket's norm."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nuq_observers import _checks, ops, packed
+from nuq_observers import levels as tables
+from nuq_observers._kernels import reference
+from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype
+from nuq_observers.compress import norms
+from nuq_observers.compress.base import Compressor, Decoder
+from nuq_observers.compress.message import Reader, Writer, damaged
+from nuq_observers.compress.options import FamilyOptions
+
+
+class BucketQuantizer(Compressor):
+    def __init__(self, name: str, options: Any, levels: Tensor, by_l2: bool) -> None:
+        super().__init__(name, options)
+        self._levels, self._by_l2 = levels, by_l2
+        self._bucket_size: int | None = getattr(options, "bucket_size", None)
+
+    @property
+    def levels(self) -> Tensor:
+        """The table, in units of a bucket's norm."""
+        return self._levels.clone()
+
+    def _write(
+        self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
+    ) -> None:
+        levels, (end, size) = self._table_to(writer).to(values.device), self._cut(len(values))
+        values, rest = values[:end], values[end:]
+        scale, seed = self._scale(values, levels, size), ops.draw_seed(values, generator)
+        writer.values(scale)
+        writer.codes(ops.encode(values, levels, scale, None, size, seed), code_bits(len(levels)))
+        writer.values(rest.to(dtype))
+
+    def _read(self, reader: Reader, count: int, dtype: torch.dtype) -> Decoder:
+        levels, (end, size) = self._table_from(reader), self._cut(count)
+        rounded = read_packed(reader, levels, end, size, dtype)
+        rest = reader.values(dtype, count - end)
+        return lambda: (
+            torch.cat([rounded.dequantize(), rest]) if len(rest) else rounded.dequantize()
+        )
+
+    def _squared_error(self, values: Tensor) -> float:
+        levels, (end, size) = self._levels.to(values.device), self._cut(len(values))
+        values, blocks = values[:end], Blocks((end,), None, size)
+        scale, levels = self._scale(values, levels, size), levels.double()
+        scaled = reference.divide(values, scale, blocks)
+        below = torch.bucketize(scaled, levels[1:-1])
+        variance = (scaled - levels[below]) * (levels[below + 1] - scaled)
+        return float((variance * blocks.spread(scale.square())).sum())
+
+    def _cut(self, count: int) -> tuple[int, int]:
+        """How many values are quantized, and in buckets of what size."""
+        size = self._bucket_size or count
+        whole_only = getattr(self._options, "ignore_small_buckets", False)
+        return count // size * size if whole_only else count, min(size, count)
+
+    def _scale(self, values: Tensor, levels: Tensor, size: int) -> Tensor:
+        """Each bucket's norm, or more if the table would not reach its largest value."""
+        if not len(values):
+            return values
+        norm = norms.each_bucket(norms.l2, size, values) if self._by_l2 else None
+        if norm is not None and self._levels[-1] == 1:
+            return norm
+        covering = ops.block_scale(values, levels, None, size, torch.float32, True)
+        return covering if norm is None else covering.maximum(norm)
+
+    def _table_to(self, writer: Writer) -> Tensor:
+        return self._levels
+
+    def _table_from(self, reader: Reader) -> Tensor:
+        return self._levels
+
+
+def read_packed(
+    reader: Reader, levels: Tensor, count: int, size: int, dtype: torch.dtype
+) -> packed.PackedTensor:
+    """A scale for each bucket, and then the codes."""
+    scale = reader.values(compute_dtype(dtype), -(-count // size))
+    data = reader.packed(code_bits(len(levels)), count)
+    shape, levels = torch.Size([count]), levels.to(data.device)
+    result = packed.PackedTensor(data, levels, scale, shape, dtype, None, size)
+    try:
+        packed.validate(result)
+    except ValueError as error:
+        raise damaged(str(error)) from None
+    return result
+
+
+def uniform(options: Any) -> Tensor:
+    return tables.uniform(options.bits, zero=options.zero)
+
+
+def exponential(options: Any) -> Tensor:
+    return tables.exponential(options.bits, getattr(options, "multiplier", 0.5), zero=options.zero)
+
+
+def _normal_quantiles(options: FamilyOptions) -> Tensor:
+    normal, steps = statistics.NormalDist(0, 0.1), 2**options.bits - options.zero - 1
+    below = normal.cdf(-options.interval)
+    shares = (below + (1 - 2 * below) * i / steps for i in range(1, (steps + 1) // 2))
+    negative = [-options.interval, *map(normal.inv_cdf, shares)]
+    return _checks.table([*negative, *[0.0] * options.zero, *(-level for level in negative[::-1])])
+
+
+# Each method's table, and whether its norm is L2 rather than the largest magnitude.
+FIXED: dict[str, tuple[Callable[[FamilyOptions], Tensor], bool]] = {
+    "q": (uniform, True),
+    "qinf": (uniform, False),
+    "nuq": (exponential, True),
+    "nuq2": (_normal_quantiles, True),
+    "nuq2inf": (_normal_quantiles, False),
+    "trn": (lambda options: tables.ternary(), False),
+}
+
+
+class FixedLevels(BucketQuantizer):
+    Options = FamilyOptions
+
+    def __init__(self, name: str, options: FamilyOptions) -> None:
+        table, by_l2 = FIXED[name]
+        super().__init__(name, options, table(options), by_l2)
+
+
+class Qsgd(BucketQuantizer):
+    """Whole steps of ``max|x| / n``, over the whole tensor."""
+
+    @dataclasses.dataclass
+    class Options:
+        n: int = 6
+
+        def __post_init__(self) -> None:
+            self.n = _checks.integer("n", self.n, 1, 127)
+
+    def __init__(self, name: str, options: Options) -> None:
+        levels = _checks.table([i / options.n for i in range(-options.n, options.n + 1)])
+        super().__init__(name, options, levels, by_l2=False)

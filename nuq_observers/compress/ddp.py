@@ -1,0 +1,222 @@
+"""The communication hook of DistributedDataParallel."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nuq_observers import _checks, ops
+from nuq_observers._kernels import reference
+from nuq_observers.compress.adaptive import Adaptive
+from nuq_observers.compress.base import Compressor, ordinary_values
+from nuq_observers.compress.exchange import Exchange, private_group
+from nuq_observers.compress.segments import Segment, Segments
+from nuq_observers.fit.schedule import is_due
+
+STATE_VERSION = 1
+
+
+@dataclasses.dataclass
+class _Step:
+    """What a step has done so far. It counts only if the step ends without an overflow."""
+
+    waiting: list[tuple[Any, Tensor, set[Segment]]] = dataclasses.field(default_factory=list)
+    residuals: dict[int, Tensor] = dataclasses.field(default_factory=dict)
+    seen: dict[int, Any] = dataclasses.field(default_factory=dict)
+    is_finite: bool = True
+
+
+class HookState:
+    """For ``ddp.register_comm_hook(HookState(compressor), hook)``. Each rank has its own.
+
+    Args:
+        process_group: the one that DDP was given.
+        error_feedback: whether what a step fails to send is added to the next step's gradient.
+            None is on for biased methods. It diverges if the expected variance is above one.
+        refit_every: steps between an adaptive method's refits. None refits after steps 0, 1, 2,
+            4, 8 and 16, and then every 32.
+        seed: of the rounding noise, which also differs by rank and step. None takes torch's.
+
+    Attributes:
+        steps: backward passes that were averaged.
+        bytes_sent: what this rank has handed to the others, headers included.
+    """
+
+    def __init__(
+        self,
+        compressor: Compressor,
+        process_group: Any = None,
+        *,
+        error_feedback: bool | None = None,
+        refit_every: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        if not isinstance(compressor, Compressor):
+            raise TypeError(f"compressor must come from compress.create, got {compressor!r}")
+        _checks.one_of("error_feedback", error_feedback, (None, True, False))
+        self.compressor, self.process_group = compressor, process_group
+        self.error_feedback = bool(
+            not compressor.unbiased if error_feedback is None else error_feedback
+        )
+        self._sender = compressor._for_error_feedback() if self.error_feedback else compressor
+        self.refit_every = (
+            None if refit_every is None else _checks.integer("refit_every", refit_every, 1)
+        )
+        self._seed = torch.initial_seed() if seed is None else _checks.integer("seed", seed)
+        self.steps = self.bytes_sent = 0
+        # By the segment's number: its parameters' sizes, and its residual.
+        self._sizes: dict[int, list[int]] = {}
+        self._residuals: dict[int, Tensor] = {}
+        self._start_afresh()
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's state as of the last whole step, in tensors and plain values."""
+        return {
+            "version": STATE_VERSION,
+            "compressor": self.compressor.state_dict(),
+            "seed": self._seed,
+            "steps": self.steps,
+            "bytes_sent": self.bytes_sent,
+            "sizes": {number: list(sizes) for number, sizes in self._sizes.items()},
+            "residuals": {number: residual.clone() for number, residual in self._residuals.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """An error changes nothing. Another model's state is refused here or at the next step."""
+        with _checks.loading("the hook's state"):
+            _checks.version(state["version"], STATE_VERSION)
+            seed = _checks.integer("seed", state["seed"])
+            counts = [_checks.integer(key, state[key], 0) for key in ("steps", "bytes_sent")]
+            sizes = {number: list(own) for number, own in state["sizes"].items()}
+            residuals = {number: own.clone() for number, own in state["residuals"].items()}
+            if residuals and not self.error_feedback:
+                raise ValueError("it has residuals, and this hook has no error feedback")
+            for number, residual in residuals.items():
+                if residual.shape != (sum(sizes[number]),) or not residual.isfinite().all():
+                    raise ValueError(f"residual {number} has the wrong size, or is not finite")
+            for segment in self._segments.all:
+                _check_sizes(segment, sizes)
+        self.compressor.load_state_dict(state["compressor"])
+        self._seed, (self.steps, self.bytes_sent) = seed, counts
+        self._sizes, self._residuals = sizes, residuals
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no process group and no thread."""
+        live = ("_worker", "_exchange", "_segments", "_step", "_error", "_streams")
+        return {k: v for k, v in vars(self).items() if k not in live} | {"process_group": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        # One thread does all the work, so every rank makes its calls in the order of the buckets.
+        self._worker = concurrent.futures.ThreadPoolExecutor(1, "nuq-compress")
+        self._exchange: Exchange | None = None
+        self._segments, self._step = Segments(), _Step()
+        self._error: Exception | None = None
+        self._streams: dict[torch.device, Any] = {}
+
+    def _submit(self, bucket: Any) -> Any:
+        buffer = bucket.buffer()
+        _checks.float_tensor("a gradient", buffer)
+        future: Any = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
+        written = (
+            torch.cuda.current_stream(buffer.device).record_event() if buffer.is_cuda else None
+        )
+        contents = bucket.parameters(), bucket.gradients(), bucket.is_last()
+        self._worker.submit(self._work, future, buffer, written, *contents)
+        # DDP takes a failed future's error for its result, unless another future raises it.
+        return future.then(lambda done: done.wait())
+
+    # The worker's side
+
+    def _work(self, future: Any, buffer: Tensor, written: Any, *contents: Any) -> None:
+        step = self._step
+        step.waiting.append((future, buffer, touched := set()))
+        try:
+            if self._error is not None:  # The ranks' calls no longer match.
+                raise self._error
+            with torch.no_grad(), self._stream_after(written, buffer.device):
+                parameters, gradients, last = contents
+                touched |= self._segments.add(parameters, gradients)
+                for segment in self._segments.ready(last):
+                    self._average(segment, step)
+                if last:
+                    self._finish(step)
+                while step.waiting and not any(s.gradients for s in step.waiting[0][2]):
+                    done, result, _ = step.waiting.pop(0)
+                    done.set_result(result)
+        except Exception as error:
+            self._error = error
+            while step.waiting:
+                step.waiting.pop(0)[0].set_exception(error)
+
+    def _stream_after(self, written: Any, device: torch.device) -> Any:
+        """On a GPU, a stream beside the backward pass, which waits for the bucket."""
+        if written is None:
+            return contextlib.nullcontext()
+        if device not in self._streams:
+            torch.cuda.set_device(device)
+            self._streams[device] = torch.cuda.Stream(device)
+        self._streams[device].wait_event(written)
+        return torch.cuda.stream(self._streams[device])
+
+    def _average(self, segment: Segment, step: _Step) -> None:
+        if self._exchange is None:
+            self._exchange = Exchange(
+                self._sender, private_group(self.process_group, segment.device)
+            )
+        _check_sizes(segment, self._sizes)
+        x, number, exchange = segment.gather(), segment.number, self._exchange
+        if isinstance(self.compressor, Adaptive) and self._refits():
+            step.seen[number] = self.compressor._look_at(ordinary_values(x)[0])
+        if number in self._residuals:
+            x += self._residuals[number].to(x)
+        generator = ops.keyed_generator(x.device, self._seed, exchange.rank, self.steps, number)
+        mean, owed = exchange.average(x, segment.dtype, generator, self.error_feedback)
+        mean = mean.to(segment.dtype)
+        segment.scatter(mean)
+        if owed is not None:
+            step.residuals[number] = owed
+        if step.is_finite and (step.residuals or step.seen):
+            step.is_finite = reference.all_ordinary(mean)
+
+    def _refits(self) -> bool:
+        # Under GradScaler the first steps may all overflow.
+        assert isinstance(self.compressor, Adaptive)
+        return is_due(self.steps, self.refit_every) or self.compressor._variance is None
+
+    def _finish(self, step: _Step) -> None:
+        if step.is_finite:
+            self._residuals = self._residuals | step.residuals
+            if isinstance(self.compressor, Adaptive):
+                for number in sorted(step.seen):
+                    self.compressor._seen.merge(step.seen[number])
+                if step.seen and not self.compressor._seen.is_empty:
+                    self.compressor.refit()
+        if self._exchange is not None:
+            self.bytes_sent += self._exchange.bytes_sent
+            self._exchange.bytes_sent = 0
+        self._sizes = {segment.number: segment.sizes for segment in self._segments.all}
+        self._step, self.steps = _Step(), self.steps + 1
+
+
+def _check_sizes(segment: Segment, known: dict[int, list[int]]) -> None:
+    if known and known.get(segment.number) != segment.sizes:
+        raise ValueError(
+            f"the hook's state is of another model: it has parameters of the sizes "
+            f"{known.get(segment.number)} where this one has {segment.sizes}"
+        )
+
+
+def hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Averages a bucket of gradients over the ranks, in the background, by compressed messages."""
+    if not isinstance(state, HookState):
+        raise TypeError(f"the hook's state must be a compress.HookState, got {state!r}")
+    return state._submit(bucket)

@@ -1,0 +1,116 @@
+"""Averages a vector over the ranks, by messages."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nuq_observers._kernels.blocks import compute_dtype
+from nuq_observers.compress.base import Compressor
+from nuq_observers.compress.message import Message
+
+# Shards start on multiples of this, so that with the usual sizes only the last has a short bucket.
+_SHARD_STEP = 1024
+
+
+class Exchange:
+    """Its calls block, and every rank of the group must make them in the same order.
+
+    Attributes:
+        bytes_sent: what this rank has handed to the others.
+    """
+
+    def __init__(self, compressor: Compressor, group: Any) -> None:
+        self.compressor, self.group, self.bytes_sent = compressor, group, 0
+        self.rank, self.world = dist.get_rank(group), dist.get_world_size(group)
+
+    def average(
+        self, x: Tensor, dtype: torch.dtype, generator: torch.Generator, feedback: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The mean of every rank's `x`, the same on all. With `feedback`, also what this one owes.
+
+        `x` and the results are in the compute dtype, and the messages in `dtype`.
+        """
+        # Between two ranks, shards would send as much, and round twice.
+        by_shards = self.compressor._reducible and self.world > 2
+        return (self._by_shards if by_shards else self._whole)(x, dtype, generator, feedback)
+
+    def _whole(
+        self, x: Tensor, dtype: torch.dtype, generator: torch.Generator, feedback: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        own = self.compressor.compress(x.to(dtype), generator)
+        mean, owed = torch.zeros_like(x), None
+        for rank, message in enumerate(self._swap([own] * self.world, len(x))):
+            values = self._open(message, rank, len(x), dtype)
+            if feedback and rank == self.rank:
+                owed = x - values
+            mean.add_(values.div_(self.world))
+        return mean, owed
+
+    def _by_shards(
+        self, x: Tensor, dtype: torch.dtype, generator: torch.Generator, feedback: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Each rank averages one shard, and compresses that again for all."""
+        step = _SHARD_STEP if len(x) >= 16 * _SHARD_STEP * self.world else 1
+        edges = [len(x) * rank // self.world // step * step for rank in range(1, self.world)]
+        shards, owed = x.tensor_split(edges), []
+        sent = [
+            None if rank == self.rank else self.compressor.compress(shard.to(dtype), generator)
+            for rank, shard in enumerate(shards)
+        ]
+        mean = shards[self.rank] / self.world
+        for rank, message in enumerate(self._swap(sent, len(x))):
+            if rank != self.rank:
+                mean.add_(self._open(message, rank, len(mean), dtype).div_(self.world))
+
+        own = self.compressor.compress(mean.to(dtype), generator)
+        means = [
+            self._open(message, rank, len(shards[rank]), dtype)
+            for rank, message in enumerate(self._swap([own] * self.world, len(x)))
+        ]
+        if feedback:
+            # This rank's own shard was not rounded, which leaves its place to the mean's error.
+            for shard, message in zip(shards, sent, strict=True):
+                owed.append(
+                    (mean - means[self.rank]) * self.world
+                    if message is None
+                    else shard - self.compressor.decompress(message)
+                )
+        return torch.cat(means), torch.cat(owed) if feedback else None
+
+    def _swap(self, messages: list[Any], count: int) -> list[Any]:
+        """Sends each rank its message, and returns theirs. Lengths go first, as they may vary."""
+        parts = [m.to_tensor() for rank, m in enumerate(messages) if rank != self.rank]
+        if not parts:
+            return messages
+        lengths = [0 if rank == self.rank else m.nbytes for rank, m in enumerate(messages)]
+        announced = torch.tensor(lengths, device=parts[0].device)
+        dist.all_to_all_single(expected := torch.empty_like(announced), announced, group=self.group)
+        incoming = expected.tolist()
+        if not 0 <= min(incoming) <= max(incoming) <= 32 * count + 4096:
+            raise ValueError(f"the ranks announce {incoming} bytes for {count} values")
+        data = parts[0].new_empty(sum(incoming))
+        outgoing = parts[0] if len(parts) == 1 else torch.cat(parts)
+        dist.all_to_all_single(data, outgoing, incoming, lengths, group=self.group)
+        self.bytes_sent += sum(lengths) + announced.element_size() * len(parts)
+        return [
+            messages[rank] if rank == self.rank else Message.from_tensor(part)
+            for rank, part in enumerate(data.split(incoming))
+        ]
+
+    def _open(self, message: Message, rank: int, count: int, dtype: torch.dtype) -> Tensor:
+        if (message.shape, message.dtype) != ((count,), dtype):
+            raise ValueError(f"rank {rank} sent {message}, and not {count} values of {dtype}")
+        return self.compressor.decompress(message).to(compute_dtype(dtype))
+
+
+def private_group(group: Any, device: torch.device) -> Any:
+    """A group of the same ranks, whose calls cannot mingle with those of the model or of DDP."""
+    parent: Any = dist.group.WORLD if group is None else group
+    options = getattr(parent._get_backend(device), "options", None)
+    timeout = getattr(options, "_timeout", None)
+    if parent is dist.group.WORLD:
+        return dist.new_group(timeout=timeout)
+    ranks, backend = dist.get_process_group_ranks(parent), dist.get_backend(parent)
+    return dist.new_group(ranks, timeout, backend, use_local_synchronization=True)

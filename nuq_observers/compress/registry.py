@@ -1,0 +1,40 @@
+"""The methods by name."""
+
+import inspect
+from typing import Any
+
+from nuq_observers import _checks
+from nuq_observers.compress import adaptive, buckets, rotated, simple, sparse
+from nuq_observers.compress.base import Compressor
+
+_CLASSES: dict[str, type[Compressor]] = {
+    **dict.fromkeys(buckets.FIXED, buckets.FixedLevels),
+    **dict.fromkeys(("alq", "alq_nb", "amq", "amq_nb"), adaptive.NormalModel),
+    "optimal": adaptive.Optimal,
+    "rotated": rotated.Rotated,
+    "qsgd": buckets.Qsgd,
+    "sparse": sparse.Sparse,
+    "top_k": sparse.TopK,
+    "one_bit": simple.OneBit,
+    "bucket_uniform": simple.BucketUniform,
+    "none": simple.Uncompressed,
+}
+METHODS = tuple(_CLASSES)
+_REPLACED = ("inv", "amq_lr", "amq_epochs")
+
+
+def create(name: str = "rotated", **options: Any) -> Compressor:
+    """A compressor. docs/compression.md describes each of `METHODS`, and its options.
+
+    >>> import torch
+    >>> compressor = create("top_k", k=0.5)
+    >>> compressor.decompress(compressor.compress(torch.tensor([1.0, -4.0, 3.0, 2.0])))
+    tensor([ 0., -4.,  3.,  0.])
+    """
+    _checks.one_of("name", name, METHODS)
+    allowed = inspect.signature(_CLASSES[name].Options).parameters
+    for option in options:
+        if option not in allowed:
+            hint = " Exact updates have replaced it." if option in _REPLACED else ""
+            raise TypeError(f"{name} has no option {option!r}, only {', '.join(allowed)}.{hint}")
+    return _CLASSES[name](name, _CLASSES[name].Options(**options))

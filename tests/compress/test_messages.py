@@ -1,0 +1,120 @@
+"""Hard tensors, and damaged messages."""
+
+import math
+import random
+import struct
+
+import pytest
+import torch
+from helpers import DTYPES, assert_same_bits, relative_error, seeded
+
+from nuq_observers import compress
+
+each_method = pytest.mark.parametrize("name", compress.METHODS)
+
+
+def round_trip(name, x):
+    data = compress.create(name).compress(x, seeded()).to_tensor()
+    unaligned = torch.cat([data[:1], data])[1:]
+    return compress.create(name).decompress(compress.Message.from_tensor(unaligned))
+
+
+@each_method
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_any_shape_and_layout(name, dtype):
+    for shape in [(), (0,), (3, 0, 2), (1,), (31,), (1025,), (4, 3, 9, 11)]:
+        x = torch.randn(shape).to(dtype)
+        result = round_trip(name, x)
+        assert (result.shape, result.dtype) == (x.shape, dtype) and result.isfinite().all()
+        assert not round_trip(name, torch.zeros_like(x)).any()
+    for view in (x.mT, x[::2], x[:1].expand(5, 3, 9, 11), x.to(memory_format=torch.channels_last)):
+        before = view.clone(memory_format=torch.contiguous_format)
+        assert_same_bits(round_trip(name, view), round_trip(name, before))
+        assert view.equal(before)
+
+
+@each_method
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_values_that_are_not_finite_stay_and_harm_no_other(name, dtype):
+    clean, places = torch.randn(2000).to(dtype), torch.tensor([0, 7, 1500, 1999])
+    specials = torch.tensor([math.inf, math.nan, -math.inf, torch.finfo(dtype).min], dtype=dtype)
+    expected = round_trip(name, clean.index_fill(0, places, 0)).index_copy(0, places, specials)
+    assert_same_bits(round_trip(name, clean.index_copy(0, places, specials)), expected)
+    assert round_trip(name, torch.full_like(clean, math.nan)).isnan().all()
+
+
+@each_method
+def test_magnitude_does_not_matter(name):
+    x = torch.randn(3000)
+    error = relative_error(round_trip(name, x), x)
+    for scaled in (x * 1e-30, x * 1e-8, x * 1e30, x.double() * 1e-200, x.double() * 1e200):
+        assert relative_error(round_trip(name, scaled), scaled) == pytest.approx(error, rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["alq", "amq_nb", "optimal"])
+def test_fits_ignore_magnitude_and_what_is_not_finite(name):
+    def fit(*tensors):
+        compressor = compress.create(name, bits=3)
+        for tensor in tensors:
+            compressor.observe(tensor)
+        compressor.refit()
+        return compressor
+
+    expected = fit(x := torch.randn(8192)).expected_variance()
+    for scaled in (x * 1e-30, x * 1e30, x.double() * 1e130):
+        assert fit(scaled).expected_variance() == pytest.approx(expected, rel=1e-3)
+    assert fit(x.double() * 1e300).expected_variance(x) < 1.02 * expected
+    with pytest.warns(UserWarning, match="leaves 2 NaN") as caught:
+        spoilt = fit(*[torch.tensor([math.inf, math.nan])] * 2, torch.zeros(9), torch.zeros(0), x)
+    assert (len(caught), spoilt.left_out, spoilt.expected_variance()) == (1, 4, expected)
+
+
+@pytest.mark.parametrize("x", [torch.arange(4), torch.ones(4).to_sparse(), torch.ones(4).cfloat()])
+def test_other_types_are_refused(x):
+    with pytest.raises(TypeError, match="int64|sparse|complex"):
+        compress.create().compress(x)
+
+
+@each_method
+def test_a_damaged_message_is_an_error_or_a_tensor_of_its_shape(name):
+    rng, compressor, x = random.Random(0), compress.create(name), torch.randn(5, 60)
+    x[2, 3] = math.inf
+    data = compressor.compress(x).to_tensor()
+    for length in (0, 5, 20, len(data) // 2, len(data) - 1, len(data) + 1):
+        resized = data.repeat(2)[:length]
+        with pytest.raises(ValueError, match="cut off|too long"):
+            compress.Message.from_tensor(resized)
+        if length > 40:  # Even if the header agrees with the new length.
+            resized[9:17] = torch.tensor(list(struct.pack("<q", length)))
+            with pytest.raises(ValueError, match="damaged"):
+                compressor.decompress(compress.Message.from_tensor(resized))
+    for place in [*range(60), *rng.choices(range(len(data)), k=60)]:
+        spoilt = data.clone()
+        spoilt[place] ^= rng.randrange(1, 256)
+        try:
+            result = compressor.decompress(compress.Message.from_tensor(spoilt))
+        except ValueError:
+            continue
+        assert place >= 33 and result.shape == x.shape
+
+
+def test_a_huge_size_is_refused_from_the_header():
+    data = compress.create("sparse").compress(torch.zeros(100)).to_tensor()
+    data[17:25] = torch.tensor(list(struct.pack("<q", 2**40)))
+    with pytest.raises(ValueError, match="cannot hold the shape"):
+        compress.Message.from_tensor(data)
+    assert not round_trip("sparse", torch.zeros(300_000)).any()
+
+
+def test_a_message_for_other_options_is_refused():
+    message = compress.create("q").compress(torch.randn(100))
+    for other in (compress.create("qinf"), compress.create("q", zero=True)):
+        with pytest.raises(ValueError, match="another method or other options"):
+            other.decompress(message)
+
+
+def test_a_code_without_a_level_is_refused():
+    data = compress.create("trn").compress(torch.randn(100)).to_tensor()
+    data[-1] = 255
+    with pytest.raises(ValueError, match="code 3 has no level"):
+        compress.create("trn").decompress(compress.Message.from_tensor(data))

@@ -17,7 +17,7 @@ ROWS = [
     {"_kernels"},
     {"ops", "fit"},
     {"packed", "observers"},
-    {"qat", "learning", "nn"},
+    {"qat", "learning", "nn", "compress", "bfp"},
     {"flows"},
     {"plot", "reporting", "compat", "pt2e", "hf", "__init__"},
 ]
@@ -64,13 +64,24 @@ print(torch.equal(nuq.load(torch.nn.Linear(8, 8), sys.argv[1])(x), model.eval()(
     assert run_python(code, tmp_path / "model").stdout.strip() == "True"
 
 
-@pytest.mark.parametrize("name", ["levels", "ops.arguments", "packed", "fit.tensor"])
+@pytest.mark.parametrize(
+    "name", ["levels", "ops.arguments", "packed", "fit.tensor", "compress.registry", "bfp.formats"]
+)
 def test_docstring_examples(name):
     result = doctest.testmod(importlib.import_module(f"nuq_observers.{name}"))
     assert result.attempted and not result.failed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/flows.md", "docs/accuracy.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/flows.md",
+        "docs/accuracy.md",
+        "docs/compression.md",
+        "docs/block-floating-point.md",
+    ],
+)
 def test_the_manuals_examples_run(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -1,0 +1,19 @@
+"""Block floating point and microscaling: formats, layers and optimizers for training."""
+
+from nuq_observers.bfp.formats import PRESETS, preset, quantize
+from nuq_observers.bfp.layers import BFPConv2d, BFPLinear
+from nuq_observers.bfp.models import apply
+from nuq_observers.bfp.optimizers import BFPASGD, BFPSGD, BFPAdam, RoundedOptimizer
+
+__all__ = [
+    "BFPASGD",
+    "BFPSGD",
+    "PRESETS",
+    "BFPAdam",
+    "BFPConv2d",
+    "BFPLinear",
+    "RoundedOptimizer",
+    "apply",
+    "preset",
+    "quantize",
+]

@@ -1,0 +1,100 @@
+"""Turns the layers of an existing model into block floating point ones."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from nuq_observers.bfp import layers, recurrent
+from nuq_observers.bfp.formats import BlockFloat
+from nuq_observers.nn import hooks, names
+from nuq_observers.nn.layers import holds_a_matrix, is_plain_linear
+from nuq_observers.nn.replicas import Model, copy_sharing
+
+_MIXINS: dict[type, type] = {
+    **dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), layers.Convolution),
+    **dict.fromkeys(
+        (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), layers.TransposedConvolution
+    ),
+    **dict.fromkeys((nn.RNN, nn.GRU, nn.LSTM), recurrent.Recurrent),
+    **dict.fromkeys((nn.RNNCell, nn.GRUCell, nn.LSTMCell), recurrent.Cell),
+}
+_PUBLIC: dict[type, type] = {nn.Linear: layers.BFPLinear, nn.Conv2d: layers.BFPConv2d}
+
+
+def apply(
+    model: Model,
+    mant_bits: int,
+    *,
+    tile: int = 0,
+    rounding: str = "nearest",
+    skip: Iterable[str] = (),
+    inplace: bool = False,
+) -> Model:
+    """The model, with the products of its layers in block floating point, as in `BFPLinear`.
+
+    That covers Linear, GPT-2's Conv1D, convolutions and recurrent layers. Others that multiply by a
+    weight stay float, with a warning. The `state_dict` does not change.
+
+    Args:
+        mant_bits, tile, rounding: as for `quantize`.
+        skip: names and globs of modules that stay float.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    number_format, aliases = BlockFloat(mant_bits, tile, rounding), names.aliases(model)
+    skipped = names.skipped(aliases, skip)
+    # Attention reads this layer's weight, and never calls it.
+    uncalled = {m.out_proj for m in aliases if isinstance(m, nn.MultiheadAttention)}
+    chosen, unsupported = [], []
+    for module, own in aliases.items():
+        if skipped.intersection(own) or module in uncalled:
+            continue
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+            raise ValueError(f"layer {own[0]!r} is lazy: run the model once first")
+        if isinstance(module, layers.BFPLayer) or _mixin_for(type(module)):
+            chosen.append(own[0])
+        elif holds_a_matrix(module) and not isinstance(module, nn.Embedding | nn.ParameterList):
+            unsupported.append(own[0])
+    if not chosen:
+        raise ValueError("no layer was selected: there is no Linear, convolution or recurrent one")
+    names.warn_float(unsupported, "their forward is not known. Name them in skip= to silence this")
+
+    result = model if inplace else copy_sharing(model)
+    for layer in map(result.get_submodule, chosen):
+        if not isinstance(layer, layers.BFPLayer):
+            plain: Any = type(layer)
+            layer.__class__ = _bfp_class(plain)
+        vars(layer)["_format"] = number_format
+    for module in result.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.register_forward_pre_hook(_keep_calling_layers)
+    hooks.keep_tensors_dense(result)
+    return result
+
+
+def _keep_calling_layers(module: nn.Module, args: Any) -> None:
+    """With any hook, the module gives up its fused path, which would bypass its Linear layers."""
+
+
+def _mixin_for(cls: Any) -> type | None:
+    """None for a class whose forward is not one of torch's own."""
+    if is_plain_linear(cls):
+        return layers.Dense
+    return _MIXINS.get(next(base for base in cls.__mro__ if "forward" in vars(base)))
+
+
+@functools.cache
+def _bfp_class(cls: type) -> type:
+    def reduce(layer: nn.Module, protocol: Any) -> tuple[Any, ...]:
+        # The class is made at run time, so pickle cannot find it by name.
+        return _new_layer, (cls,), layer.__getstate__()
+
+    bases: Any = _mixin_for(cls), cls
+    members = {"__module__": __name__, "__reduce_ex__": reduce, "__repr__": nn.Module.__repr__}
+    return _PUBLIC.get(cls) or type(f"BFP{cls.__name__}", bases, members)
+
+
+def _new_layer(cls: type) -> Any:
+    return object.__new__(_bfp_class(cls))

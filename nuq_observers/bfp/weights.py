@@ -1,0 +1,110 @@
+"""How an optimizer's parameter group keeps its weights."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nuq_observers import _checks, ops
+from nuq_observers._kernels.blocks import Blocks, compute_dtype
+from nuq_observers._kernels.reference import is_ordinary
+
+
+@dataclasses.dataclass
+class WeightFormat:
+    """`RoundedOptimizer` describes the fields."""
+
+    mant_bits: int | None = None
+    weight_mant_bits: int | None = None
+    tile: int = 0
+    rounding: str = "stochastic"
+    num_format: str = "bfp"
+    levels: Tensor | None = None
+    scale: float | None = None
+    axis: int | None = None
+    group_size: int | None = None
+
+    def __post_init__(self) -> None:
+        _checks.one_of("num_format", self.num_format, ("bfp", "fp32"))
+        _checks.one_of("rounding", self.rounding, _checks.ROUNDINGS)
+        self.tile = _checks.integer("tile", self.tile, 0)
+        for name in ("mant_bits", "weight_mant_bits"):
+            if getattr(self, name) is not None:
+                setattr(self, name, _checks.mant_bits(name, getattr(self, name)))
+        if (self.weight_mant_bits or 23) < (self.mant_bits or 0):
+            raise ValueError(
+                f"weight_mant_bits is the wider copy's, and must be at least mant_bits, "
+                f"{self.mant_bits}, got {self.weight_mant_bits}"
+            )
+        if self.rounds and (self.mant_bits is None) == (self.levels is None):
+            raise ValueError("give either mant_bits or levels, or pass num_format='fp32'")
+        if self.levels is not None:
+            self.levels = _checks.table(self.levels).detach()
+            self.axis, self.group_size = _checks.granularity(self.axis, self.group_size)
+            if self.scale is not None:
+                self.scale = _checks.positive("scale", self.scale)
+        elif (self.scale, self.axis, self.group_size) != (None,) * 3:
+            raise ValueError("scale, axis and group_size belong to levels, which are not given")
+
+    @classmethod
+    def of(cls, group: Mapping[str, Any]) -> "WeightFormat":
+        return cls(**{name: group[name] for name in OPTIONS})
+
+    @property
+    def rounds(self) -> bool:
+        return self.num_format != "fp32"
+
+    @property
+    def has_wide_copy(self) -> bool:
+        return self.rounds and self.weight_mant_bits is not None
+
+    def check(self, parameter: Tensor) -> None:
+        if self.rounds:
+            _checks.readable("a parameter", parameter)
+        if self.rounds and self.levels is not None:
+            shape = _as_matrix(parameter).shape
+            Blocks(shape, self.axis, self.group_size).check(self.levels.shape)
+
+    def round_wide(self, wide: Tensor, seed: Tensor) -> None:
+        assert self.weight_mant_bits is not None
+        ops.block_float_into(
+            wide, wide, self.weight_mant_bits, self.tile, self._if_stochastic(seed)
+        )
+
+    def round_into(self, out: Tensor, x: Tensor, seed: Tensor) -> None:
+        key = self._if_stochastic(seed)
+        if self.mant_bits is not None:
+            ops.block_float_into(out, x, self.mant_bits, self.tile, key)
+            return
+        assert self.levels is not None
+        matrix, levels, blocks = (
+            _as_matrix(x),
+            self.levels.to(x.device),
+            (self.axis, self.group_size),
+        )
+        if self.scale is None:
+            rounded = ops.scale_and_round(matrix, levels, *blocks, torch.float32, key)
+        else:
+            scale = x.new_full((), self.scale, dtype=compute_dtype(x.dtype))
+            rounded = ops.round_to_grid(matrix, levels, scale, *blocks, key, False)
+        out.copy_(rounded.reshape(x.shape).where(is_ordinary(x), x))
+
+    def _if_stochastic(self, seed: Tensor) -> Tensor | None:
+        return seed if self.rounding == "stochastic" else None
+
+
+OPTIONS = tuple(field.name for field in dataclasses.fields(WeightFormat))
+
+
+def refuse_misspelt(group: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    """torch lets a group hold any key, so only one that is nearly ours can be told from a label."""
+    for key in group.keys() - known.keys():
+        if meant := difflib.get_close_matches(str(key), OPTIONS, 1, 0.85):
+            raise ValueError(f"a parameter group has {key!r}: did you mean {meant[0]!r}?")
+
+
+def _as_matrix(x: Tensor) -> Tensor:
+    return x.flatten(1) if x.dim() > 2 else torch.atleast_1d(x)

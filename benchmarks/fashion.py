@@ -32,9 +32,14 @@ def load(folder: Path = FOLDER) -> tuple[Dataset, Dataset]:
 
 
 def train(
-    model: nn.Module, data: Dataset, optimizer: torch.optim.Optimizer, steps: int, seed: int
+    model: nn.Module,
+    data: Dataset,
+    optimizer: torch.optim.Optimizer,
+    steps: int,
+    seed: int,
+    share: slice = slice(None),
 ) -> None:
-    """With a learning rate that falls to zero along a cosine."""
+    """With a learning rate that falls to zero along a cosine. `share` is of each batch."""
     (images, labels), generator = data, torch.Generator().manual_seed(seed)
     epochs = [
         torch.randperm(len(labels), generator=generator)
@@ -43,6 +48,7 @@ def train(
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     model.train()
     for batch in torch.cat(epochs).split(BATCH)[:steps]:
+        batch = batch[share]
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
         optimizer.step()

@@ -49,6 +49,7 @@ def rows(model: nn.Module, batches: list[dict[str, object]], observer: Observer)
         ),
         "4": ("4 bits, `quantize_model`", lambda: quantized(4, batches)),
         "3": ("3 bits, `quantize_model`", lambda: quantized(3, batches)),
+        "rotated": ("3 bits, `rotate=True`", lambda: quantized(3, batches, rotate=True)),
         "mixed": ("Mixed, `quantize_model`", mixed),
     }
 
@@ -62,7 +63,7 @@ def main() -> None:
     parser.add_argument("--model", default=language.MODEL)
     parser.add_argument("--windows", type=int, default=32, help="of 256 tokens, from each text")
     parser.add_argument(
-        "--row", action="append", choices=("blind", "calibrated", "4", "3", "mixed")
+        "--row", action="append", choices=("blind", "calibrated", "4", "3", "rotated", "mixed")
     )
     parser.add_argument("--levels", action="append", choices=FAMILIES)
     arguments = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Residual networks. The names of ResNet-18's parameters are those of timm's checkpoints."""
+"""The benchmarks' networks. The names of ResNet-18's parameters are those of timm's checkpoints."""
 
 from collections import OrderedDict
 
@@ -41,6 +41,17 @@ def small_resnet() -> nn.Sequential:
     )
     layers.update(flatten=nn.Flatten(), fc=nn.Linear(32 * 4 * 4, 10))
     return nn.Sequential(layers)
+
+
+class RowReader(nn.Module):
+    """An LSTM that reads a 28 x 28 grey image row by row."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm, self.fc = nn.LSTM(28, 64, batch_first=True), nn.Linear(64, 10)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.fc(self.lstm(images[:, 0])[0][:, -1])
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int) -> tuple[nn.Module, nn.Module]:

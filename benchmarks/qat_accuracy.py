@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -75,7 +74,7 @@ METHODS: dict[str, Prepare] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=fashion.FOLDER)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=(0, 1, 2))
     parser.add_argument(
         "--steps", type=int, nargs=2, default=(940, 300), help="in float, and of fine-tuning"
     )
@@ -90,7 +89,7 @@ def main() -> None:
         packs = any(isinstance(module, nuq.FakeQuantize) for module in model.modules())
         return fashion.accuracy(nuq.convert(model) if packs else model, test)
 
-    for seed in range(arguments.seeds):
+    for seed in arguments.seeds:
         torch.manual_seed(seed)
         model = small_resnet()
         fashion.train(
@@ -108,11 +107,9 @@ def main() -> None:
                     file=sys.stderr,
                 )
 
-    def cell(values: list[float]) -> str:
-        return f"{statistics.mean(values):.2f} ({min(values):.1f} to {max(values):.1f})"
-
     rows = (
-        [name, cell(results[name, 4]), cell(results[name, 2])] for name in ("float32", *METHODS)
+        [name, *(timing.spread(results[name, bits]) for bits in (4, 2))]
+        for name in ("float32", *METHODS)
     )
     timing.print_table(["Test accuracy, %", "W4A4", "W2A2"], rows)
 

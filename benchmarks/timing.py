@@ -72,6 +72,12 @@ def resident(field: str) -> int:
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
 
 
+def spread(values: Sequence[float]) -> str:
+    """The mean over seeds, and their range."""
+    mean = f"{statistics.mean(values):.2f}"
+    return f"{mean} ({min(values):.1f} to {max(values):.1f})" if len(values) > 1 else mean
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
     for row in rows:

@@ -86,3 +86,66 @@ def test_errors():
     with pytest.raises(TypeError, match="got Linear"):
         nuq.plot.mapping(nn.Linear(2, 2))
     assert not plt.get_fignums()
+
+
+def test_a_table_for_each_channel():
+    observer = nuq.OptimalObserver(2, per_channel_levels=True)
+    observer(nn.Parameter(torch.randn(5, 200)))
+    tables = observer.calculate_levels()[0]
+    np.testing.assert_allclose(drawn_levels(nuq.plot.levels(observer)), tables.flatten())
+    staircase = nuq.plot.mapping(observer, channel=3).lines[0].get_ydata()
+    np.testing.assert_allclose(np.unique(staircase), tables[3])
+    with pytest.raises(ValueError, match="channel must be an integer from 0 to 4"):
+        nuq.plot.mapping(observer, channel=5)
+
+
+def test_heavy_tails_get_a_logarithmic_axis():
+    scales = []
+    for x in (torch.randn(20_000), torch.randn(20_000) ** 5):
+        observer = nuq.OptimalObserver(8)
+        observer(x)
+        scales.append((ax := nuq.plot.levels(observer)).get_xscale())
+        shares, edges, _ = ax.patches[0].get_data()
+        np.testing.assert_allclose(shares, np.histogram(x, edges)[0] / len(x), atol=1e-3)
+    assert scales == ["linear", "symlog"]
+    assert nuq.plot.mapping(observer, log=False).get_xscale() == "linear"
+
+
+@pytest.mark.parametrize("wrap", [nn.Parameter, torch.clone], ids=label)
+def test_methods_side_by_side(wrap):
+    x, nf4 = torch.randn(16, 64), nuq.FixedLevelsObserver.with_args(levels=nuq.levels.nf4())
+    methods = {
+        "$whole_{$": nf4.with_args(clip="max"),
+        "groups": nf4.with_args(clip="max", group_size=16, scale_dtype=torch.float32),
+        "rows": nuq.OptimalObserver.with_args(per_channel_levels=True),
+    }
+    ax = nuq.plot.compare(wrap(x), methods)
+    ax.figure.savefig(io.BytesIO())
+    np.testing.assert_allclose(drawn_levels(ax), nuq.levels.nf4() * x.abs().max(), rtol=1e-6)
+    shown = [float(text.get_text()[:-1]) for text in ax.child_axes[0].get_yticklabels()]
+    for percent, size in zip(shown, (None, 16), strict=False):
+        error = (nuq.fake_quantize(x, nuq.levels.nf4(), group_size=size) - x).norm() / x.norm()
+        assert percent == pytest.approx(100 * error.item(), rel=0.01)
+
+
+def test_errors_by_layer():
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)))
+    model.add_module("$a_{$", nn.Linear(8, 8))
+    quantized = nuq.quantize_model(model, nuq.qconfig(nuq.APoTObserver), skip="1", progress=False)
+    report = nuq.report(model, quantized, [torch.randn(9, 8)])
+    (ax := nuq.plot.errors(report)).figure.savefig(io.BytesIO())
+    assert [text.get_text() for text in ax.get_yticklabels()] == ["0", "2", "$a_{$"]
+    assert list(ax.lines[1].get_xdata()) == [100 * report[i]["output_error"] for i in (0, 2, 3)]
+    many = [{"layer": str(i), "weight_error": i % 50, "output_error": None} for i in range(100)]
+    assert min(nuq.plot.errors(many).lines[0].get_xdata()) == 3000
+    assert len(drawn_levels(nuq.plot.levels(quantized[0]))) == 15
+
+
+def test_levels_over_a_run():
+    quantizer, snapshots = nuq.FakeQuantize(bits=2, refit_every=1, momentum=1), []
+    for x in (torch.tensor([1.0, 2]), torch.randn(100), torch.randn(100) * 9):
+        quantizer(x)
+        snapshots.append(quantizer.calculate_levels())
+    lines = np.array([line.get_xydata() for line in nuq.plot.history(snapshots, [0, 5, 9]).lines])
+    assert lines[0, :, 0].tolist() == [0, 5, 9] and np.isnan(lines[2:, 0, 1]).all()
+    np.testing.assert_allclose(lines[:, 2, 1], torch.mul(*snapshots[2]), rtol=1e-6)

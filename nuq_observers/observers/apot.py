@@ -114,9 +114,10 @@ class APoTObserver(NonUniformObserverBase):
     def quant_levels_visualization(self, signed: bool = False, ax: "Axes | None" = None) -> "Axes":
         """Plots the mapping from float values onto the levels of ``calculate_qparams(signed)``."""
         # Imported on use: plot is built on the observers, and loads matplotlib.
-        plot = importlib.import_module("nuq_observers.plot")
+        plot = importlib.import_module("nuq_observers.plot.tables")
         table = self.calculate_qparams(signed)[2].unique().double().numpy()
-        return plot.draw_mapping(table, table[0], table[-1], f"APoT, b={self.b}, k={self.k}", ax)
+        picture = plot.pictures.Picture(table[None], None, f"APoT, b={self.b}, k={self.k}", "value")
+        return plot.draw_mapping(picture, False, ax)
 
     def _place_levels(self, data: Distribution, signed: bool, pins: list[float]) -> np.ndarray:
         return levels.apot(self.bits, self.k, signed).numpy()

@@ -1,0 +1,67 @@
+"""Draws the manual's pictures from SmolLM2's weights and activations."""
+
+import argparse
+import copy
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import language
+import torch
+from matplotlib.axes import Axes
+
+import nuq_observers as nuq
+
+BLOCK = 10
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("demo-output"))
+    output = parser.parse_args().output
+    output.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+
+    def save(name: str, ax: Axes) -> None:
+        ax.figure.savefig(output / f"{name}.png", dpi=100)
+
+    model, seen = language.load_model().model, []
+    model.layers = model.layers[: BLOCK + 1]
+    batches = language.batches(language.windows("\n".join(topics.values()), 4))
+    layer = model.layers[BLOCK].mlp.down_proj
+    with torch.no_grad(), layer.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+        model(**batches[0])
+    x = seen[0].flatten(0, 1)
+
+    (observer := language.fitted(4)())(layer.weight)
+    (ax := nuq.plot.levels(observer)).set_title(f"4-bit levels for layers.{BLOCK}.mlp.down_proj")
+    save("levels", ax)
+
+    methods = {
+        "Uniform": nuq.FixedLevelsObserver.with_args(levels=nuq.levels.uniform(4, zero=True)),
+        "APoT": nuq.APoTObserver,
+        "Exponential": nuq.ExponentialObserver,
+        "Quantile": nuq.QuantileObserver,
+        "Optimal": nuq.OptimalObserver,
+    }
+    save("compare", nuq.plot.compare(x, methods))
+
+    learning = nuq.FakeQuantize.with_args(bits=3, axis=0, learn_scale=True, learn_levels=True)
+    prepared, snapshots = nuq.prepare_qat(copy.deepcopy(layer), nuq.qconfig(learning)), []
+    optimizer = torch.optim.Adam(prepared.weight_fake_quant.parameters(), 3e-3)
+    for _ in range(200):
+        batch = x[torch.randint(len(x), (64,))]
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(prepared(batch), layer(batch).detach()).backward()
+        optimizer.step()
+        snapshots.append(prepared.weight_fake_quant.calculate_levels())
+    save("history", nuq.plot.history(snapshots))
+
+    model.layers = model.layers[:3]
+    quantized = nuq.quantize_model(
+        model, nuq.qconfig(language.fitted(4)), batches[:1], progress=False
+    )
+    save("errors", nuq.plot.errors(nuq.report(model, quantized, batches[1:])))
+
+
+if __name__ == "__main__":
+    main()

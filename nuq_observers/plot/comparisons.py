@@ -1,0 +1,112 @@
+"""Plots of errors: of methods on one tensor, and of the layers of a model."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from torch import Tensor
+
+from nuq_observers import _checks
+from nuq_observers._kernels.blocks import Blocks
+from nuq_observers._kernels.reference import is_ordinary
+from nuq_observers._ranks import merge_across
+from nuq_observers.fit.distribution import Distribution
+from nuq_observers.fit.record import record
+from nuq_observers.flows import config
+from nuq_observers.observers.base import as_matrix
+from nuq_observers.plot import canvas, pictures
+from nuq_observers.plot.canvas import BLUE, GREY, ORANGE
+from nuq_observers.qat import FakeQuantize
+from nuq_observers.summary import Summary
+
+_MOST_LAYERS = 40
+
+
+def compare(
+    x: Tensor, methods: Mapping[str, Any], *, log: bool | None = None, ax: Axes | None = None
+) -> Axes:
+    """Fits several methods to one tensor, and draws each one's levels and error over its histogram.
+
+    The error is the norm of the difference over the norm of `x`. Where a method has many scales or
+    tables, the levels drawn are those of the block with the median scale.
+
+    Args:
+        x: an `nn.Parameter` is taken for a weight, and any other tensor for an activation.
+        methods: observer classes or their `with_args()`, by the name to show.
+        log: whether values go on a logarithmic axis. None does that for heavy tails.
+    """
+    _checks.float_tensor("x", x)
+    if not isinstance(methods, Mapping) or not methods:
+        raise TypeError(f"methods must be a dict of names and observer classes, got {methods!r}")
+    role = "weight" if isinstance(x, torch.nn.Parameter) else "activation"
+    x = as_matrix(x.detach()) if role == "weight" else x.detach()
+    with torch.no_grad(), merge_across(None):
+        results = [
+            _try(config.build(method, role, None, qat=True), x) for method in methods.values()
+        ]
+    record(summary := Summary(), x)
+    data = Distribution.of(summary)
+
+    linear, ax = canvas.linear_reach(data, log), canvas.axes(ax, 1.4 + 0.45 * len(results))
+    canvas.scale_axis(ax, "x", linear)
+    if data.low < data.high:
+        heights = np.sqrt(
+            canvas.shares(data, edges := canvas.evenly(ax, data.low, data.high, 121)).clip(0)
+        )
+        behind = {"fill": True, "color": GREY, "alpha": 0.35, "transform": ax.get_xaxis_transform()}
+        ax.stairs(heights / heights.max(), edges, **behind)
+    for row, (table, _) in enumerate(results):
+        ax.vlines(table, row - 0.32, row + 0.32, color=BLUE, lw=1.3 if len(table) <= 32 else 0.4)
+    canvas.label_rows(ax, list(map(str, methods)))
+    right = ax.secondary_yaxis("right")
+    right.set_yticks(range(len(results)), [f"{100 * error:#.3g}%" for _, error in results])
+    right.set_ylabel("relative error")
+    ax.set(xlabel="value", title="Levels, over the square root of the histogram")
+    return ax
+
+
+def _try(quantizer: Any, x: Tensor) -> tuple[np.ndarray, float]:
+    if not isinstance(quantizer, FakeQuantize):
+        raise TypeError(f"a method must be one of our observer classes, got {quantizer!r}")
+    rounded, ordinary = quantizer.eval()(x), is_ordinary(x)
+    exact, observer = x[ordinary].double(), quantizer.activation_post_process
+    error = float((rounded[ordinary] - exact).norm() / exact.norm()) if exact.any() else 0.0
+    levels, scale = quantizer.calculate_levels()
+    if scale is None:
+        scale = observer._scale_for(x, levels)
+    place = scale.abs().flatten().argsort()[scale.numel() // 2]
+    if levels.dim() == 2:
+        channel = Blocks(x.shape, observer.axis, None).along_axis(
+            torch.arange(len(levels)), scale.dim()
+        )
+        levels = levels[channel.expand(scale.shape).flatten()[place.cpu()]]
+    return pictures.rows(levels, float(scale.flatten()[place]))[0], error
+
+
+def errors(report: Sequence[Mapping[str, Any]], *, ax: Axes | None = None) -> Axes:
+    """Draws the weight and output error of each layer in a `report`, or in a part of one.
+
+    Of more than 40 layers it shows the 40 worst, in the model's order.
+    """
+    keys = [k for k in ("output_error", "weight_error") if any(r[k] is not None for r in report)]
+    if not keys:
+        raise ValueError("the report has no layer with an error to draw")
+    measured = [r for r in report if any(r[key] is not None for key in keys)]
+    worst = sorted(range(len(measured)), key=lambda i: -(measured[i][keys[0]] or 0))
+    shown = [measured[i] for i in sorted(worst[:_MOST_LAYERS])]
+    ax = canvas.axes(ax, 1.4 + 0.2 * len(shown))
+    for key, colour, marker in (("weight_error", BLUE, "o"), ("output_error", ORANGE, "D")):
+        if key in keys:
+            values = [math.nan if r[key] is None else 100 * r[key] for r in shown]
+            ax.plot(values, range(len(shown)), marker, ms=5, color=colour, label=key.split("_")[0])
+    canvas.label_rows(ax, [r["layer"] or "(the model)" for r in shown])
+    ax.tick_params("y", labelsize=8)
+    part = f"the {len(shown)} worst of {len(measured)} layers" if shown != measured else "layer"
+    ax.set(xlabel="relative error, %", xlim=(0, None))
+    ax.set_title(f"Error by {part}", loc="left")
+    ax.grid(alpha=0.25)
+    ax.legend(loc="best")
+    return ax

@@ -252,26 +252,26 @@ NUQ_INLINE Real block_step(Real reach, int64_t mant_bits) {
   return reach == 0 ? 1 : greater(power / static_cast<Real>(1 << (mant_bits - 1)), least);
 }
 
-// Both take magnitudes below 2^23.
+// For magnitudes below 2^23.
 template <class Real, class V>
 NUQ_INLINE V nearest_integer(V size) {
   constexpr Real spaced_by_one = sizeof(Real) == 4 ? 0x1p23 : 0x1p52;
   return (size + spaced_by_one) - spaced_by_one;
 }
 
-template <class Real, class V>
-NUQ_INLINE V stochastic_integer(V size, V draw) {
-  const V nearest = nearest_integer<Real>(size), lower = nearest > size ? nearest - 1 : nearest;
-  return draw * 0x1p-24f < size - lower ? lower + 1 : lower;
+// rounds_up(), between whole numbers.
+template <class V>
+NUQ_INLINE auto rounds_up_from(V lower, V size, V draw) {
+  return draw * 0x1p-24f < size - lower;
 }
 
 // Rotation
 
-constexpr int kSignsInWord = 16, kLeastRotated = 32;
+constexpr int kSignsInWord = 16, kLeastRotated = 32, kLeastForTwoRounds = 512;
 
 // The signs of the `number`th sixteen values in one pass over the part that starts at `first`.
 NUQ_INLINE uint32_t sign_word(uint64_t seed, int64_t first, int pass, uint32_t number) {
-  const uint32_t index_low = static_cast<uint32_t>(first) + 4 * number + pass;
+  const uint32_t index_low = static_cast<uint32_t>(first) + 8 * number + pass;
   return random_bits(seed, static_cast<uint32_t>(first >> 32), index_low) >> 8;
 }
 

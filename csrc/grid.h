@@ -41,7 +41,8 @@ struct RotatedRun {
   NUQ_MEMBER RotatedRun(const nuq_rotation& job, int64_t run)
       : begin(run * job.run), length(lesser(job.run, job.size - begin)) {
     while (2 * width <= length) width *= 2;
-    passes = length < kLeastRotated ? 0 : width == length ? 2 : 4;
+    const int rounds = length < kLeastRotated ? 0 : width < kLeastForTwoRounds ? 4 : 2;
+    passes = width == length ? rounds : 2 * rounds;
     width = passes ? width : 0;
   }
 

@@ -11,25 +11,38 @@ class PatchRounder {
   using Real = RealOf<Stored>;
   using V = Reals<Real>;
   using I = Indices<Real>;
+  using Index = typename Lanes<Real>::Index;
+  using Ints = typename Lanes<Real>::Ints;
   static constexpr int kLanes = Lanes<Real>::kCount;
 
  public:
   PatchRounder(const nuq_block_float& job, const void* x, void* out)
       : job_(job), x_(x), out_(out) {}
 
-  void round(const Patch& patch) {
+  // The patch that comes `next` is fetched while this one is rounded.
+  void round(const Patch& patch, const Patch& next) {
     const int width = static_cast<int>(lesser<int64_t>(kTile, patch.right - patch.left));
     const int side = static_cast<int>(lesser<int64_t>(job_.tile_columns, width));
-    if (job_.reach == nullptr) find_peaks(patch, width);
+    bool careful = true;
+    if (job_.reach == nullptr) {
+      // Values that are not ordinary are rare, and show as the largest magnitude.
+      find_peaks<false>(patch, width);
+      careful = !is_ordinary<Stored>(-peak(0, width));
+      if (careful) find_peaks<true>(patch, width);
+    }
     for (int first = 0; first < width; first += side) {
       const int end = lesser(first + side, width);
       const Real reach = job_.reach ? *static_cast<const Real*>(job_.reach) : peak(first, end);
       const V step = broadcast(block_step(reach, job_.mant_bits));
       for (int i = first; i < end + kLanes; i += kLanes) store(steps_ + i, step);
     }
+    ahead_ = ((next.top - patch.top) * job_.columns + next.left - patch.left) * sizeof(Stored);
+    const auto round_piece =
+        job_.seed
+            ? (careful ? &PatchRounder::piece<true, true> : &PatchRounder::piece<true, false>)
+            : (careful ? &PatchRounder::piece<false, true> : &PatchRounder::piece<false, false>);
     for_each_piece(patch, [&](int64_t begin, int count, int column) {
-      job_.seed ? round_piece<true>(begin, count, steps_ + column)
-                : round_piece<false>(begin, count, steps_ + column);
+      (this->*round_piece)(begin, count, steps_ + column);
     });
   }
 
@@ -50,42 +63,54 @@ class PatchRounder {
   NUQ_INLINE I sign_of(V value) { return bit_cast<I>(value) & bit_cast<I>(-V{}); }
   NUQ_INLINE V flip(V value, I sign) { return bit_cast<V>(bit_cast<I>(value) ^ sign); }
 
-  // The largest ordinary magnitude in each column.
+  // The largest magnitude in each column. As integers they keep their order, with NaN on top.
+  template <bool kCareful>
   void find_peaks(const Patch& patch, int width) {
-    memset(peaks_, 0, (width + 2 * kLanes) * sizeof(Real));
+    memset(peaks_, 0, (width + 2 * kLanes) * sizeof(Index));
     for_each_piece(patch, [&](int64_t begin, int count, int column) {
       const Real* values = input_.read(x_, begin, count);
-      Real* peaks = peaks_ + column;
+      Index* peaks = peaks_ + column;
       for (int i = 0; i < count; i += kLanes) {
         const V value = load<V>(values + i);
-        const V size = is_ordinary<Stored>(value) ? flip(value, sign_of(value)) : V{};
-        store(peaks + i, greater(size, load<V>(peaks + i)));
+        I size = bit_cast<I>(value) ^ sign_of(value);
+        if constexpr (kCareful) size &= is_ordinary<Stored>(value);
+        store(peaks + i, greater(size, load<I>(peaks + i)));
       }
     });
   }
 
   NUQ_METHOD Real peak(int first, int end) const {
-    V peaks{};
-    for (; first + kLanes <= end; first += kLanes) peaks = greater(load<V>(peaks_ + first), peaks);
-    Real found = reduce_lanes<Real>(peaks, [](auto a, auto b) { return greater(a, b); });
+    I peaks{};
+    for (; first + kLanes <= end; first += kLanes) peaks = greater(load<I>(peaks_ + first), peaks);
+    Index found = reduce_lanes<Index>(peaks, [](auto a, auto b) { return greater(a, b); });
     for (; first < end; ++first) found = greater(peaks_[first], found);
-    return found;
+    return bit_cast<Real>(found);
   }
 
-  template <bool kStochastic>
-  void round_piece(int64_t begin, int count, const Real* steps) {
+  template <bool kStochastic, bool kCareful>
+  void piece(int64_t begin, int count, const Real* steps) {
     alignas(64) Real draws[kTile];
     if (kStochastic) fill_draws(*job_.seed, begin, count, draws);
     const Real* values = input_.read(x_, begin, count);
     Real* to = output_.destination(out_, begin, count);
+    const uintptr_t later = reinterpret_cast<uintptr_t>(x_) + begin * sizeof(Stored) + ahead_;
     const V top = broadcast(largest_mantissa<Real>(job_.mant_bits));
     for (int i = 0; i < count; i += kLanes) {
+      __builtin_prefetch(reinterpret_cast<const void*>(later + i * sizeof(Stored)), 0, 2);
       const V value = load<V>(values + i), step = load<V>(steps + i);
       const I sign = sign_of(value);
-      const V scaled = flip(value, sign) / step;
-      const V whole = kStochastic ? stochastic_integer<Real>(scaled, load<V>(draws + i))
-                                  : nearest_integer<Real>(scaled);
-      store(to + i, is_ordinary<Stored>(value) ? flip(lesser(whole, top) * step, sign) : value);
+      const V scaled = lesser(flip(value, sign) / step, top);
+      V whole = nearest_integer<Real>(scaled);
+      if constexpr (kStochastic) {
+        const V lower = __builtin_convertvector(__builtin_convertvector(scaled, Ints), V);
+        whole = lower + (rounds_up_from(lower, scaled, load<V>(draws + i)) ? V{} + 1 : V{});
+      }
+      const V rounded = flip(whole * step, sign);
+      if constexpr (kCareful) {
+        store(to + i, is_ordinary<Stored>(value) ? rounded : value);
+      } else {
+        store(to + i, rounded);
+      }
     }
     output_.commit(out_, begin, count);
   }
@@ -94,7 +119,9 @@ class PatchRounder {
   const void* x_;
   void* out_;
   Staging<Stored> input_, output_;
-  alignas(64) Real peaks_[kTile + 2 * kLanes], steps_[kTile + 2 * kLanes];
+  uintptr_t ahead_ = 0;
+  alignas(64) Index peaks_[kTile + 2 * kLanes];
+  alignas(64) Real steps_[kTile + 2 * kLanes];
 };
 
 static void block_float(const nuq_block_float& job, int64_t first_patch, int64_t end_patch,
@@ -102,7 +129,9 @@ static void block_float(const nuq_block_float& job, int64_t first_patch, int64_t
   with_dtype(job.dtype, [&](auto stored) {
     PatchRounder<decltype(stored)> rounder(job, x, out);
     const Patches patches(job, patch_width(job));
-    for (int64_t number = first_patch; number < end_patch; ++number) rounder.round(patches[number]);
+    for (int64_t number = first_patch; number < end_patch; ++number) {
+      rounder.round(patches[number], patches[number + 1]);
+    }
   });
 }
 

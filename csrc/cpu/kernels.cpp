@@ -99,6 +99,8 @@ void mask_gradient(const nuq_grid& grid, int64_t begin, int64_t end, const void*
 
 // Packing
 
+constexpr int kWords = 32;
+
 void pack(const uint8_t* __restrict codes, int64_t count, int bits, uint8_t* __restrict packed) {
   if (bits == 4) {  // The usual width, in a form that the compiler vectorises.
     for (int64_t i = 0; i < count / 2; ++i) packed[i] = (codes[2 * i] & 15) | codes[2 * i + 1] << 4;
@@ -107,7 +109,15 @@ void pack(const uint8_t* __restrict codes, int64_t count, int bits, uint8_t* __r
   }
   with_bits(bits, [=](auto width) {
     const int64_t whole = count / 8, rest = count % 8;
-    for (int64_t i = 0; i < whole; ++i) {
+    int64_t i = 0;
+    // In two loops the first is vectorised. Each store's spare bytes are overwritten by the next.
+    for (; i + kWords + 8 <= whole; i += kWords) {
+      uint64_t words[kWords];
+      for (int j = 0; j < kWords; ++j)
+        words[j] = pack_eight(load<uint64_t>(codes + 8 * (i + j)), width);
+      for (int j = 0; j < kWords; ++j) store(packed + (i + j) * width, words[j]);
+    }
+    for (; i < whole; ++i) {
       const uint64_t word = pack_eight(load<uint64_t>(codes + 8 * i), width);
       memcpy(packed + i * width, &word, width);
     }
@@ -151,11 +161,19 @@ void dequantize(const nuq_grid& grid, int64_t begin, int64_t end, const uint8_t*
     uint8_t codes[kTile + 8 + kVectorBytes] = {};
     for_each_tile<Real>(grid, begin, end, [&](const Tile<Real>& tile) {
       const int count = tile.count, lead = static_cast<int>(tile.begin % 8);
-      unpack(packed + tile.begin / 8 * bits, lead + count, bits, codes);
+      const uint8_t* from = packed + tile.begin / 8 * bits;
+      Real* to = output.destination(out, tile.begin, count);
       if (tile.begin == begin || grid.table_count > 1) {
         decoder.set_levels(tile.levels, static_cast<int>(grid.level_count));
       }
-      decoder.decode(tile, codes + lead, output.destination(out, tile.begin, count));
+      if constexpr (Decoder<Real, depth>::kCanReadWords) {
+        if (lead == 0 && tile.begin + count + 32 <= grid.size) {
+          decoder.decode_words(tile, from, bits, to);
+          return output.commit_levels(out, tile.begin, count);
+        }
+      }
+      unpack(from, lead + count, bits, codes);
+      decoder.decode(tile, codes + lead, to);
       output.commit_levels(out, tile.begin, count);
     });
   });

@@ -8,8 +8,9 @@ namespace nuq {
 // Values handled at a time: few enough for their scratch copies to stay in the L1 cache.
 constexpr int kTile = 1024;
 
-// As many whole squares as kTile columns hold, and at least one.
+// Whole rows if they fit in kTile columns. Otherwise as many whole squares as do, and at least one.
 NUQ_INLINE int64_t patch_width(const nuq_block_float& job) {
+  if (job.columns <= kTile) return job.columns;
   return greater<int64_t>(kTile / job.tile_columns, 1) * job.tile_columns;
 }
 

@@ -136,6 +136,24 @@ class Decoder {
     if constexpr (kCanUseBytes) bytes_.set_levels(levels, count);
   }
 
+  // Whether a vector's codes lie in whole bytes of one word, so that they need no unpacking.
+  static constexpr bool kCanReadWords =
+      std::is_same_v<Real, float> && Lanes<Real>::kCount == 8 && kDepth <= 3;
+
+  // The tile starts at `packed`, and four bytes after its last code are readable.
+  __attribute__((noinline, flatten)) void decode_words(const Tile<Real>& tile,
+                                                       const uint8_t* packed, int bits,
+                                                       Real* __restrict out) const {
+    Indices<Real> shifts{};
+    for (int lane = 0; lane < Lanes<Real>::kCount; ++lane) shifts[lane] = lane * bits;
+    const int mask = (1 << bits) - 1;
+    tile.scales.for_each_vector([&](int i, Reals<Real> scale) {
+      const Indices<Real> word = Indices<Real>{} + load<int32_t>(packed);
+      store(out + i, table_.level(word >> shifts & mask) * scale);
+      packed += bits;
+    });
+  }
+
   __attribute__((noinline, flatten)) void decode(const Tile<Real>& tile, const uint8_t* codes,
                                                  Real* __restrict out) const {
     if constexpr (kCanUseBytes) {

@@ -40,7 +40,8 @@ NUQ_KERNEL block_float(const __grid_constant__ nuq_block_float job,
       if (job.seed) {
         const auto draw =
             random_bits(key, static_cast<uint32_t>(i >> 32), static_cast<uint32_t>(i));
-        whole = stochastic_integer<Real>(scaled, static_cast<Real>(draw));
+        whole = floor(scaled);
+        whole += rounds_up_from<Real>(whole, scaled, static_cast<Real>(draw));
       }
       const Real rounded = copysign(lesser(whole, top) * step, value);
       narrow(is_ordinary<Stored>(value) ? rounded : value, out[i]);

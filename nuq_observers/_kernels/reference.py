@@ -21,7 +21,7 @@ from nuq_observers.summary import bin_indices
 
 _WORD = 0xFFFFFFFF
 _SLAB_SIZE = 2**22
-LEAST_ROTATED = 32
+LEAST_ROTATED, _LEAST_FOR_TWO_ROUNDS = 32, 512
 
 
 def is_ordinary(x: Tensor) -> Tensor:
@@ -276,8 +276,9 @@ class Reference:
         """Writes a random rotation of each run of a float32 or float64 vector. `out` may be `x`.
 
         A pass is random signs and a Hadamard transform. One would leave a sparse vector with a few
-        distinct magnitudes, and two make it Gaussian. A run that is no power of two takes two at
-        each of its ends, in turn, and so needs no padding. Runs below `LEAST_ROTATED` stay.
+        distinct magnitudes, and two make it Gaussian, or four if it is short. A run that is no
+        power of two takes them at each of its ends in turn, and so needs no padding. Runs below
+        `LEAST_ROTATED` stay.
         """
         out.copy_(x)
         whole = len(x) // run * run
@@ -286,11 +287,12 @@ class Reference:
                 continue
             runs, width = out[begin:end].view(-1, length), 1 << length.bit_length() - 1
             starts = torch.arange(begin, end, length, device=x.device)[:, None]
-            places, passes = torch.arange(width, device=x.device), range(2 + 2 * (width < length))
+            rounds = 4 if width < _LEAST_FOR_TWO_ROUNDS else 2
+            places, passes = torch.arange(width, device=x.device), range(rounds << (width < length))
             for number in reversed(passes) if inverse else passes:
                 offset = number % 2 * (length - width)
                 first, part = starts + offset, runs[:, offset : offset + width]
-                index = (first & ~_WORD) | ((first + places // 16 * 4 + number) & _WORD)
+                index = (first & ~_WORD) | ((first + places // 16 * 8 + number) & _WORD)
                 signs = 1 - 2 * ((random_bits(seed, index) >> (8 + places % 16)) & 1)
                 part.copy_(
                     hadamard(part, width) * signs if inverse else hadamard(part * signs, width)

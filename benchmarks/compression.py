@@ -2,7 +2,8 @@
 
 import argparse
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import language
@@ -39,14 +40,21 @@ def measure(name: str, earlier: Tensor, x: Tensor, **options: object) -> list[st
             seconds.append(time.perf_counter() - start)
         refit = f"{1000 * sorted(seconds)[2]:.0f}"
 
-    def round_trip() -> Tensor:
-        return compressor.decompress(compressor.compress(x))
+    def round_trip(tensor: Tensor) -> Tensor:
+        return compressor.decompress(compressor.compress(tensor))
 
-    error = sum((round_trip() - x).square().sum() for _ in range(4)) / 4 / x.square().sum()
-    times = timing.race({"clone": x.clone, "ours": round_trip}, 0.7)
+    error = sum((round_trip(x) - x).square().sum() for _ in range(4)) / 4 / x.square().sum()
     bits, predicted = 8 * compressor.compress(x).nbytes / len(x), compressor.expected_variance(x)
-    ratio = times["ours"] / times["clone"]
-    return [f"{error:#.3g}", f"{predicted:#.3g}", f"{bits:.3f}", f"{ratio:.1f}", refit]
+    return [f"{error:.3g}", f"{predicted:.3g}", f"{bits:.3f}", times_clone(round_trip, x), refit]
+
+
+def times_clone(run: Callable[[Tensor], object], x: Tensor) -> str:
+    """On the gradient, which the cache may hold, and on five of it, which it cannot."""
+    ratios = []
+    for tensor in (x, x.repeat(5)):
+        times = timing.race({"clone": tensor.clone, "run": partial(run, tensor)}, 0.5)
+        ratios.append(f"{times['run'] / times['clone']:.1f}")
+    return ", ".join(ratios)
 
 
 def plain_qsgd(x: Tensor) -> Tensor:
@@ -76,8 +84,7 @@ def main() -> None:
     print(f"{len(x)} values\n")
     header = ["Relative variance", "Predicted", "Bits a value", "Time / `clone()`", "Refit, ms"]
     timing.print_table(["", "Bucket", *header], rows())
-    times = timing.race({"clone": x.clone, "peer": lambda: plain_qsgd(x)})
-    print(f"QSGD in plain PyTorch: {times['peer'] / times['clone']:.1f} times clone()")
+    print(f"QSGD in plain PyTorch: {times_clone(plain_qsgd, x)} times clone()")
 
 
 if __name__ == "__main__":

@@ -52,7 +52,8 @@ class Adaptive(buckets.BucketQuantizer):
         if self._seen.is_empty:
             if self._variance is None:
                 raise RuntimeError(
-                    f"{self.name} has nothing to fit: observe a tensor that is not zero"
+                    f"{self.name} has nothing to fit: observe a tensor with a rounded bucket "
+                    "that is not zero"
                 )
             return
         data = self._distribution().clamped(-self._end, self._end)
@@ -121,7 +122,7 @@ class Adaptive(buckets.BucketQuantizer):
 class Optimal(Adaptive):
     """The table with the least variance on the histogram of the gradients themselves."""
 
-    Options = TableOptions
+    _Options = TableOptions
 
     def __init__(self, name: str, options: TableOptions) -> None:
         super().__init__(name, options, by_l2=False)
@@ -142,7 +143,7 @@ class Optimal(Adaptive):
 class NormalModel(Adaptive):
     """ALQ and AMQ (Faghri et al., NeurIPS 2020), which take buckets for truncated normals."""
 
-    Options = FamilyOptions
+    _Options = FamilyOptions
 
     def __init__(self, name: str, options: FamilyOptions) -> None:
         self._method, self._pooled = name.removesuffix("_nb"), not name.endswith("_nb")

@@ -14,6 +14,8 @@ from nuq_observers._kernels.blocks import compute_dtype
 from nuq_observers.compress.message import Message, Reader, Writer
 
 STATE_VERSION = 1
+# Values within this factor of overflowing travel as they are, so that no norm or sum overflows.
+_HEADROOM = 2.0**24
 # Builds the values, once the whole message has proved sound.
 Decoder = Callable[[], Tensor]
 
@@ -28,7 +30,7 @@ class Compressor:
         unbiased: whether the mean of many results is the tensor itself.
     """
 
-    Options: ClassVar[Any]
+    _Options: ClassVar[Any]
     unbiased = True
     # Whether a sum of messages can be compressed again, and is then no larger than one.
     _reducible = True
@@ -42,7 +44,7 @@ class Compressor:
         """`x` may have any shape and float dtype. Random choices come from `generator`."""
         values, unusual = ordinary_values(x)
         writer = Writer(x.device)
-        writer.positions(unusual, len(values))
+        writer.positions(unusual, x.numel())
         if len(unusual):
             writer.values(x.flatten()[unusual])
         if len(values):
@@ -56,16 +58,21 @@ class Compressor:
                 f"message must be a Message, got {type(message).__name__}: "
                 "Message.from_tensor reads the bytes"
             )
-        reader, count = Reader(message, self._settings), message.shape.numel()
-        unusual = reader.positions(count)
-        kept = reader.values(message.dtype, len(unusual))
-        decode = self._read(reader, count, message.dtype) if count else kept.clone
+        return self._decode(message, message.dtype)
+
+    def _decode(self, message: Message, dtype: torch.dtype) -> Tensor:
+        reader, size = Reader(message, self._settings), message.shape.numel()
+        unusual = reader.positions(size)
+        kept, count = reader.values(message.dtype, len(unusual)), size - len(unusual)
+        decode = self._read(reader, count, message.dtype) if count else kept[:0].clone
         reader.finish()
         values = decode()
-        if values.dtype is not message.dtype:
-            values = reference.narrow(values, message.dtype)
+        if values.dtype is not dtype:
+            values = reference.narrow(values, dtype)
         if len(unusual):
-            values[unusual] = kept
+            usual = unusual.new_ones(size, dtype=torch.bool).index_fill_(0, unusual, False)
+            whole = values.new_empty(size).masked_scatter_(usual, values)
+            values = whole.index_copy_(0, unusual, kept.to(dtype))
         return values.view(message.shape)
 
     @torch.no_grad()
@@ -125,11 +132,16 @@ class Compressor:
 
 
 def ordinary_values(x: Tensor) -> tuple[Tensor, Tensor]:
-    """`x` as a vector in the compute dtype, zero where it is not ordinary, and those places."""
+    """The values that are compressed, as a vector in the compute dtype, and the others' places."""
     _checks.readable("x", x)
     values = x.detach().resolve_neg().contiguous().view(-1)
     unusual = values.new_empty(0, dtype=torch.int64)
-    if not reference.all_ordinary(values):
-        unusual = (~reference.is_ordinary(values)).nonzero()[:, 0]
-        values = values.index_fill(0, unusual, 0)
+    if len(values) and not _is_usual(torch.stack(values.aminmax())).all():
+        usual = _is_usual(values)
+        values, unusual = values[usual], (~usual).nonzero()[:, 0]
     return values.to(compute_dtype(x.dtype)), unusual
+
+
+def _is_usual(x: Tensor) -> Tensor:
+    wide = compute_dtype(x.dtype)
+    return reference.is_ordinary(x) & (x.to(wide).abs() < torch.finfo(wide).max / _HEADROOM)

@@ -86,7 +86,7 @@ def read_packed(
     scale = reader.values(compute_dtype(dtype), -(-count // size))
     data = reader.packed(code_bits(len(levels)), count)
     shape, levels = torch.Size([count]), levels.to(data.device)
-    result = packed.PackedTensor(data, levels, scale, shape, dtype, None, size)
+    result = packed.PackedTensor(data, levels, scale, shape, scale.dtype, None, size)
     try:
         packed.validate(result)
     except ValueError as error:
@@ -122,7 +122,7 @@ FIXED: dict[str, tuple[Callable[[FamilyOptions], Tensor], bool]] = {
 
 
 class FixedLevels(BucketQuantizer):
-    Options = FamilyOptions
+    _Options = FamilyOptions
 
     def __init__(self, name: str, options: FamilyOptions) -> None:
         table, by_l2 = FIXED[name]
@@ -133,12 +133,12 @@ class Qsgd(BucketQuantizer):
     """Whole steps of ``max|x| / n``, over the whole tensor."""
 
     @dataclasses.dataclass
-    class Options:
+    class _Options:
         n: int = 6
 
         def __post_init__(self) -> None:
             self.n = _checks.integer("n", self.n, 1, 127)
 
-    def __init__(self, name: str, options: Options) -> None:
+    def __init__(self, name: str, options: _Options) -> None:
         levels = _checks.table([i / options.n for i in range(-options.n, options.n + 1)])
         super().__init__(name, options, levels, by_l2=False)

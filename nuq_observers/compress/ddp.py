@@ -14,7 +14,7 @@ from nuq_observers import _checks, ops
 from nuq_observers._kernels import reference
 from nuq_observers.compress.adaptive import Adaptive
 from nuq_observers.compress.base import Compressor, ordinary_values
-from nuq_observers.compress.exchange import Exchange, private_group
+from nuq_observers.compress.exchange import Exchange
 from nuq_observers.compress.segments import Segment, Segments
 from nuq_observers.fit.schedule import is_due
 
@@ -58,6 +58,10 @@ class HookState:
     ) -> None:
         if not isinstance(compressor, Compressor):
             raise TypeError(f"compressor must come from compress.create, got {compressor!r}")
+        if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+            raise TypeError(
+                f"process_group must be None or this rank's group, got {process_group!r}"
+            )
         _checks.one_of("error_feedback", error_feedback, (None, True, False))
         self.compressor, self.process_group = compressor, process_group
         self.error_feedback = bool(
@@ -107,7 +111,7 @@ class HookState:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no process group and no thread."""
-        live = ("_worker", "_exchange", "_segments", "_step", "_error", "_streams")
+        live = ("_worker", "_exchange", "_segments", "_step", "_error", "_stream", "_device")
         return {k: v for k, v in vars(self).items() if k not in live} | {"process_group": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -120,11 +124,17 @@ class HookState:
         self._exchange: Exchange | None = None
         self._segments, self._step = Segments(), _Step()
         self._error: Exception | None = None
-        self._streams: dict[torch.device, Any] = {}
+        self._stream: Any = None
+        self._device: torch.device | None = None
 
     def _submit(self, bucket: Any) -> Any:
         buffer = bucket.buffer()
-        _checks.float_tensor("a gradient", buffer)
+        for tensor in (buffer, *bucket.parameters()):  # DDP's buffer hides a complex dtype.
+            _checks.float_tensor("a gradient", tensor)
+        if self._exchange is None:
+            self._exchange, self._device = Exchange(self._sender, self.process_group), buffer.device
+        if buffer.device != self._device:
+            raise ValueError(f"the hook serves one device, got {self._device} and {buffer.device}")
         future: Any = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
         written = (
             torch.cuda.current_stream(buffer.device).record_event() if buffer.is_cuda else None
@@ -161,27 +171,33 @@ class HookState:
         """On a GPU, a stream beside the backward pass, which waits for the bucket."""
         if written is None:
             return contextlib.nullcontext()
-        if device not in self._streams:
+        if self._stream is None:
             torch.cuda.set_device(device)
-            self._streams[device] = torch.cuda.Stream(device)
-        self._streams[device].wait_event(written)
-        return torch.cuda.stream(self._streams[device])
+            self._stream = torch.cuda.Stream(device)
+        self._stream.wait_event(written)
+        return torch.cuda.stream(self._stream)
 
     def _average(self, segment: Segment, step: _Step) -> None:
-        if self._exchange is None:
-            self._exchange = Exchange(
-                self._sender, private_group(self.process_group, segment.device)
-            )
+        assert self._exchange is not None
         _check_sizes(segment, self._sizes)
         x, number, exchange = segment.gather(), segment.number, self._exchange
         if isinstance(self.compressor, Adaptive) and self._refits():
             step.seen[number] = self.compressor._look_at(ordinary_values(x)[0])
+        # A parameter that no rank used gets no noise. DDP would drop its residual, so that waits.
+        unused = (~exchange.anywhere(segment.nonzero(x))).nonzero()[:, 0].tolist()
         if number in self._residuals:
             x += self._residuals[number].to(x)
+        parts = x.split(segment.sizes)
+        held = {place: parts[place].clone() for place in unused}
+        for place in unused:
+            parts[place].zero_()
         generator = ops.keyed_generator(x.device, self._seed, exchange.rank, self.steps, number)
         mean, owed = exchange.average(x, segment.dtype, generator, self.error_feedback)
-        mean = mean.to(segment.dtype)
-        segment.scatter(mean)
+        for place, residual in held.items():
+            mean.split(segment.sizes)[place].zero_()
+            if owed is not None:
+                owed.split(segment.sizes)[place].copy_(residual)
+        segment.scatter(mean := mean.to(segment.dtype))
         if owed is not None:
             step.residuals[number] = owed
         if step.is_finite and (step.residuals or step.seen):

@@ -1,6 +1,8 @@
 """Averages a vector over the ranks, by messages."""
 
-from typing import Any
+import collections
+import itertools
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -22,8 +24,15 @@ class Exchange:
     """
 
     def __init__(self, compressor: Compressor, group: Any) -> None:
-        self.compressor, self.group, self.bytes_sent = compressor, group, 0
-        self.rank, self.world = dist.get_rank(group), dist.get_world_size(group)
+        self.compressor, self.channel, self.bytes_sent = compressor, Channel(group), 0
+        self.rank, self.world = self.channel.rank, self.channel.world
+
+    def anywhere(self, flags: Tensor) -> Tensor:
+        """Whether any rank has set each flag."""
+        own = flags.to(torch.uint8).repeat(self.world, 1)
+        self.channel.all_to_all(gathered := torch.empty_like(own), own)
+        self.bytes_sent += len(flags) * (self.world - 1)
+        return gathered.bool().any(0)
 
     def average(
         self, x: Tensor, dtype: torch.dtype, generator: torch.Generator, feedback: bool
@@ -75,7 +84,7 @@ class Exchange:
                 owed.append(
                     (mean - means[self.rank]) * self.world
                     if message is None
-                    else shard - self.compressor.decompress(message)
+                    else shard - self.compressor._decode(message, x.dtype)
                 )
         return torch.cat(means), torch.cat(owed) if feedback else None
 
@@ -86,13 +95,13 @@ class Exchange:
             return messages
         lengths = [0 if rank == self.rank else m.nbytes for rank, m in enumerate(messages)]
         announced = torch.tensor(lengths, device=parts[0].device)
-        dist.all_to_all_single(expected := torch.empty_like(announced), announced, group=self.group)
+        self.channel.all_to_all(expected := torch.empty_like(announced), announced)
         incoming = expected.tolist()
         if not 0 <= min(incoming) <= max(incoming) <= 32 * count + 4096:
             raise ValueError(f"the ranks announce {incoming} bytes for {count} values")
         data = parts[0].new_empty(sum(incoming))
         outgoing = parts[0] if len(parts) == 1 else torch.cat(parts)
-        dist.all_to_all_single(data, outgoing, incoming, lengths, group=self.group)
+        self.channel.all_to_all(data, outgoing, incoming, lengths)
         self.bytes_sent += sum(lengths) + announced.element_size() * len(parts)
         return [
             messages[rank] if rank == self.rank else Message.from_tensor(part)
@@ -102,15 +111,30 @@ class Exchange:
     def _open(self, message: Message, rank: int, count: int, dtype: torch.dtype) -> Tensor:
         if (message.shape, message.dtype) != ((count,), dtype):
             raise ValueError(f"rank {rank} sent {message}, and not {count} values of {dtype}")
-        return self.compressor.decompress(message).to(compute_dtype(dtype))
+        return self.compressor._decode(message, compute_dtype(dtype))
 
 
-def private_group(group: Any, device: torch.device) -> Any:
-    """A group of the same ranks, whose calls cannot mingle with those of the model or of DDP."""
-    parent: Any = dist.group.WORLD if group is None else group
-    options = getattr(parent._get_backend(device), "options", None)
-    timeout = getattr(options, "_timeout", None)
-    if parent is dist.group.WORLD:
-        return dist.new_group(timeout=timeout)
-    ranks, backend = dist.get_process_group_ranks(parent), dist.get_backend(parent)
-    return dist.new_group(ranks, timeout, backend, use_local_synchronization=True)
+class Channel:
+    """A connection of the group's ranks, whose calls cannot mingle with the model's or DDP's.
+
+    Making one only takes its name, in the order of the calls. `dist.new_group` would block, and its
+    names depend on what other threads and other groups have done.
+    """
+
+    _counts: ClassVar[Any] = collections.defaultdict(itertools.count)
+
+    def __init__(self, group: Any) -> None:
+        self._group: Any = dist.group.WORLD if group is None else group
+        self._name = f"nuq_observers/{next(self._counts[self._group.group_name])}"
+        self._backends: dict[torch.device, Any] = {}
+        self.rank, self.world = self._group.rank(), self._group.size()
+
+    def all_to_all(self, incoming: Tensor, outgoing: Tensor, *lengths: list[int]) -> None:
+        if (device := outgoing.device) not in self._backends:
+            like = self._group._get_backend(device)
+            like = getattr(like, "wrapped_pg", like)  # Under TORCH_DISTRIBUTED_DEBUG.
+            # A store serves one waiting thread at a time, so this one takes its own.
+            own = self._group.get_group_store().clone()
+            store = dist.PrefixStore(f"{self._name}/{device.type}", own)
+            self._backends[device] = type(like)(store, self.rank, self.world, like.options._timeout)
+        self._backends[device].alltoall_base(incoming, outgoing, *lengths or ([], [])).wait()

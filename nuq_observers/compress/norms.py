@@ -17,12 +17,12 @@ def each_bucket(reduce: Callable[..., Tensor], size: int, *vectors: Tensor) -> T
 
 
 def l2(rows: Tensor) -> Tensor:
-    """Each row's norm, at any magnitude. It saturates rather than overflow."""
+    """Each row's norm, at any magnitude."""
     norms, limits = torch.linalg.vector_norm(rows, dim=1), torch.finfo(rows.dtype)
     doubtful = ((norms < limits.tiny**0.4) | norms.isinf()).nonzero()[:, 0]
     if len(doubtful):  # Their squares may have left the dtype's range.
         rows = rows[doubtful]
         reach = rows.abs().amax(1, keepdim=True)
         scaled = torch.linalg.vector_norm(rows / reach.where(reach > 0, 1), dim=1)
-        norms[doubtful] = (scaled * reach[:, 0]).clamp(max=limits.max)
+        norms[doubtful] = scaled * reach[:, 0]
     return norms

@@ -32,9 +32,9 @@ def create(name: str = "rotated", **options: Any) -> Compressor:
     tensor([ 0., -4.,  3.,  0.])
     """
     _checks.one_of("name", name, METHODS)
-    allowed = inspect.signature(_CLASSES[name].Options).parameters
+    allowed = inspect.signature(_CLASSES[name]._Options).parameters
     for option in options:
         if option not in allowed:
             hint = " Exact updates have replaced it." if option in _REPLACED else ""
             raise TypeError(f"{name} has no option {option!r}, only {', '.join(allowed)}.{hint}")
-    return _CLASSES[name](name, _CLASSES[name].Options(**options))
+    return _CLASSES[name](name, _CLASSES[name]._Options(**options))

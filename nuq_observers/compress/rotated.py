@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from nuq_observers import ops
-from nuq_observers._kernels.blocks import compute_dtype
 from nuq_observers._kernels.loader import kernels_for
 from nuq_observers._kernels.reference import LEAST_ROTATED
 from nuq_observers.compress import norms
@@ -22,7 +21,7 @@ from nuq_observers.fit.distribution import Distribution
 class Rotated(Compressor):
     """The scale ``|y|^2 / <y, q>`` makes it unbiased, as far as the rotation is uniform."""
 
-    Options = SizeOptions
+    _Options = SizeOptions
 
     def __init__(self, name: str, options: SizeOptions) -> None:
         if options.bucket_size is not None and options.bucket_size < LEAST_ROTATED:
@@ -65,7 +64,7 @@ class Rotated(Compressor):
         if not end:
             return rest.clone
         seed = reader.values(torch.int64, 1)[0]
-        rounded = read_packed(reader, self._levels, end, size, compute_dtype(dtype))
+        rounded = read_packed(reader, self._levels, end, size, dtype)
 
         def decode() -> Tensor:
             values = rounded.dequantize()

@@ -34,6 +34,16 @@ class Segment:
             part.copy_(self.gradients[place]) if place in self.gradients else part.zero_()
         return vector
 
+    def nonzero(self, vector: Tensor) -> Tensor:
+        """For each parameter, whether its part of `vector` has a value that is not zero."""
+        # The first value nearly always tells.
+        parts = vector.split(self.sizes)
+        firsts = torch.cat([part[:1] if len(part) else part.new_zeros(1) for part in parts])
+        flags = firsts != 0
+        for place in (~flags).nonzero()[:, 0].tolist():
+            flags[place] = parts[place].any()
+        return flags
+
     def scatter(self, vector: Tensor) -> None:
         parts = vector.split(self.sizes)
         for place, gradient in self.gradients.items():
@@ -67,8 +77,7 @@ class Segments:
                 yield segment
 
     def _place(self, gradient: Tensor) -> tuple[Segment, int]:
-        kind = gradient.dtype, gradient.device
-        segment = next((s for s in self.all if s.is_open and (s.dtype, s.device) == kind), None)
+        segment = next((s for s in self.all if s.is_open and s.dtype is gradient.dtype), None)
         if segment is None:
             self.all.append(segment := Segment(len(self.all), gradient))
         segment.sizes.append(gradient.numel())

@@ -15,7 +15,7 @@ from nuq_observers.compress.options import FamilyOptions
 
 
 class Uncompressed(Compressor):
-    Options = FamilyOptions
+    _Options = FamilyOptions
 
     def _write(
         self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
@@ -33,7 +33,7 @@ class OneBit(Compressor):
     unbiased = False
 
     @dataclasses.dataclass
-    class Options:
+    class _Options:
         scale: str | None = None
 
         def __post_init__(self) -> None:
@@ -58,7 +58,7 @@ class OneBit(Compressor):
                 "with scale='max' the error exceeds the gradient, and feeding it back diverges: "
                 "use scale='mean', or error_feedback=False"
             )
-        return OneBit(self.name, self.Options("mean"))
+        return OneBit(self.name, self._Options("mean"))
 
 
 class BucketUniform(Compressor):
@@ -67,7 +67,7 @@ class BucketUniform(Compressor):
     unbiased = False
 
     @dataclasses.dataclass
-    class Options:
+    class _Options:
         num_levels: int = 16
 
         def __post_init__(self) -> None:
@@ -101,18 +101,18 @@ class BucketUniform(Compressor):
         self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
     ) -> None:
         count, ends = self._options.num_levels, torch.stack(values.aminmax())
-        low, high = ends / 2  # Halves, so that their difference cannot overflow.
-        shares = (values / 2).sub_(low).div_((high - low).where(high > low, 1))
+        low, high = ends
+        shares = (values - low).div_((high - low).where(high > low, 1))
         writer.values(ends)
         codes = shares.mul_(count).clamp_(max=count - 1)
         writer.codes(codes.to(torch.uint8 if count <= 256 else torch.int32), code_bits(count))
 
     def _read(self, reader: Reader, count: int, dtype: torch.dtype) -> Decoder:
         bins, ends = self._options.num_levels, reader.finite(compute_dtype(dtype), 2)
-        low, high = ends / 2
+        low, high = ends
         if bins == 1:
-            return lambda: (low + high).repeat(count)
+            return lambda: ((low + high) / 2).repeat(count)
         codes = reader.codes(code_bits(bins), count)
         if low > high or int(codes.max()) >= bins:
             raise damaged("its range is reversed, or a code has no bin")
-        return lambda: codes.to(low.dtype).add_(0.5).mul_((high - low) / bins).add_(low).mul_(2)
+        return lambda: codes.to(low.dtype).add_(0.5).mul_((high - low) / bins).add_(low)

@@ -20,7 +20,7 @@ class TopK(Compressor):
     unbiased = _reducible = False
 
     @dataclasses.dataclass
-    class Options:
+    class _Options:
         k: float = 1 / 32
 
         def __post_init__(self) -> None:
@@ -55,7 +55,7 @@ class Sparse(Compressor):
     _reducible = False
 
     @dataclasses.dataclass
-    class Options:
+    class _Options:
         p: float = 0.8
 
         def __post_init__(self) -> None:

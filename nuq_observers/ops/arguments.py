@@ -95,6 +95,8 @@ def draw_seed(x: Tensor, generator: torch.Generator | None = None) -> Tensor:
     # As a tensor, the seed follows manual_seed, activation checkpointing and torch.compile.
     if generator is None:
         return torch.randint(2**62, (), device=x.device)
+    if not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator must be a torch.Generator or None, got {generator!r}")
     return torch.randint(2**62, (), generator=generator, device=generator.device).to(x.device)
 
 

@@ -161,6 +161,32 @@ def accumulation_unused_parameters_and_half_precision(group):
         assert error(results[1], results[0]) < 0.004 and job.state.steps == 2
 
 
+def a_parameter_that_no_rank_used_keeps_its_residual_and_gets_no_noise(group):
+    options = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
+    for name in ("rotated", "top_k"):
+        job = Job(group, name, ddp=options)
+        job.gradient(0)
+        before = job.state.state_dict()["residuals"]
+        job.model.zero_grad(set_to_none=False)
+        job.loss(1, skip=True).backward()
+        assert not job.model.middle.weight.grad.any() and job.model.first.weight.grad.any()
+    after = job.state.state_dict()["residuals"]  # The first segment is the middle layer.
+    assert before[0].any() and after[0].equal(before[0]) and not after[1].equal(before[1])
+
+
+def two_models_in_one_backward_pass(group):
+    for _ in range(10):
+        jobs = Job(group, "none"), Job(group, "none")
+        (jobs[0].loss(0) + 100 * jobs[1].loss(0)).backward()
+        assert error(jobs[1].agreed(), 100 * jobs[0].agreed()) < 1e-9
+
+
+def float16_does_not_saturate_in_silence(group):
+    job = Job(group, "q", torch.float16, bits=2, zero=True)
+    sum((p.float() * 20_000).sum() for p in job.model.parameters()).add(0 * job.loss(0)).backward()
+    assert job.agreed().isinf().any()
+
+
 def the_hook_returns_before_the_other_ranks_arrive(group):
     job, pending = Job(group, None), []
 
@@ -195,6 +221,10 @@ def mistakes_are_errors(group):
     other.state.load_state_dict(job.state.state_dict() | {"sizes": {0: [1]}, "residuals": {}})
     with pytest.raises(RuntimeError, match="another model"):
         other.gradient(0)
+    ddp = DistributedDataParallel(nn.Linear(2, 2, dtype=torch.cfloat), process_group=group)
+    ddp.register_comm_hook(compress.HookState(compress.create(), group), compress.hook)
+    with pytest.raises(TypeError, match="complex64"):
+        ddp(torch.ones(2, dtype=torch.cfloat)).abs().sum().backward()
 
 
 CHECKS = [
@@ -204,6 +234,9 @@ CHECKS = [
     a_resumed_run_equals_an_unbroken_one,
     an_overflow_reaches_all_and_leaves_no_trace,
     accumulation_unused_parameters_and_half_precision,
+    a_parameter_that_no_rank_used_keeps_its_residual_and_gets_no_noise,
+    two_models_in_one_backward_pass,
+    float16_does_not_saturate_in_silence,
     the_hook_returns_before_the_other_ranks_arrive,
     uneven_inputs,
     mistakes_are_errors,
@@ -213,6 +246,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     segments._FIRST_SIZE = 2000
     pair = dist.new_group([0, 1])
+    dist.new_group([1, 2])  # The pair now belongs to different numbers of groups.
     for group in [None, pair] if dist.get_rank() < 2 else [None]:
         for check in CHECKS:
             check(group)

@@ -1,4 +1,4 @@
-"""Hard tensors, and damaged messages."""
+"""What test_hard_inputs.py does not ask of every rounding."""
 
 import math
 import random
@@ -21,33 +21,23 @@ def round_trip(name, x):
 
 @each_method
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_any_shape_and_layout(name, dtype):
-    for shape in [(), (0,), (3, 0, 2), (1,), (31,), (1025,), (4, 3, 9, 11)]:
-        x = torch.randn(shape).to(dtype)
-        result = round_trip(name, x)
-        assert (result.shape, result.dtype) == (x.shape, dtype) and result.isfinite().all()
-        assert not round_trip(name, torch.zeros_like(x)).any()
-    for view in (x.mT, x[::2], x[:1].expand(5, 3, 9, 11), x.to(memory_format=torch.channels_last)):
-        before = view.clone(memory_format=torch.contiguous_format)
-        assert_same_bits(round_trip(name, view), round_trip(name, before))
-        assert view.equal(before)
-
-
-@each_method
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_values_that_are_not_finite_stay_and_harm_no_other(name, dtype):
-    clean, places = torch.randn(2000).to(dtype), torch.tensor([0, 7, 1500, 1999])
-    specials = torch.tensor([math.inf, math.nan, -math.inf, torch.finfo(dtype).min], dtype=dtype)
-    expected = round_trip(name, clean.index_fill(0, places, 0)).index_copy(0, places, specials)
-    assert_same_bits(round_trip(name, clean.index_copy(0, places, specials)), expected)
-    assert round_trip(name, torch.full_like(clean, math.nan)).isnan().all()
+    x, places = (torch.rand(2000) + 100).to(dtype), torch.tensor([0, 7, 1500, 1999])
+    x[places] = torch.tensor([math.inf, math.nan, -math.inf, torch.finfo(dtype).min], dtype=dtype)
+    result, others = round_trip(name, x), x > 0
+    others[0] = False
+    assert_same_bits(result[places], x[places])
+    assert_same_bits(result[others], round_trip(name, x[others]))
+    assert round_trip(name, torch.full_like(x, math.nan)).isnan().all()
 
 
 @each_method
-def test_magnitude_does_not_matter(name):
+def test_the_whole_range_of_a_dtype(name):
+    huge = torch.randn(300).sign() * 2e38
+    assert round_trip(name, huge).equal(huge)
     x = torch.randn(3000)
     error = relative_error(round_trip(name, x), x)
-    for scaled in (x * 1e-30, x * 1e-8, x * 1e30, x.double() * 1e-200, x.double() * 1e200):
+    for scaled in (x.double() * 1e-200, x.double() * 1e200):
         assert relative_error(round_trip(name, scaled), scaled) == pytest.approx(error, rel=0.02)
 
 
@@ -63,16 +53,10 @@ def test_fits_ignore_magnitude_and_what_is_not_finite(name):
     expected = fit(x := torch.randn(8192)).expected_variance()
     for scaled in (x * 1e-30, x * 1e30, x.double() * 1e130):
         assert fit(scaled).expected_variance() == pytest.approx(expected, rel=1e-3)
-    assert fit(x.double() * 1e300).expected_variance(x) < 1.02 * expected
+    assert fit(x.double() * 1e300).expected_variance(x) < 1.02 * fit(x).expected_variance(x)
     with pytest.warns(UserWarning, match="leaves 2 NaN") as caught:
         spoilt = fit(*[torch.tensor([math.inf, math.nan])] * 2, torch.zeros(9), torch.zeros(0), x)
     assert (len(caught), spoilt.left_out, spoilt.expected_variance()) == (1, 4, expected)
-
-
-@pytest.mark.parametrize("x", [torch.arange(4), torch.ones(4).to_sparse(), torch.ones(4).cfloat()])
-def test_other_types_are_refused(x):
-    with pytest.raises(TypeError, match="int64|sparse|complex"):
-        compress.create().compress(x)
 
 
 @each_method

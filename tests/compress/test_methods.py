@@ -13,7 +13,7 @@ import torch
 from helpers import assert_same_bits, relative_error, seeded
 
 from nuq_observers import compress
-from nuq_observers._kernels.reference import Reference
+from nuq_observers._kernels.loader import kernels_for
 
 ADAPTIVE = ["alq", "alq_nb", "amq", "amq_nb", "optimal"]
 TABLES = ["q", "qinf", "nuq", "nuq2", "nuq2inf", *ADAPTIVE]
@@ -60,23 +60,24 @@ def test_unbiased_with_the_predicted_variance(name, options):
     assert excess < 5 * (2 * variances.square().sum()).sqrt()
 
 
-def test_rotated_is_unbiased_on_a_sparse_vector():
-    x = torch.zeros(1024).index_put_((torch.tensor([3, 500]),), torch.tensor([2.0, 1.0]))
+@pytest.mark.parametrize("size", [32, 512])
+def test_rotated_is_unbiased_on_a_sparse_vector(size):
+    x = torch.cat([torch.tensor([1, 1, 0.1]), torch.zeros(size - 3)])
     compressor = compress.create("rotated", bits=2)
-    mean = torch.stack([round_trip(compressor, x) for _ in range(300)]).mean(0)
-    assert relative_error(mean, x) < 1.5 * compressor.expected_variance() / 300
+    mean = torch.stack([round_trip(compressor, x) for _ in range(600)]).mean(0)
+    assert relative_error(mean, x) < 2 * compressor.expected_variance() / 600
 
 
-@pytest.mark.parametrize("size", [64, 100])
+@pytest.mark.parametrize("size", [512, 100])
 def test_the_rotation_is_orthogonal(size):
     identity, seed = torch.eye(size, dtype=torch.float64), torch.tensor(5)
     rotated, back = torch.empty_like(identity), torch.empty_like(identity)
     for row, out, again in zip(identity, rotated, back, strict=True):
-        Reference().rotate(row, size, seed, False, out)
-        Reference().rotate(out, size, seed, True, again)
+        kernels_for(row.device).rotate(row, size, seed, False, out)
+        kernels_for(row.device).rotate(out, size, seed, True, again)
     torch.testing.assert_close(rotated @ rotated.T, identity)
     torch.testing.assert_close(back, identity)
-    if size == 64:  # Undoing the last transform leaves signs around the first.
+    if size == 512:  # Undoing the last transform leaves signs around the first.
         hadamard = torch.from_numpy(scipy.linalg.hadamard(size)).double()
         torch.testing.assert_close((rotated @ hadamard).abs(), torch.ones_like(identity))
 

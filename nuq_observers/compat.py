@@ -177,7 +177,8 @@ class APoTFakeQuantize(FakeQuantize):
         return _checks.table(table if table.any() else [0, 1]), torch.ones(())
 
     def forward(self, X: Tensor) -> Tensor:
-        self._learn_role(X)
+        if self.activation_post_process._state.role is None:
+            self._learn_role(X)
         if self._observing:
             self.activation_post_process(X)
             self._update()

@@ -179,7 +179,6 @@ class NonUniformWeightConfig(AOBaseConfig):
 def _quantize_layer(layer: nn.Module, options: NonUniformWeightConfig, **_: Any) -> nn.Module:
     if isinstance(layer, PackedLayer):  # It has two parents, and this is the second.
         return layer
-    mapping = _ao.QConfigMapping().set_module_name(
-        "", options._qconfig()
-    )  # An Embedding must be named.
+    # An Embedding must be named.
+    mapping = _ao.QConfigMapping().set_module_name("", options._qconfig())
     return quantize_model(layer, mapping, inplace=True, progress=False)

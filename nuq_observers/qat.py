@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from nuq_observers import _ao, _checks, learning, ops
 from nuq_observers._kernels.blocks import compute_dtype
 from nuq_observers.fit.schedule import is_due
-from nuq_observers.nn.buffers import keeping_dtype
 from nuq_observers.observers.base import NonUniformObserverBase, as_matrix
 from nuq_observers.observers.factory import StockFlowMember
 from nuq_observers.observers.fitted import OptimalObserver
@@ -24,7 +23,7 @@ def _is_capturing(x: Tensor) -> bool:
     return eager and torch.cuda.is_current_stream_capturing()
 
 
-class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
+class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
     """Rounds onto an observer's levels going forward, and passes the gradient straight back.
 
     In training, the levels are refitted on a schedule. A weight's scales follow it on every step,
@@ -72,15 +71,8 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
         self.refit_every = (
             None if refit_every is None else _checks.integer("refit_every", refit_every, 1)
         )
-        for name, flag in (
-            ("learn_scale", learn_scale),
-            ("learn_levels", learn_levels),
-            ("normalize", normalize),
-        ):
-            _checks.one_of(name, flag, (True, False))
-        self.normalize = normalize
-        self.log_gain = nn.Parameter(torch.zeros(1)) if learn_scale else None
-        self.log_gaps = nn.Parameter(torch.zeros(2**built.bits - 1)) if learn_levels else None
+        self.normalize = _checks.flag("normalize", normalize)
+        self._add_parameters(learn_scale, learn_levels)
         self._check_role()
         # Mirrors of the base class's buffers: a branch on a tensor cannot be compiled.
         self._observing = self._quantizing = True
@@ -109,7 +101,7 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
     def calculate_levels(self) -> tuple[Tensor, Tensor | None]:
         """The ``(levels, scale)`` in use. This never refits."""
         with statistics_mode():
-            levels, scale = self._grid(None, 1)
+            levels, scale = self._grid(None)
             return levels.clone(), None if scale is None else scale.clone()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -117,7 +109,8 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
         if x.numel() == 0:
             return x
         observer = self.activation_post_process
-        self._learn_role(x)
+        if observer._state.role is None:
+            self._learn_role(x)
         if self.normalize or self.log_gain is not None:
             self._check_role()
             x = self._as_rounded(x)
@@ -132,10 +125,7 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
             return x
 
         options, is_weight = observer._options, observer._is_weight
-        # LSQ counts the features of one sample.
-        levels, scale = self._grid(
-            x.device, x.numel() / (1 if is_weight or x.dim() < 2 else x.shape[0])
-        )
+        levels, scale = self._grid(x) if self._parameters else observer._held(x.device)
         values = as_matrix(x) if is_weight else x
         stochastic = self.training and options.stochastic
         masked = scale is not None and (not is_weight or self.log_gain is not None)
@@ -154,33 +144,6 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
             if x.is_contiguous()
             else torch.empty_like(x).copy_(out.reshape(x.shape))
         )
-
-    def _grid(self, device: torch.device | None, count: float) -> tuple[Tensor, Tensor | None]:
-        """The fitted levels and scale, with what has been learned."""
-        observer = self.activation_post_process
-        levels, scale = observer._held(device)
-        if self._parameters:
-            self._size_parameters(levels.shape[:-1], None if scale is None else scale.shape)
-        if self.log_gain is not None and scale is not None:
-            gain = self.log_gain.to(scale.device)
-            scale = learning.learned_scale(
-                scale, gain, levels, count / gain.numel(), observer.scale_dtype
-            )
-        if self.log_gaps is not None:
-            levels = learning.learned_levels(levels, self.log_gaps.to(levels.device))
-        return levels, scale
-
-    def _size_parameters(self, tables: tuple[int, ...], scale: tuple[int, ...] | None) -> None:
-        """Gives the parameters their shapes in place, as an optimizer may already hold them."""
-        observer = self.activation_post_process
-        gain = scale if observer._is_weight and scale else (1,)
-        for parameter, shape in (
-            (self.log_gain, gain),
-            (self.log_gaps, (*tables, 2**observer.bits - 1)),
-        ):
-            if parameter is not None and parameter.shape != shape:
-                with statistics_mode():
-                    parameter.data, parameter.grad = parameter.new_zeros(shape), None
 
     def _as_rounded(self, weight: Tensor) -> Tensor:
         return learning.normalised(weight) if self.normalize else weight
@@ -204,9 +167,8 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
             observer._held()
 
     def _learn_role(self, x: Tensor) -> None:
-        if self.activation_post_process._state.role is None:
-            is_weight = isinstance(x, nn.Parameter) or self._serves_as_weight_fake_quant()
-            self.activation_post_process._assume_role("weight" if is_weight else "activation")
+        is_weight = isinstance(x, nn.Parameter) or self._serves_as_weight_fake_quant()
+        self.activation_post_process._assume_role("weight" if is_weight else "activation")
 
     def _check_role(self) -> None:
         observer = self.activation_post_process
@@ -273,15 +235,7 @@ class FakeQuantize(StockFlowMember, _ao.FakeQuantizeBase):
                 return caller._modules.get("weight_fake_quant") is self
         return False
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FakeQuantize":
-        return super()._apply(keeping_dtype(fn), recurse)
-
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        for name, parameter in self.named_parameters(recurse=False):
-            saved = state_dict.get(prefix + name, parameter)
-            unsized = parameter.shape in ((1,), saved.shape[-1:])
-            if unsized and saved.shape != parameter.shape:
-                parameter.data = parameter.new_zeros(saved.shape)
         super()._load_from_state_dict(state_dict, prefix, *args)
         if not self.observer_enabled.is_meta:
             self._observing = bool(self.observer_enabled)

@@ -206,10 +206,6 @@ class _Error:
         self.size += float(expected.square().sum())
 
     def relative(self) -> float:
-        return (
-            math.sqrt(self.difference / self.size)
-            if self.size
-            else math.inf
-            if self.difference
-            else 0.0
-        )
+        if not self.size:
+            return math.inf if self.difference else 0.0
+        return math.sqrt(self.difference / self.size)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from nuq_observers.bfp import layers, recurrent
 from nuq_observers.bfp.formats import BlockFloat
@@ -55,7 +56,9 @@ def apply(
             raise ValueError(f"layer {own[0]!r} is lazy: run the model once first")
         if isinstance(module, layers.BFPLayer) or _mixin_for(type(module)):
             chosen.append(own[0])
-        elif holds_a_matrix(module) and not isinstance(module, nn.Embedding | nn.ParameterList):
+        elif holds_a_matrix(module) and not isinstance(
+            module, nn.Embedding | parametrize.ParametrizationList
+        ):
             unsupported.append(own[0])
     if not chosen:
         raise ValueError("no layer was selected: there is no Linear, convolution or recurrent one")
@@ -64,8 +67,11 @@ def apply(
     result = model if inplace else copy_sharing(model)
     for layer in map(result.get_submodule, chosen):
         if not isinstance(layer, layers.BFPLayer):
-            plain: Any = type(layer)
-            layer.__class__ = _bfp_class(plain)
+            plain: Any = parametrize.type_before_parametrizations(layer)
+            cls = _bfp_class(plain)
+            if plain is not type(layer):  # Removing a parametrization goes back to the base class.
+                cls = type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(layer))))
+            layer.__class__ = cls
         vars(layer)["_format"] = number_format
     for module in result.modules():
         if isinstance(module, nn.TransformerEncoderLayer):

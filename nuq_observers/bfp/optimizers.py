@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ from nuq_observers.bfp.weights import OPTIONS, WeightFormat, refuse_misspelt
 from nuq_observers.bfp.wide import WideCopy
 
 STATE_VERSION = 1
-_KEY = "rounded_weights"
+_OWN, _WIDE = "rounding_state", "wide_copy"
 
 
 class RoundedOptimizer(Optimizer):
@@ -105,44 +106,49 @@ class RoundedOptimizer(Optimizer):
         return result
 
     def state_dict(self) -> dict[str, Any]:
-        """The wrapped optimizer's, with the wide copies and the seed under one more key."""
+        """The wrapped optimizer's, with ours inside it, where torch's checkpoint tools keep it."""
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
-        wide = {
-            i: self._wide[p].state() for i, p in enumerate(self._parameters()) if p in self._wide
-        }
-        own = {"version": STATE_VERSION, "seed": self._seed, "steps": self._steps, "wide": wide}
-        state = self.optimizer.state_dict() | {_KEY: own}
+        saved = self.optimizer.state_dict()
+        for group in saved["param_groups"]:
+            group[_OWN] = {"version": STATE_VERSION, "seed": self._seed, "steps": self._steps}
+        for index, parameter in enumerate(self._parameters()):
+            if (wide := self._wide.get(parameter)) is not None:
+                saved["state"][index] = saved["state"].get(index, {}) | {_WIDE: wide.state()}
         for post_hook in self._optimizer_state_dict_post_hooks.values():
-            state = post_hook(self, state) or state
-        return state
+            saved = post_hook(self, saved) or saved
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """It also takes the state of the plain optimizer. An error changes nothing."""
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, dict(state_dict)) or state_dict
         with _checks.loading("the optimizer's state"):
-            own = state_dict.get(_KEY, {"version": 1, "seed": self._seed, "steps": 0, "wide": {}})
-            _checks.version(own["version"], STATE_VERSION)
-            seed, steps = (_checks.integer(key, own[key]) for key in ("seed", "steps"))
-            if len(saved := state_dict["param_groups"]) != len(self.param_groups):
-                raise ValueError(
-                    f"it has {len(saved)} groups, and this one {len(self.param_groups)}"
-                )
+            sizes = [
+                [len(g["params"]) for g in own]
+                for own in (state_dict["param_groups"], self.param_groups)
+            ]
+            if sizes[0] != sizes[1]:
+                raise ValueError(f"its groups have {sizes[0]} parameters, and these {sizes[1]}")
             groups = [
                 {name: group[name] for name in OPTIONS} | other
-                for group, other in zip(self.param_groups, saved, strict=True)
+                for group, other in zip(self.param_groups, state_dict["param_groups"], strict=True)
             ]
             for group in groups:
+                own = group.pop(_OWN, {"version": 1, "seed": self._seed, "steps": 0})
+                _checks.version(own["version"], STATE_VERSION)
+                seed, steps = (_checks.integer(key, own[key]) for key in ("seed", "steps"))
                 WeightFormat.of(group)
-            parameters = self._parameters()
+            state = {key: copy.copy(value) for key, value in state_dict["state"].items()}
+            keys = (key for group in groups for key in group["params"])
             wide = {
-                parameters[i]: WideCopy.restored(parameters[i], s) for i, s in own["wide"].items()
+                parameter: WideCopy.restored(parameter, state[key].pop(_WIDE))
+                for key, parameter in zip(keys, self._parameters(), strict=True)
+                if _WIDE in state.get(key, ())
             }
         # torch casts state to its parameter's dtype, and this state belongs to the wide copy.
-        with _standing_in(self.optimizer, {p: copy.values for p, copy in wide.items()}):
-            plain = {key: value for key, value in state_dict.items() if key != _KEY}
-            self.optimizer.load_state_dict(plain | {"param_groups": groups})
+        with _standing_in(self.optimizer, {p: own.values for p, own in wide.items()}):
+            self.optimizer.load_state_dict(state_dict | {"state": state, "param_groups": groups})
         self._seed, self._steps, self._wide = seed, steps, wide
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
@@ -160,26 +166,19 @@ class RoundedOptimizer(Optimizer):
             (p, f) for g, f in zip(self.param_groups, formats, strict=True) for p in g["params"]
         ]
         generator = ops.keyed_generator("cpu", self._seed, self._steps)
-        seeds, work = (
-            {
-                torch.device("cpu"): torch.randint(
-                    2**62, (len(pairs), 2), generator=generator, device="cpu"
-                )
-            },
-            [],
-        )
+        drawn = torch.randint(2**62, (len(pairs), 2), generator=generator, device="cpu")
+        seeds, work = functools.cache(drawn.to), []
         for number, (parameter, weight_format) in enumerate(pairs):
-            if not weight_format.has_wide_copy:
-                self._wide.pop(parameter, None)
+            if not weight_format.has_wide_copy and self._wide.pop(parameter, None):
+                _cast(self.state.get(parameter, {}), parameter)
             if parameter.grad is None or not weight_format.rounds:
                 continue
             weight_format.check(parameter)
-            if parameter.device not in seeds:
-                seeds[parameter.device] = seeds[torch.device("cpu")].to(parameter.device)
-            work.append((parameter, weight_format, seeds[parameter.device][number]))
+            work.append((parameter, weight_format, seeds(parameter.device)[number]))
             if weight_format.has_wide_copy:
                 if parameter not in self._wide:
                     self._wide[parameter] = WideCopy(parameter)
+                    _cast(self.state.get(parameter, {}), self._wide[parameter].values)
                 self._wide[parameter].adopt_changes()
         return work
 
@@ -260,6 +259,14 @@ def _completed(
     for parameter in group["params"]:
         weight_format.check(parameter)
     return vars(weight_format)
+
+
+def _cast(state: dict[str, Any], like: Tensor) -> None:
+    """Gives a parameter's moments the dtype of what now takes its steps."""
+    for key, value in state.items():
+        is_moment = isinstance(value, Tensor) and value.shape == like.shape and key != "step"
+        if is_moment and value.is_floating_point():
+            state[key] = value.to(like.dtype)
 
 
 @contextlib.contextmanager

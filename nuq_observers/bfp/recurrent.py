@@ -1,4 +1,4 @@
-"""Recurrent layers, step by step, so that the hidden state is rounded for each of its products."""
+"""Recurrent layers, step by step, so that each input and hidden state is rounded by itself."""
 
 from typing import Any
 
@@ -110,11 +110,11 @@ class Recurrent(BFPLayer):
             return self._product(F.linear, x, weight[kind], bias[kind])
 
         direction, outputs = -1 if suffix.endswith("reverse") else 1, []
-        for from_input in product("ih", rows).split(sizes)[::direction]:
+        for step in rows.split(sizes)[::direction]:
             # Shorter sequences come last, and rest while they have no step.
-            count = len(from_input)
+            count = len(step)
             active = state if count == sizes[0] else tuple(part[:count] for part in state)
-            active = _advance(self.mode, from_input, product("hh", active[0]), active)
+            active = _advance(self.mode, product("ih", step), product("hh", active[0]), active)
             if self.proj_size:
                 active = product("hr", active[0]), active[1]
             outputs.append(active[0])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -85,11 +86,11 @@ class WeightFormat:
             self.levels.to(x.device),
             (self.axis, self.group_size),
         )
-        if self.scale is None:
-            rounded = ops.scale_and_round(matrix, levels, *blocks, torch.float32, key)
+        if self.scale is None:  # A scale that clips would shrink the weights at every step.
+            scale = ops.block_scale(matrix, levels, *blocks, torch.float32, True)
         else:
             scale = x.new_full((), self.scale, dtype=compute_dtype(x.dtype))
-            rounded = ops.round_to_grid(matrix, levels, scale, *blocks, key, False)
+        rounded = ops.round_to_grid(matrix, levels, scale, *blocks, key, False)
         out.copy_(rounded.reshape(x.shape).where(is_ordinary(x), x))
 
     def _if_stochastic(self, seed: Tensor) -> Tensor | None:
@@ -97,13 +98,14 @@ class WeightFormat:
 
 
 OPTIONS = tuple(field.name for field in dataclasses.fields(WeightFormat))
+_NEARLY_OURS = re.compile("bits|^mant|tile|^round(?!ing_state)|^seed$")
 
 
 def refuse_misspelt(group: Mapping[str, Any], known: Mapping[str, Any]) -> None:
     """torch lets a group hold any key, so only one that is nearly ours can be told from a label."""
     for key in group.keys() - known.keys():
-        if meant := difflib.get_close_matches(str(key), OPTIONS, 1, 0.85):
-            raise ValueError(f"a parameter group has {key!r}: did you mean {meant[0]!r}?")
+        if _NEARLY_OURS.search(str(key)) or difflib.get_close_matches(str(key), OPTIONS, 1, 0.85):
+            raise ValueError(f"a group has {key!r}, and the options are {', '.join(OPTIONS)}")
 
 
 def _as_matrix(x: Tensor) -> Tensor:

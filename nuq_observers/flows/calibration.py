@@ -66,6 +66,8 @@ def quantize_model(
                 )
             if survey is not None:
                 packed = _feed_back(model, prepared, survey, kept, rotate, progress)
+        if rotate and all(weight.rotation_width == 1 for weight in packed.values()):
+            raise ValueError("rotate=True needs a Linear of even width that gets error feedback")
         return plan_conversion(prepared, progress, packed).applied(model, inplace)
 
 

@@ -107,7 +107,6 @@ def _describe_layer(layer: PackedLayer) -> dict[str, Any]:
         key: {
             "shape": weight.view.shape,
             "transposed_groups": weight.view.transposed_groups,
-            "rotation": weight.rotation,
             "dtype": _dtype_name(weight.dtype),
             "axis": weight.axis,
             "group_size": weight.group_size,
@@ -140,7 +139,7 @@ def tensor_names(manifest: dict[str, Any]) -> set[str]:
     return {
         f"{owner}.{part}"
         for owner in (*weights, *manifest["activations"])
-        for part in ("codes", "levels", "scale")
+        for part in ("codes", "levels", "scale", "tensor_scale", "rotation")
     }
 
 

@@ -155,7 +155,10 @@ class Reader:
         )
         try:
             validate(matrix)
-            rotation = _checks.integer("rotation", entry.get("rotation", 1))
+            has_rotation = f"{name}.rotation" in self.sources
+            rotation = _checks.integer(
+                "rotation", self.tensor(f"{name}.rotation").tolist() if has_rotation else 1
+            )
             _checks.one_of("rotation", rotation, (1, rotation_width(shape[1])))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} is damaged: {error}") from error

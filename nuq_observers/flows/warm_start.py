@@ -28,7 +28,7 @@ def plan_layer(
         view = WeightView.of(layer, weight)
         if key not in packed or packed[key].view != view:
             raise ValueError(f"start has no packed {key} of the shape {view.shape} in {name!r}")
-        if packed[key].rotation > 1:
+        if packed[key].rotation_width > 1:
             raise ValueError(
                 f"training cannot go on from {name!r}, which was made with rotate=True"
             )

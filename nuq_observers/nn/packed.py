@@ -29,7 +29,7 @@ class PackedWeight(ExactBuffers):
     """One weight, as the buffers of a module. Tied layers share it.
 
     Attributes:
-        rotation: above 1, the codes are those of ``hadamard(matrix, rotation)``.
+        rotation_width: above 1, the codes are those of the Hadamard transform of the matrix.
     """
 
     codes: Tensor
@@ -41,13 +41,15 @@ class PackedWeight(ExactBuffers):
         self, matrix: PackedTensor, view: WeightView, method: str, rotation: int = 1
     ) -> None:
         super().__init__()
-        self.rotation = rotation
+        self.rotation_width = rotation
         self.view, self.dtype, self.method = view, matrix.dtype, method
         self.axis, self.group_size = matrix.axis, matrix.group_size
         self.register_buffer("codes", matrix.data)
         self.register_buffer("levels", matrix.levels)
         self.register_buffer("scale", matrix.stored_scale)
         self.register_buffer("tensor_scale", matrix.tensor_scale)
+        # As a buffer it is in the state_dict, which then cannot be taken for an unrotated one.
+        self.register_buffer("rotation", torch.tensor(rotation) if rotation > 1 else None)
 
     @property
     def matrix(self) -> PackedTensor:
@@ -56,7 +58,7 @@ class PackedWeight(ExactBuffers):
         return PackedTensor(self.codes, self.levels, self.scale, *layout, self.tensor_scale)
 
     def dequantize(self) -> Tensor:
-        return self.view.from_matrix(hadamard(self.matrix.dequantize(), self.rotation))
+        return self.view.from_matrix(hadamard(self.matrix.dequantize(), self.rotation_width))
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """``x @ matrix.T + bias``, without the float matrix."""
@@ -67,11 +69,14 @@ class PackedWeight(ExactBuffers):
         elif x.dtype is not self.dtype:
             raise TypeError(f"the layer's weight is {self.dtype}, and its input is {x.dtype}")
         # Reading the buffers as attributes would cost as much as a small layer's product.
-        codes, levels, stored, unit = cast(tuple[Tensor, ...], buffers.values())
+        codes, levels, stored, unit, _ = cast(tuple[Tensor, ...], buffers.values())
         scale = scales.join(stored, unit).to(compute_dtype(self.dtype))
         grid = levels, scale, self.axis, self.group_size
-        x = hadamard(x, self.rotation)
-        return ops.linear(x, codes, *grid, self.view.matrix_shape, self.dtype, bias, False)
+        weight = codes, *grid, self.view.matrix_shape, self.dtype
+        if self.rotation_width > 1 and x.dtype is torch.float16:  # Rotated, it could overflow.
+            wide = hadamard(x.float(), self.rotation_width)
+            return ops.linear(wide, *weight, None if bias is None else bias.float(), False).half()
+        return ops.linear(hadamard(x, self.rotation_width), *weight, bias, False)
 
     def rows(self, indices: Tensor) -> Tensor:
         """The matrix's rows at `indices`. Others are dequantized only if rows share their bytes."""
@@ -84,10 +89,34 @@ class PackedWeight(ExactBuffers):
         levels, scale = blocks.of_rows(matrix.levels, matrix.scale, indices.flatten())
         shape = torch.Size((indices.numel(), columns))
         chosen = PackedTensor(data, levels, scale, shape, self.dtype, self.axis, self.group_size)
-        return hadamard(chosen.dequantize(), self.rotation).view(*indices.shape, columns)
+        return hadamard(chosen.dequantize(), self.rotation_width).view(*indices.shape, columns)
 
     def extra_repr(self) -> str:
-        return f"bits={self.matrix.bits}, axis={self.axis}, group_size={self.group_size}"
+        rotation = f", rotation={self.rotation_width}" * (self.rotation_width > 1)
+        return f"bits={self.matrix.bits}, axis={self.axis}, group_size={self.group_size}{rotation}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Plain pickle fails on tensors of float8.
+        state = super().__getstate__()
+        if self.scale.itemsize == 1:
+            buffers = state["_buffers"] | {"scale": self.scale.view(torch.uint8)}
+            state = state | {"_buffers": buffers, "_scale_dtype": self.scale.dtype}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        dtype = state.pop("_scale_dtype", None)
+        super().__setstate__(state)
+        if dtype is not None:
+            self.scale = self.scale.view(dtype)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        saved = int(state_dict.get(prefix + "rotation", 1))
+        if prefix + "codes" in state_dict and saved != self.rotation_width:
+            raise RuntimeError(
+                f"cannot load {prefix.rstrip('.')}: its rotation is {saved}, and the layer's is "
+                f"{self.rotation_width}. Quantize with the same rotate=, or use nuq.load."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _check(self, buffers: dict[str, Tensor]) -> None:
         incoming = dataclasses.replace(
@@ -113,7 +142,7 @@ class PackedLayer(nn.Module):
     _float_class: type[nn.Module]
 
     def packed(self, name: str = "weight") -> PackedTensor:
-        """A weight as it is stored: (output channels, the rest)."""
+        """A weight as it is stored: (output channels, the rest), rotated under `rotate=True`."""
         weights = packed_weights(self)
         if name not in weights:
             raise ValueError(f"this layer's packed weights are {list(weights)}, got {name!r}")

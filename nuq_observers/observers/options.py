@@ -43,10 +43,8 @@ class Options:
         if scale_dtype is None:
             scale_dtype = torch.float32 if group_size is None else torch.bfloat16
         _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
-        if momentum is not None and not _is_number_in(momentum, 0, 1):
-            raise ValueError(f"momentum must be None, or above 0 and at most 1, got {momentum!r}")
         signed = None if signed is None else bool(signed)
-        momentum = None if momentum is None else float(momentum)
+        momentum = None if momentum is None else _checks.share("momentum", momentum)
         return cls(
             bits,
             signed,

@@ -1,4 +1,5 @@
 import math
+import pickle
 from fractions import Fraction
 
 import gfloat
@@ -190,7 +191,7 @@ def test_presets_train_convert_and_reload_at_their_true_size(name, bits, tmp_pat
         nuq.quantize_model(model, qconfig, [x], progress=False),
     ):
         nuq.save(quantized, path := tmp_path / "model")
-        restored = nuq.load(model, path)
+        restored = pickle.loads(pickle.dumps(nuq.load(model, path)))
         assert restored(x).equal(quantized(x)) and restored(x[:1]).equal(quantized(x[:1]))
         assert 0 < path.stat().st_size - 512 * 256 * bits / 8 < 4500
         assert 0 < restored[0].packed().nbytes - 512 * 256 * bits / 8 <= 1024

@@ -86,12 +86,16 @@ def test_cells(cls):
     assert_like_torch(plain, x[0])
 
 
-def test_the_hidden_state_is_rounded_at_each_step():
+def test_each_step_is_rounded_by_itself():
     plain, x, hidden = nn.RNN(3, 4, bias=False), torch.randn(5, 2, 3), torch.zeros(2, 4)
-    inputs, weights = bfp.quantize(x, 3), [bfp.quantize(w, 3) for w in plain.parameters()]
-    for step in inputs:
+    x[-1] *= 1000
+    inputs, weights = (
+        [bfp.quantize(step, 3) for step in x],
+        [bfp.quantize(w, 3) for w in plain.parameters()],
+    )
+    for step in inputs[:-1]:
         hidden = (step @ weights[0].T + bfp.quantize(hidden, 3) @ weights[1].T).tanh()
-    torch.testing.assert_close(bfp.apply(plain, 3)(x)[1][0], hidden)
+    torch.testing.assert_close(bfp.apply(plain, 3)(x)[0][-2], hidden)
 
 
 def test_apply_keeps_the_model_and_says_what_stays_float():
@@ -109,6 +113,13 @@ def test_apply_keeps_the_model_and_says_what_stays_float():
         with pytest.raises(ValueError, match=reason):
             bfp.apply(model, **{"mant_bits": 7} | options, inplace=True)
     assert snapshot(model) == before
+
+
+def test_a_parametrization_can_be_removed_afterwards():
+    layer, x = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), torch.randn(2, 4)
+    expected = (layer := bfp.apply(layer, 3))(x)
+    nn.utils.parametrize.remove_parametrizations(layer, "weight")
+    assert type(layer) is bfp.BFPLinear and layer(x).equal(expected)
 
 
 def test_stochastic_layers_round_to_nearest_in_eval():

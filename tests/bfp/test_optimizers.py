@@ -114,6 +114,40 @@ def test_a_resumed_run_equals_an_unbroken_one(ours, theirs, options, dtype, firs
     assert all(run(*pair, 3).equal(expected) for pair in runs)
 
 
+def test_torchs_distributed_checkpoint_keeps_the_whole_state():
+    from torch.distributed.checkpoint import state_dict as tools
+
+    model, fresh = mlp(), mlp()
+    ours, other = (
+        bfp.BFPAdam(m.parameters(), mant_bits=3, weight_mant_bits=9) for m in (model, fresh)
+    )
+    run(model, ours, 3)
+    tools.set_optimizer_state_dict(
+        fresh, other, copy.deepcopy(tools.get_optimizer_state_dict(model, ours))
+    )
+    fresh.load_state_dict(model.state_dict())
+    assert run(fresh, other, 3).equal(run(model, ours, 3))
+
+
+def test_a_wide_copy_can_come_and_go_in_half_precision():
+    plain = torch.optim.Adam((model := mlp().bfloat16()).parameters())
+    run(model, plain, 1)
+    optimizer = bfp.RoundedOptimizer(plain, 7, weight_mant_bits=15)
+    for number_format, dtype in (("bfp", torch.float32), ("fp32", torch.bfloat16)):
+        optimizer.param_groups[0]["num_format"] = number_format
+        run(model, optimizer, 1)
+        assert optimizer.state[model[0].weight]["exp_avg"].dtype is dtype
+
+
+def test_weights_on_a_lopsided_table_do_not_shrink():
+    w, options = nn.Parameter(torch.tensor([3.5, -1, 0.2])), {"rounding": "nearest"}
+    optimizer = bfp.RoundedOptimizer(torch.optim.SGD([w]), levels=torch.arange(-8.0, 8), **options)
+    w.grad = torch.zeros(3)
+    for _ in range(5):
+        optimizer.step()
+    assert w.tolist() == [3.5, -1, 0]
+
+
 def test_replicas_agree_whatever_their_global_seeds():
     model, results = mlp(), []
     for seed in range(2):
@@ -194,6 +228,7 @@ def test_a_table_with_computed_scales_keeps_an_overflow_visible():
         ({"mant_bits": 7, "rounding": "stoch"}, "rounding must be"),
         ({"mant_bits": 7, "num_format": "fp16"}, "num_format must be"),
         ({"mant_bit": 7}, "mant_bit'"),
+        ({"mant_bits": 7, "tile_size": 8}, "tile_size"),
     ],
 )
 def test_bad_options_are_refused_before_anything_changes(options, reason):
@@ -225,7 +260,7 @@ def test_wrong_state_is_refused():
     state, other = optimizer.state_dict(), bfp.BFPAdam(mlp(8).parameters(), mant_bits=7)
     with pytest.raises(ValueError, match="shape"):
         other.load_state_dict(state)
-    state["rounded_weights"]["version"] = 2
+    state["param_groups"][0]["rounding_state"]["version"] = 2
     with pytest.raises(ValueError, match="version is 2.*upgrade"):
         other.load_state_dict(state)
     assert not other.state and other.param_groups[0]["mant_bits"] == 7

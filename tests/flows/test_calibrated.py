@@ -228,5 +228,7 @@ def test_rotation_spreads_outliers_and_survives_saving(width, tmp_path):
     assert nuq.load(model, tmp_path / "model")(x).equal(rotated(x))
     with pytest.raises(ValueError, match="rotate=True"):
         nuq.prepare_qat(model, qconfig, start=rotated)
+    with pytest.raises(RuntimeError, match="its rotation is"):
+        plain.load_state_dict(rotated.state_dict())
     with pytest.raises(ValueError, match="needs calibration"):
         nuq.quantize_model(model, qconfig, rotate=True)

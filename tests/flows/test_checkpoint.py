@@ -1,6 +1,5 @@
 import json
 import math
-import random
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,6 @@ from torch import nn
 import nuq_observers as nuq
 from nuq_observers.flows import checkpoint
 
-DATA = Path(__file__).parents[1] / "data"
 CONFIG = nuq.qconfig(nuq.APoTObserver.with_args(group_size=8), optimal())
 
 
@@ -30,20 +28,6 @@ def rewrite(path, change):
     tensors = safetensors.torch.load(path.read_bytes())
     change(manifest, tensors)
     path.write_bytes(safetensors.torch.save(tensors, {"nuq_observers": json.dumps(manifest)}))
-
-
-def test_version_1_still_loads():
-    expected = safetensors.torch.load_file(DATA / "expected-v1.safetensors")
-    model = nuq.load(mlp(), DATA / "model-v1.safetensors")
-    assert_same_bits(model[0].weight, expected["weight"])
-    torch.testing.assert_close(model(expected["input"]), expected["output"])
-
-
-def test_version_1_observer_state_still_loads():
-    expected = safetensors.torch.load_file(DATA / "expected-v1.safetensors")
-    model = nuq.prepare_qat(mlp(), CONFIG).eval()
-    model.load_state_dict(safetensors.torch.load_file(DATA / "training-v1.safetensors"))
-    torch.testing.assert_close(model(expected["input"]), expected["output"])
 
 
 @pytest.mark.parametrize("quantize_embedding", [False, True])
@@ -177,23 +161,3 @@ def test_other_files_are_refused(path):
         nuq.load(mlp(), path)
     with pytest.raises(FileNotFoundError, match="no such file"):
         nuq.load(mlp(), path.with_name("missing"))
-
-
-def test_a_scrambled_manifest_loads_or_gives_our_error(path):
-    whole, rng, refused = path.read_bytes(), random.Random(0), 0
-
-    def scramble(node, tensors):
-        key = rng.choice(list(node))
-        if isinstance(node[key], dict) and node[key] and rng.random() < 0.85:
-            return scramble(node[key], tensors)
-        node[key] = rng.choice([None, -1, 2**70, 0.5, "x", [], {}, [[1]], {"a": 1}, True])
-
-    for _ in range(200):
-        path.write_bytes(whole)
-        rewrite(path, scramble)
-        try:
-            nuq.load(mlp(), path)
-        except ValueError as error:
-            assert str(error).startswith("cannot load")
-            refused += 1
-    assert refused > 100

@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-versions lint gpu-check clean
+.PHONY: demo test test-versions test-install fuzz lint docs gpu-check clean
 
 demo: $(INSTALLED)
 	$(BIN)/python benchmarks/demo.py
@@ -20,6 +20,18 @@ test-versions:
 	for version in 2.11.0 2.14.1; do \
 	    $(MAKE) test VENV=.venv-$$version TORCH=torch==$$version TESTS="-m 'not toolchain'" \
 	    || exit 1; done
+
+test-install:
+	tests/install.sh $(PYTHON) '$(TORCH)'
+
+# Damaged checkpoints and messages, against kernels built with AddressSanitizer. It needs GCC.
+INPUTS ?= 3000
+SEED ?= 0
+fuzz: $(INSTALLED)
+	$(BIN)/python tests/fuzz_under_sanitizer.py $(INPUTS) $(SEED)
+
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -72,20 +72,17 @@ def test_docstring_examples(name):
     assert result.attempted and not result.failed
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/flows.md",
-        "docs/accuracy.md",
-        "docs/compression.md",
-        "docs/block-floating-point.md",
-    ],
-)
-def test_the_manuals_examples_run(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    run_python("\n".join(blocks), cwd=tmp_path)
+def test_the_manuals_examples_run(tmp_path):
+    """Each page has its own names. They share a process, as importing takes most of the time."""
+    code = r"""
+import pathlib, re, sys
+for page in sys.argv[1:]:
+    blocks = re.findall(r"```python\n(.*?)```", pathlib.Path(page).read_text(), re.DOTALL)
+    exec(compile("\n".join(blocks), page, "exec"), {"__name__": "__main__"})
+    print("ran" * bool(blocks), file=open("log", "a"))
+"""
+    run_python(code, ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), cwd=tmp_path)
+    assert (tmp_path / "log").read_text().count("ran") >= 6
 
 
 def test_the_qat_tutorial_learns(tmp_path):

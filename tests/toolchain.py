@@ -28,3 +28,9 @@ def output_of(*command, **variables):
     result = run(*command, **variables)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result.stdout
+
+
+def sanitizer_runtimes():
+    """What Python must preload before it opens a library built with GCC's AddressSanitizer."""
+    names = "libasan.so", "libstdc++.so"
+    return " ".join(output_of("g++", f"-print-file-name={name}").strip() for name in names)

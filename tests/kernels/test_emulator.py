@@ -4,7 +4,7 @@ import shutil
 import sys
 
 import pytest
-from toolchain import OPTIONS, ROOT, SANITIZERS, SOURCE, output_of, require, run
+from toolchain import OPTIONS, ROOT, SANITIZERS, SOURCE, output_of, require, run, sanitizer_runtimes
 
 pytestmark = pytest.mark.toolchain
 # name: (file, right, wrong). Each is an expression, so that one build can hold them all.
@@ -31,13 +31,10 @@ def build(source, output, *options):
 
 def test_the_parity_suite(tmp_path):
     library = build(SOURCE, tmp_path / "libemulated.so", "-Og", "-shared", "-fPIC")
-    runtimes = [
-        output_of("g++", f"-print-file-name={n}.so").strip() for n in ("libasan", "libstdc++")
-    ]
     printed = output_of(
         *(sys.executable, "-m", "pytest", "-qxs", ROOT / "tests/kernels/test_parity.py"),
         NUQ_TEST_EMULATOR=library,
-        LD_PRELOAD=" ".join(runtimes),
+        LD_PRELOAD=sanitizer_runtimes(),
         ASAN_OPTIONS="detect_leaks=0:malloc_context_size=0",
     )
     assert " passed" in printed and "skipped" not in printed

@@ -1,0 +1,18 @@
+site_name: nuq_observers
+site_dir: build/site
+theme: readthedocs
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - choosing.md
+  - flows.md
+  - accuracy.md
+  - plots.md
+  - compression.md
+  - block-floating-point.md
+  - api.md
+  - format.md
+  - benchmarks.md
+  - architecture.md

@@ -1,0 +1,92 @@
+"""What every later release keeps: the public names with their signatures, and the stored formats.
+
+data/api.txt may gain lines and optional keywords. No line of it, and no file beside it, may go.
+"""
+
+import inspect
+import re
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from helpers import assert_same_bits, mlp
+
+import nuq_observers as nuq
+from nuq_observers import bfp, compress
+
+DATA = Path(__file__).parent / "data"
+SUBMODULES = "levels", "nn", "plot", "compress", "bfp", "compat", "pt2e", "hf"
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return re.sub(r"<class '[\w.]*\.(\w+)'>", r"\1", str(inspect.Signature(bare)))
+
+
+def describe(name, value):
+    if inspect.isfunction(value):
+        yield name + signature(value)
+    elif not inspect.isclass(value):
+        yield name + f" = {value}" * (type(value) is tuple)
+    else:
+        ours = [cls for cls in value.__mro__ if cls.__module__.startswith("nuq_observers")]
+        constructors = [vars(cls)["__init__"] for cls in ours if "__init__" in vars(cls)]
+        yield name + " over ".join(map(signature, constructors))
+        for key in sorted({key for cls in ours for key in vars(cls) if not key.startswith("_")}):
+            member = getattr(value, key)
+            yield f"{name}.{key}" + (signature(member) if inspect.isroutine(member) else "")
+
+
+def public_api():
+    for prefix, module in {"": nuq, **{f"{n}.": getattr(nuq, n) for n in SUBMODULES}}.items():
+        for name in sorted(module.__all__):
+            yield from describe(prefix + name, getattr(module, name))
+    for name in compress.METHODS:
+        compressor = compress.create(name)
+        extra = sorted(
+            key for key in set(dir(compressor)) - set(dir(compress.Compressor)) if key[0] != "_"
+        )
+        yield f"{compressor!r}: {', '.join(extra)}"
+
+
+def test_the_public_names_and_signatures():
+    assert list(public_api()) == (DATA / "api.txt").read_text().splitlines()
+
+
+def test_checkpoints_and_observer_state_of_version_1():
+    expected = safetensors.torch.load_file(DATA / "expected-v1.safetensors")
+    model = nuq.load(mlp(), DATA / "model-v1.safetensors")
+    assert_same_bits(model[0].weight, expected["weight"])
+    qconfig = nuq.qconfig(nuq.APoTObserver.with_args(group_size=8), nuq.OptimalObserver)
+    training = nuq.prepare_qat(mlp(), qconfig).eval()
+    training.load_state_dict(safetensors.torch.load_file(DATA / "training-v1.safetensors"))
+    for each in (model, training):
+        torch.testing.assert_close(each(expected["input"]), expected["output"])
+
+
+def test_rotated_weights_with_scales_of_8_bits_of_version_1():
+    model = nuq.load(mlp(), DATA / "microscaling-v1.safetensors")
+    expected = torch.load(DATA / "state-v1.pt", weights_only=True)["microscaling"]
+    assert model[0].weight.equal(expected[0]) and model[2].weight.equal(expected[1])
+
+
+def test_messages_and_compressor_state_of_version_1():
+    saved = torch.load(DATA / "state-v1.pt", weights_only=True)
+    for name, (state, data, expected) in saved["compressors"].items():
+        compressor = compress.create(name, **state["options"])
+        compressor.load_state_dict(state)
+        assert repr(compressor.state_dict()) == repr(state)
+        assert_same_bits(compressor.decompress(compress.Message.from_tensor(data)), expected)
+    hook = compress.HookState(compress.create("top_k"))
+    hook.load_state_dict(saved["hook"])
+    assert hook.steps == 2 and repr(hook.state_dict()) == repr(saved["hook"])
+
+
+def test_optimizer_state_of_version_1():
+    state, before, after = torch.load(DATA / "state-v1.pt", weights_only=True)["optimizer"]
+    weight = torch.nn.Parameter(before)
+    optimizer, weight.grad = bfp.BFPSGD([weight], mant_bits=7), torch.ones_like(weight)
+    optimizer.load_state_dict(state)
+    optimizer.step()
+    assert weight.equal(after)

@@ -6,14 +6,16 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-versions test-install fuzz lint docs gpu-check clean
+.PHONY: install demo test test-versions test-install fuzz lint docs gpu-check clean
+
+install: $(INSTALLED)
 
 demo: $(INSTALLED)
 	$(BIN)/python benchmarks/demo.py
 
 # Two test processes share the cores, so neither's idle threads may spin.
 test: $(INSTALLED)
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q --numprocesses=2 --dist=loadfile $(TESTS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q --numprocesses=2 --dist=loadgroup $(TESTS)
 
 # The oldest and the newest torch that the package supports.
 test-versions:
@@ -62,6 +64,6 @@ $(BIN)/python:
 
 # The install is editable, so only a change to the kernels or the dependencies repeats it.
 $(INSTALLED): pyproject.toml $(shell find csrc -type f) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet '$(TORCH)'
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
 	touch $@

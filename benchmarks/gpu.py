@@ -24,6 +24,7 @@ def elementwise() -> Iterator[list[str]]:
     work = rounding_work(x) | {
         "`dequantize`": packed.dequantize,
         "A FakeQuantize that observes": lambda: observing(x),
+        "`bfp.quantize`, tile 24": lambda: nuq.bfp.quantize(x, 7, tile=24),
         "torch": lambda: torch._fake_quantize_per_tensor_affine_cachemask_tensor_qparams(
             x, scale, zero, on, -8, 7
         ),

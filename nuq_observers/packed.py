@@ -10,6 +10,8 @@ from nuq_observers import _checks, ops
 from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype
 
+_STORED_SCALES = (*_checks.FLOAT_DTYPES, torch.uint8, scales.E4M3)
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PackedTensor:
@@ -97,7 +99,7 @@ def quantize(
 def validate(packed: PackedTensor) -> None:
     """Checks a packed tensor that came from outside, before any kernel reads it."""
     _checks.one_of("dtype", packed.dtype, _checks.FLOAT_DTYPES)
-    _checks.one_of("the scale's dtype", packed.stored_scale.dtype, _checks.SCALE_DTYPES)
+    _checks.one_of("the scale's dtype", packed.stored_scale.dtype, _STORED_SCALES)
     if (packed.stored_scale.dtype is scales.E4M3) != (packed.tensor_scale is not None):
         raise ValueError("scales of float8_e4m3fn, and no others, have a tensor_scale")
     if packed.tensor_scale is not None:

@@ -102,3 +102,15 @@ def test_the_portable_search_breaks_ties_as_the_kernels_do(count):
     x = torch.cat([torch.arange(-400, 400) / 2, torch.tensor([torch.nan, torch.inf, -torch.inf])])
     actual = Portable().fake_quantize(x, levels, torch.ones(()), Blocks(x.shape, None, None), None)
     assert_same_bits(actual, nuq.fake_quantize(x, levels, 1.0))
+
+
+def test_onnx_of_microscaling_and_rotation(tmp_path):
+    mx, nv = nuq.bfp.preset("mxfp4"), nuq.bfp.preset("nvfp4")
+    mapping = ao.QConfigMapping().set_global(nuq.qconfig(mx, nv))
+    mapping, x = mapping.set_module_name("2", nuq.qconfig(nv, mx)), torch.randn(40, 16)
+    model = nuq.quantize_model(mlp().eval(), mapping, [x], rotate=True, progress=False)
+    torch.onnx.export(
+        model, (x,), path := tmp_path / "model.onnx", input_names=["x"], verbose=False
+    )
+    (out,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(out), model(x))

@@ -109,3 +109,11 @@ def test_mixed_precision_on_logits(folder):
     report = nuq.report(model, nuq.quantize_model(model, mapping, progress=False), [TOKENS])
     assert 3.9 < report.bits_per_weight <= 4
     assert len({round(row["bits_per_weight"]) for row in report if row["method"] != "float"}) > 1
+
+
+def test_a_rejected_batch_says_what_is_missing():
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "vocab_size": 9}
+    model = transformers.T5Model(transformers.T5Config(**sizes))
+    for batch, advice in (("text", "Tokenize"), (torch.ones(1, 3).long(), "decoder_input_ids")):
+        with pytest.raises(ValueError, match=advice):
+            nuq.quantize_model(model, nuq.qconfig(nuq.OptimalObserver), [batch], progress=False)

@@ -85,6 +85,10 @@ def test_errors():
         nuq.plot.levels(nuq.OptimalObserver())
     with pytest.raises(TypeError, match="got Linear"):
         nuq.plot.mapping(nn.Linear(2, 2))
+    with pytest.raises(ValueError, match="use plot.compare"):
+        nuq.plot.levels(torch.randn(9, 9))
+    with pytest.raises(TypeError, match="nuq.report"):
+        nuq.plot.errors(nn.Linear(2, 2))
     assert not plt.get_fignums()
 
 
@@ -107,7 +111,7 @@ def test_heavy_tails_get_a_logarithmic_axis():
         scales.append((ax := nuq.plot.levels(observer)).get_xscale())
         shares, edges, _ = ax.patches[0].get_data()
         np.testing.assert_allclose(shares, np.histogram(x, edges)[0] / len(x), atol=1e-3)
-    assert scales == ["linear", "symlog"]
+    assert scales == ["linear", "asinh"]
     assert nuq.plot.mapping(observer, log=False).get_xscale() == "linear"
 
 

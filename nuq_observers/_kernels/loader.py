@@ -13,6 +13,7 @@ from nuq_observers import _checks
 from nuq_observers._kernels import abi, native, self_check
 from nuq_observers._kernels.portable import Portable
 from nuq_observers._kernels.reference import Reference
+from nuq_observers._kernels.tracing import exports_to_onnx
 
 _PACKAGE = "nuq_observers"
 _REFERENCE, _PORTABLE = Reference(), Portable()
@@ -36,11 +37,6 @@ def kernels_for(device: torch.device) -> Reference:
     if exports_to_onnx():
         return _PORTABLE
     return _select(device, os.environ.get("NUQ_BACKEND", ""))
-
-
-def exports_to_onnx() -> bool:
-    tracing = torch.compiler.is_compiling() or torch._C._is_tracing()
-    return tracing and torch.onnx.is_in_onnx_export()
 
 
 def cpu_backends() -> list[str]:

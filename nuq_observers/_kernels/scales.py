@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers._kernels.blocks import Blocks
+from nuq_observers._kernels.tracing import exports_to_onnx
 
 # Microscaling's powers of two, and NVFP4's 8-bit scales under one more for the whole tensor.
 E8M0, E4M3 = torch.float8_e8m0fnu, torch.float8_e4m3fn
@@ -20,6 +21,11 @@ def magnitude(low: Tensor, high: Tensor) -> Tensor:
 def power_below(size: Tensor) -> Tensor:
     """``2 ** floor(log2(size))``, exactly, or one where the size is zero."""
     size = size.where(size > 0, 1)
+    if exports_to_onnx():  # It has no frexp, and a logarithm can be off by one.
+        power = 2 ** size.log2().floor()
+        return torch.where(
+            power > size, power / 2, torch.where(2 * power <= size, 2 * power, power)
+        )
     return size / (2 * size.frexp().mantissa)
 
 
@@ -67,6 +73,8 @@ def split(scale: Tensor, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor | Non
     """A rounded scale as it is stored: a copy in its dtype, and for E4M3 the tensor's factor."""
     if scale_dtype is E4M3:
         return _in_e4m3(scale, unit := tensor_scale(scale)).to(E4M3), unit
+    if scale_dtype is E8M0:  # As bytes, which every file format and exporter knows.
+        return scale.float().to(E8M0).view(torch.uint8), None
     return scale.to(scale_dtype if scale_dtype.itemsize < 4 else scale.dtype, copy=True), None
 
 
@@ -74,7 +82,9 @@ def join(stored: Tensor, unit: Tensor | None) -> Tensor:
     """The scale that `split` was given, in a dtype that torch can compute with."""
     if unit is not None:
         return stored.to(unit.dtype) * unit
-    return stored.float() if stored.dtype is E8M0 else stored
+    if stored.dtype is not torch.uint8:
+        return stored
+    return 2 ** (stored.float() - 127) if exports_to_onnx() else stored.view(E8M0).float()
 
 
 def round_scale_through(scale: Tensor, scale_dtype: torch.dtype) -> Tensor:

@@ -34,7 +34,14 @@ def run_batch(model: nn.Module, number: int, batch: Any) -> Any:
             return model(**batch)
         return model(*batch if isinstance(batch, tuple | list) else [batch])
     except Exception as error:
-        raise ValueError(
-            f"the model rejected calibration batch {number}: {error}\nA batch is a tensor, a "
-            "tuple of arguments or a dict of keywords, without labels."
-        ) from error
+        message = f"the model rejected calibration batch {number}: {error}\n{_advice(model, batch)}"
+        raise ValueError(message) from error
+
+
+def _advice(model: nn.Module, batch: Any) -> str:
+    if not any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(batch)):
+        return 'The batch has no tensor. Tokenize text first, with return_tensors="pt".'
+    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    if has_decoder and not (isinstance(batch, dict) and {"labels", "decoder_input_ids"} & {*batch}):
+        return "An encoder-decoder model also needs decoder_input_ids or labels, in a dict."
+    return "A batch is a tensor, a tuple of arguments or a dict of keywords, without labels."

@@ -14,7 +14,10 @@ from nuq_observers.nn.layers import holds_a_matrix, weight_names
 def select(model: nn.Module, qconfig: Any, skip: str | Iterable[str]) -> dict[str, Any]:
     """The QConfig of each layer to quantize, by its first name."""
     if not (hasattr(qconfig, "global_qconfig") or is_qconfig(qconfig)):
-        raise TypeError(f"qconfig must be a QConfig or a QConfigMapping, got {qconfig!r}")
+        raise TypeError(
+            f"qconfig must be a QConfig or a QConfigMapping, got {qconfig!r}. Make one as in "
+            "nuq.qconfig(nuq.OptimalObserver.with_args(bits=4))."
+        )
     modules = names.aliases(model)
     skipped = names.skipped(modules, skip)
     _check_mapping(qconfig, [name for aliases in modules.values() for name in aliases])

@@ -98,7 +98,7 @@ class PackedWeight(ExactBuffers):
     def __getstate__(self) -> dict[str, Any]:
         # Plain pickle fails on tensors of float8.
         state = super().__getstate__()
-        if self.scale.itemsize == 1:
+        if self.scale.dtype is scales.E4M3:
             buffers = state["_buffers"] | {"scale": self.scale.view(torch.uint8)}
             state = state | {"_buffers": buffers, "_scale_dtype": self.scale.dtype}
         return state

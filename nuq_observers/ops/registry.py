@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from nuq_observers._kernels.loader import exports_to_onnx
+from nuq_observers._kernels.tracing import exports_to_onnx
 
 LIBRARY = torch.library.Library("nuq", "DEF")
 

@@ -5,6 +5,7 @@ import math
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import NullLocator, SymmetricalLogLocator
 
 from nuq_observers import _checks
 from nuq_observers.fit.distribution import Distribution
@@ -36,7 +37,12 @@ def linear_reach(values: Distribution, log: bool | None) -> float | None:
 
 def scale_axis(ax: Axes, which: str, linear: float | None) -> None:
     if linear is not None:
-        getattr(ax, f"set_{which}scale")("symlog", linthresh=linear, linscale=0.6)
+        # Unlike symlog it has no kink, which would show as a peak in a histogram.
+        getattr(ax, f"set_{which}scale")("asinh", linear_width=linear / 2)
+        getattr(ax, f"{which}axis").set_major_locator(
+            SymmetricalLogLocator(base=10, linthresh=linear)
+        )
+        getattr(ax, f"{which}axis").set_minor_locator(NullLocator())
 
 
 def evenly(ax: Axes, low: float, high: float, count: int) -> np.ndarray:

@@ -91,6 +91,8 @@ def errors(report: Sequence[Mapping[str, Any]], *, ax: Axes | None = None) -> Ax
 
     Of more than 40 layers it shows the 40 worst, in the model's order.
     """
+    if not isinstance(report, Sequence):
+        raise TypeError(f"report must come from nuq.report, got {type(report).__name__}")
     keys = [k for k in ("output_error", "weight_error") if any(r[k] is not None for r in report)]
     if not keys:
         raise ValueError("the report has no layer with an error to draw")
@@ -104,9 +106,17 @@ def errors(report: Sequence[Mapping[str, Any]], *, ax: Axes | None = None) -> Ax
             ax.plot(values, range(len(shown)), marker, ms=5, color=colour, label=key.split("_")[0])
     canvas.label_rows(ax, [r["layer"] or "(the model)" for r in shown])
     ax.tick_params("y", labelsize=8)
-    part = f"the {len(shown)} worst of {len(measured)} layers" if shown != measured else "layer"
+    title = f"The {len(shown)} worst of {len(measured)}" if shown != measured else "Error by layer"
     ax.set(xlabel="relative error, %", xlim=(0, None))
-    ax.set_title(f"Error by {part}", loc="left")
+    ax.set_title(title, loc="left")
     ax.grid(alpha=0.25)
-    ax.legend(loc="best")
+    ax.legend(
+        loc="lower right",
+        bbox_to_anchor=(1, 1),
+        ncols=2,
+        frameon=False,
+        borderaxespad=0,
+        handletextpad=0,
+        columnspacing=0.5,
+    )
     return ax

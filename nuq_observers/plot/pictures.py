@@ -56,7 +56,11 @@ def picture(source: Any) -> Picture:
                 "can plot an observer, a FakeQuantize, a converted layer or a table, got "
                 f"{type(source).__name__}"
             )
-        return Picture(rows(source), None, "Levels", "value")
+        try:
+            return Picture(rows(source), None, "Levels", "value")
+        except ValueError as error:
+            advice = "To see a weight or an activation, use plot.compare, or an observer of it."
+            raise ValueError(f"this is not a table: {error}. {advice}") from None
 
     with statistics_mode(), merge_across(None):  # Often one rank alone draws.
         if isinstance(source, FakeQuantize):

@@ -78,7 +78,7 @@ def draw_mapping(picture: pictures.Picture, log: bool | None, ax: Axes | None) -
     ax.set(xlabel=picture.label, ylabel="quantized value, and its error")
     ax.set_title(picture.title, parse_math=False)
     ax.grid(alpha=0.25)
-    ax.legend(loc="upper left")
+    ax.legend(loc="upper left" if linear is None else "upper center")
     return ax
 
 

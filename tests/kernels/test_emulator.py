@@ -6,7 +6,7 @@ import sys
 import pytest
 from toolchain import OPTIONS, ROOT, SANITIZERS, SOURCE, output_of, require, run, sanitizer_runtimes
 
-pytestmark = pytest.mark.toolchain
+pytestmark = [pytest.mark.toolchain, pytest.mark.xdist_group("toolchain")]
 # name: (file, right, wrong). Each is an expression, so that one build can hold them all.
 BUGS = {
     "no barrier after the tree": ("search.cuh", "__syncthreads();\n  }", "(void)0;\n  }"),

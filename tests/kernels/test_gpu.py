@@ -96,3 +96,27 @@ def test_more_than_2_to_the_31_values():
     observer = nuq.OptimalObserver()
     observer(x)
     assert observer._state.summary.bins[:, 0].sum() == x.numel()
+
+
+@pytest.mark.parametrize("name", nuq.compress.METHODS)
+def test_a_message_from_the_gpu_reads_the_same_on_the_cpu(name):
+    compressor, x = nuq.compress.create(name), torch.randn(5000, device="cuda")
+    message = compressor.compress(x)
+    on_cpu = nuq.compress.Message.from_tensor(message.to_tensor().cpu())
+    torch.testing.assert_close(compressor.decompress(message).cpu(), compressor.decompress(on_cpu))
+
+
+def test_the_hook_over_nccl_and_a_rounded_optimizer():
+    dist = torch.distributed
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model, x = torch.nn.Linear(256, 64).cuda(), torch.randn(8, 256, device="cuda")
+        (exact,) = torch.autograd.grad(model(x).square().sum(), model.weight)
+        ddp = torch.nn.parallel.DistributedDataParallel(model)
+        ddp.register_comm_hook(nuq.compress.HookState(nuq.compress.create()), nuq.compress.hook)
+        ddp(x).square().sum().backward()
+        assert 0.05 < (model.weight.grad - exact).norm() / exact.norm() < 0.15
+    finally:
+        dist.destroy_process_group()
+    nuq.bfp.BFPAdam(model.parameters(), mant_bits=5, weight_mant_bits=12).step()
+    assert model.weight.equal(nuq.bfp.quantize(model.weight, 5))

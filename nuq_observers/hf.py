@@ -130,7 +130,7 @@ class _Quantizer(HfQuantizer):
             return quantize_model(
                 model, self.quantization_config._qconfig(), skip=skip, inplace=True
             )
-        plan = vars(self).pop("_plan")
+        plan = self.__dict__.pop("_plan")
         for name, planned in plan.layers.items():
             for key, weight in planned.weights.items():
                 stub: Tensor = getattr(model.get_submodule(name), key)

@@ -7,6 +7,7 @@ converts it, and reloads it from disk. Needs scikit-learn:
 """
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -37,9 +38,15 @@ def digits() -> tuple[Dataset, Dataset]:
     return (images[training], labels[training]), (images[test], labels[test])
 
 
-def train(model: nn.Module, data: Dataset, epochs: int, learning_rate: float) -> None:
+def train(
+    model: nn.Module,
+    data: Dataset,
+    epochs: int,
+    learning_rate: float,
+    make_optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam,
+) -> None:
     images, labels = data
-    optimizer = torch.optim.Adam(model.train().parameters(), learning_rate)
+    optimizer = make_optimizer(model.train().parameters(), learning_rate)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     for _ in range(epochs):
         for batch in torch.randperm(len(labels)).tensor_split(len(labels) // 32):

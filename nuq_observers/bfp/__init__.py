@@ -3,7 +3,8 @@
 from nuq_observers.bfp.formats import PRESETS, preset, quantize
 from nuq_observers.bfp.layers import BFPConv2d, BFPLinear
 from nuq_observers.bfp.models import apply
-from nuq_observers.bfp.optimizers import BFPASGD, BFPSGD, BFPAdam, RoundedOptimizer
+from nuq_observers.bfp.optimizers import BFPASGD, BFPSGD, BFPAdam
+from nuq_observers.bfp.rounded import RoundedOptimizer
 
 __all__ = [
     "BFPASGD",

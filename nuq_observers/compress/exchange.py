@@ -124,7 +124,8 @@ class Channel:
     _counts: ClassVar[Any] = collections.defaultdict(itertools.count)
 
     def __init__(self, group: Any) -> None:
-        self._group: Any = dist.group.WORLD if group is None else group
+        parent: Any = dist.group.WORLD if group is None else group
+        self._group = parent
         self._name = f"nuq_observers/{next(self._counts[self._group.group_name])}"
         self._backends: dict[torch.device, Any] = {}
         self.rank, self.world = self._group.rank(), self._group.size()

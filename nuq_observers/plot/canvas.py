@@ -48,7 +48,8 @@ def scale_axis(ax: Axes, which: str, linear: float | None) -> None:
 def evenly(ax: Axes, low: float, high: float, count: int) -> np.ndarray:
     """Points that look evenly spaced on the x axis."""
     transform = ax.xaxis.get_transform()
-    points = transform.inverted().transform(np.linspace(*transform.transform([low, high]), count))
+    first, last = transform.transform([low, high])
+    points = transform.inverted().transform(np.linspace(first, last, count))
     return np.r_[low, points[1:-1], high]
 
 
@@ -58,8 +59,8 @@ def shares(data: Distribution, edges: np.ndarray) -> np.ndarray:
     # is spread as far as its bin and its neighbours allow.
     points, after, gaps = data.points, data.weights.cumsum(), np.diff(data.points) / 2
     spread = np.minimum(abs(points) / 128, np.minimum(np.r_[0, gaps], np.r_[gaps, 0]))
-    cumulative = np.c_[points - spread, points + spread], np.c_[after - data.weights, after]
-    below = np.interp(edges[1:-1], *(part.ravel() for part in cumulative), left=0, right=1)
+    at, shares_at = np.c_[points - spread, points + spread], np.c_[after - data.weights, after]
+    below = np.interp(edges[1:-1], at.ravel(), shares_at.ravel(), left=0, right=1)
     return np.diff(np.r_[0, below, 1])
 
 

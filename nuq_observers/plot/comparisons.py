@@ -56,7 +56,12 @@ def compare(
         heights = np.sqrt(
             canvas.shares(data, edges := canvas.evenly(ax, data.low, data.high, 121)).clip(0)
         )
-        behind = {"fill": True, "color": GREY, "alpha": 0.35, "transform": ax.get_xaxis_transform()}
+        behind: Any = {
+            "fill": True,
+            "color": GREY,
+            "alpha": 0.35,
+            "transform": ax.get_xaxis_transform(),
+        }
         ax.stairs(heights / heights.max(), edges, **behind)
     for row, (table, _) in enumerate(results):
         ax.vlines(table, row - 0.32, row + 0.32, color=BLUE, lw=1.3 if len(table) <= 32 else 0.4)

@@ -167,7 +167,7 @@ void dequantize(const nuq_grid& grid, int64_t begin, int64_t end, const uint8_t*
         decoder.set_levels(tile.levels, static_cast<int>(grid.level_count));
       }
       if constexpr (Decoder<Real, depth>::kCanReadWords) {
-        if (lead == 0 && tile.begin + count + 32 <= grid.size) {
+        if (lead == 0 && tile.begin + count + 64 <= grid.size) {
           decoder.decode_words(tile, from, bits, to);
           return output.commit_levels(out, tile.begin, count);
         }

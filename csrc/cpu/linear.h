@@ -44,7 +44,7 @@ class ChunkDecoder {
       }
     } else
 #endif
-        if constexpr (kBits == 8) {
+        if constexpr (kBits == 8 && kLongestPermute < 256) {
       // No register holds this table, and indices from memory need not leave a vector first.
 #pragma GCC unroll 4
       for (int j = 0; j < kWordCodes; ++j) {
@@ -70,12 +70,25 @@ class ChunkDecoder {
       typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2)));
       return __builtin_convertvector(load<Halves>(chunk), I);
     }
+#ifdef NUQ_ISA_AVX512
+    // Each word lies within two neighbours of the chunk's 32-bit pieces.
+    using W = Lanes<float>::Words;
+    const W start = W{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * width;
+    const __m512i pieces = _mm512_maskz_loadu_epi8(~uint64_t{0} >> (64 - kBytes), chunk);
+    const auto piece = [pieces](W at) {
+      return bit_cast<W>(_mm512_permutex2var_epi32(pieces, bit_cast<__m512i>(at), pieces));
+    };
+    const W low = piece(start / 32) >> start % 32;
+    const W high = piece((start + 31) / 32) << (32 - start % 32) % 32;
+    return bit_cast<I>(low | high);
+#else
     I words{};
 #pragma GCC unroll 16
     for (int lane = 0; lane < kLanes; ++lane) {
       words[lane] = load<int32_t>(chunk + lane * width / 8) >> lane * width % 8;
     }
     return words;
+#endif
   }
 
 #ifdef NUQ_ISA_AVX2

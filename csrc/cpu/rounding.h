@@ -27,7 +27,7 @@ class Rounder {
   static constexpr int kLanes = Lanes<Real>::kCount;
   static constexpr bool kIsFloat = std::is_same_v<Real, float>;
   static constexpr bool kCanUseBytes = kHasByteSearch && kIsFloat && kDepth <= 4;
-  static constexpr bool kCanShortcut = kIsFloat && kDepth > 4;
+  static constexpr bool kCanShortcut = kIsFloat && (1 << kDepth) > kLongestPermute;
   // Fewer values than this do not repay the preparation of a shortcut.
   static constexpr int64_t kShortcutSize = 8 * kTile;
 
@@ -128,6 +128,7 @@ class Rounder {
 // Turns a tile's codes, one in each byte, into level * scale.
 template <class Real, int kDepth>
 class Decoder {
+  static constexpr int kLanes = Lanes<Real>::kCount;
   static constexpr bool kCanUseBytes = kHasByteSearch && std::is_same_v<Real, float> && kDepth <= 4;
 
  public:
@@ -136,21 +137,25 @@ class Decoder {
     if constexpr (kCanUseBytes) bytes_.set_levels(levels, count);
   }
 
-  // Whether a vector's codes lie in whole bytes of one word, so that they need no unpacking.
+  // Whether each eight codes of a vector fit one word, so that they need no unpacking. With eight
+  // lanes, a look-up by bytes is faster for 16 levels.
   static constexpr bool kCanReadWords =
-      std::is_same_v<Real, float> && Lanes<Real>::kCount == 8 && kDepth <= 3;
+      std::is_same_v<Real, float> &&
+      ((kLanes == 8 && kDepth <= 3) || (kLanes == 16 && kDepth <= 4));
 
-  // The tile starts at `packed`, and four bytes after its last code are readable.
+  // The tile starts at `packed`, and eight bytes after its last code are readable.
   __attribute__((noinline, flatten)) void decode_words(const Tile<Real>& tile,
                                                        const uint8_t* packed, int bits,
                                                        Real* __restrict out) const {
-    Indices<Real> shifts{};
-    for (int lane = 0; lane < Lanes<Real>::kCount; ++lane) shifts[lane] = lane * bits;
+    Indices<Real> lanes{};
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+    const Indices<Real> shifts = lanes % 8 * bits;
     const int mask = (1 << bits) - 1;
     tile.scales.for_each_vector([&](int i, Reals<Real> scale) {
-      const Indices<Real> word = Indices<Real>{} + load<int32_t>(packed);
+      Indices<Real> word = Indices<Real>{} + load<int32_t>(packed);
+      if constexpr (kLanes == 16) word = lanes < 8 ? word : load<int32_t>(packed + bits);
       store(out + i, table_.level(word >> shifts & mask) * scale);
-      packed += bits;
+      packed += kLanes / 8 * bits;
     });
   }
 
@@ -163,8 +168,8 @@ class Decoder {
         });
       }
     }
-    alignas(64) typename Lanes<Real>::Index wide[kTile + Lanes<Real>::kCount];
-    for (int i = 0, count = tile.count + Lanes<Real>::kCount; i < count; ++i) {
+    alignas(64) typename Lanes<Real>::Index wide[kTile + kLanes];
+    for (int i = 0, count = tile.count + kLanes; i < count; ++i) {
       wide[i] = codes[i] & ((1 << kDepth) - 1);
     }
     tile.scales.for_each_vector([&](int i, Reals<Real> scale) {

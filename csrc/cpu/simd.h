@@ -95,6 +95,13 @@ NUQ_INLINE Real reduce_lanes(V vector, Combine combine) {
   }
 }
 
+// The longest table of floats that look_up() reads without leaving the vector registers.
+#if defined(NUQ_ISA_AVX512)
+constexpr int kLongestPermute = 256;
+#else
+constexpr int kLongestPermute = 32;
+#endif
+
 // table[index] in each lane, for indices below kSize. At least 32 entries must be readable.
 template <int kSize, class Real>
 NUQ_INLINE Reals<Real> look_up(const Real* table, Indices<Real> index) {
@@ -103,8 +110,15 @@ NUQ_INLINE Reals<Real> look_up(const Real* table, Indices<Real> index) {
   if constexpr (sizeof(Real) == 4) {
 #if defined(NUQ_ISA_AVX512)
     const auto at = bit_cast<__m512i>(index);
-    if constexpr (kSize <= 32) {
+    if constexpr (kSize <= 16) {
+      // The form without a mask makes GCC 12 warn of an uninitialised value.
+      return _mm512_maskz_permutexvar_ps(0xffff, at, load<__m512>(table));
+    } else if constexpr (kSize == 32) {
       return bit_cast<V>(_mm512_permutex2var_ps(load<__m512>(table), at, load<__m512>(table + 16)));
+    } else {
+      constexpr int half = kSize / 2;
+      return _mm512_mask_blend_ps(_mm512_test_epi32_mask(at, _mm512_set1_epi32(half)),
+                                  look_up<half>(table, index), look_up<half>(table + half, index));
     }
 #elif defined(NUQ_ISA_AVX2)
     const auto at = bit_cast<__m256i>(index);

@@ -64,13 +64,13 @@ class Table {
 
   NUQ_METHOD Choice<Real> nearest(V scaled) const {
     const I pair = descend<kDepth - 1>(scaled);
-    const I odd = scaled > look_up<kSize / 2>(tree_ + kSize / 2, pair);
-    const I code = pair + pair - odd;
+    const V middle = look_up<kSize / 2>(tree_ + kSize / 2, pair);
+    const I code = plus_one_above(pair + pair, scaled, middle);
     if constexpr (kDepth > 4) return {code, level(code)};
     // Both candidates load beside the last threshold, which shortens the dependency chain.
     const V even_level = look_up<kSize / 2>(even_, pair),
             odd_level = look_up<kSize / 2>(odd_, pair);
-    return {code, odd ? odd_level : even_level};
+    return {code, scaled > middle ? odd_level : even_level};
   }
 
   NUQ_METHOD Choice<Real> stochastic(V scaled, V draw) const {
@@ -78,9 +78,9 @@ class Table {
     // The last threshold is itself one of the two neighbours.
     const V first = look_up<kSize / 2>(even_, pair), middle = look_up<kSize / 2>(odd_, pair);
     const V last = look_up<kSize / 2>(even_ + 1, pair);
-    const I odd = scaled > middle;
     const auto choice =
-        choose(pair + pair - odd, odd ? middle : first, odd ? last : middle, scaled, draw);
+        choose(plus_one_above(pair + pair, scaled, middle), scaled > middle ? middle : first,
+               scaled > middle ? last : middle, scaled, draw);
     return {lesser(choice.code, I{} + last_code_), choice.level};
   }
 
@@ -89,12 +89,18 @@ class Table {
   }
 
  private:
+  // AVX-512 adds under a mask. Elsewhere a comparison is a vector, in which true is -1.
+  NUQ_INLINE I plus_one_above(I code, V value, V limit) {
+    if constexpr (kVectorBytes == 64) return value > limit ? code + 1 : code;
+    return code - (value > limit);
+  }
+
   NUQ_INLINE Choice<Real> choose(I below, V lower, V upper, V scaled, V draw) {
     const I up = rounds_up(scaled, lower, upper, draw);
     return {below - up, up ? upper : lower};
   }
 
-  // The leading kSteps bits of the number of thresholds below each value. True compares as -1.
+  // The leading kSteps bits of the number of thresholds below each value.
   template <int kSteps>
   NUQ_METHOD I descend(V scaled) const {
     if constexpr (kSteps == 0) {
@@ -102,7 +108,7 @@ class Table {
     } else {
       constexpr int width = 1 << (kSteps - 1);
       const I node = descend<kSteps - 1>(scaled);
-      return node + node - (scaled > look_up<width>(tree_ + width, node));
+      return plus_one_above(node + node, scaled, look_up<width>(tree_ + width, node));
     }
   }
 

@@ -218,7 +218,8 @@ class Cpu(Native):
         self._target = abi.TARGET.pack(abi.INSTRUCTION_SETS[name], 0)
 
     def fused_rows(self, bits: int) -> int:
-        return 16 if bits <= 4 and self.name != "generic" else 8
+        widest_in_registers = {"avx512": 8, "generic": 0}.get(self.name, 4)
+        return 16 if bits <= widest_in_registers else 8
 
     def _call(self, function: Any, *arguments: Any) -> int:
         return function(self._target, *arguments)

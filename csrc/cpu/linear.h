@@ -57,12 +57,19 @@ class ChunkDecoder {
       const I words = read_words(chunk);
 #pragma GCC unroll 8
       for (int j = 0; j < kWordCodes; ++j) {
-        body(j, table_.level(words >> j * kBits & ((1 << kBits) - 1)));
+        body(j, table_.level(words >> j * kBits & kMask));
       }
     }
   }
 
  private:
+#ifdef NUQ_ISA_AVX512
+  // Its permutes ignore the bits above a table of 16 or more.
+  static constexpr int kMask = kBits >= 4 ? -1 : (1 << kBits) - 1;
+#else
+  static constexpr int kMask = (1 << kBits) - 1;
+#endif
+
   NUQ_INLINE I read_words(const uint8_t* chunk) {
     constexpr int width = kWordCodes * kBits;
     if constexpr (width == 32) return load<I>(chunk);
@@ -107,6 +114,8 @@ class Product {
  public:
   // As many inputs as share one decoding of the weights.
   static constexpr int kRows = 4;
+  // As many rows of the matrix as share one reading of the inputs. Two need 32 registers.
+  static constexpr int kOutputs = kVectorBytes == 64 ? 2 : 1;
 
   Product(const nuq_grid& grid, const uint8_t* packed)
       : grid_(grid),
@@ -114,7 +123,8 @@ class Product {
         chunks_(ceil_div(grid.row, kCodes)),
         runs_(runs_in_row(grid)) {
     const int64_t words = chunks_ * kLanes;
-    memory_ = calloc(kLanes + kRows * chunks_ * kCodes + words + chunks_ + runs_ + 32, 4);
+    memory_ =
+        calloc(kLanes + kRows * chunks_ * kCodes + words + chunks_ + kOutputs * runs_ + 32, 4);
     if (memory_ == nullptr) return;
     inputs_ =
         reinterpret_cast<float*>((reinterpret_cast<uintptr_t>(memory_) | (kVectorBytes - 1)) + 1);
@@ -150,72 +160,98 @@ class Product {
     }
   }
 
-  // The products of the inputs with one row of the matrix.
-  void multiply(int64_t output, int rows, float* sums) {
-    if (levels_ == nullptr || grid_.table_count > 1) {
-      levels_ = grid_.levels +
-                output * grid_.row / grid_.table_run % grid_.table_count * grid_.level_count;
-      decoder_.set_levels(levels_, static_cast<int>(grid_.level_count));
+  // The products of the inputs with some rows of the matrix, the last of which is the highest.
+  void multiply(const int64_t (&outputs)[kOutputs], int rows, float (&sums)[kOutputs][kRows]) {
+    for (int k = 0; k < kOutputs; ++k) {
+      if (!has_levels_ || grid_.table_count > 1) {
+        const int64_t table = outputs[k] * grid_.row / grid_.table_run % grid_.table_count;
+        decoders_[k].set_levels(grid_.levels + table * grid_.level_count,
+                                static_cast<int>(grid_.level_count));
+      }
+      const auto* scales = static_cast<const float*>(grid_.scale);
+      memcpy(scales_ + k * runs_, scales + outputs[k] * runs_ % grid_.scale_count,
+             runs_ * sizeof(float));
     }
-    const auto* scales = static_cast<const float*>(grid_.scale);
-    memcpy(scales_, scales + output * runs_ % grid_.scale_count, runs_ * sizeof(float));
-    if (rows == 1) dot<1>(output, sums);
-    if (rows == 2) dot<2>(output, sums);
-    if (rows == 3) dot<3>(output, sums);
-    if (rows == 4) dot<4>(output, sums);
+    has_levels_ = true;
+    if (rows == 1) dot<1>(outputs, sums);
+    if (rows == 2) dot<2>(outputs, sums);
+    if (rows == 3) dot<3>(outputs, sums);
+    if (rows == 4) dot<4>(outputs, sums);
   }
 
  private:
   template <int kCount>
-  __attribute__((noinline, flatten)) void dot(int64_t output, float* out) const {
+  __attribute__((noinline, flatten)) void dot(const int64_t (&outputs)[kOutputs],
+                                              float (&out)[kOutputs][kRows]) const {
     // One input alone would wait for each multiply-add in turn.
-    constexpr int kChains = kCount == 1 ? Chunk::kWordCodes / 2 : 1;
-    V sums[kCount] = {};
-    const uint8_t* from = packed_ + output * (grid_.row / 8 * kBits);
+    constexpr int kChains = kCount == 1 ? Chunk::kWordCodes / 2 / kOutputs : 1;
+    V sums[kOutputs][kCount] = {};
+    const uint8_t* from[kOutputs];
+    for (int k = 0; k < kOutputs; ++k) from[k] = packed_ + outputs[k] * (grid_.row / 8 * kBits);
     const uint8_t* const end = packed_ + grid_.size / 8 * kBits;
     const bool chunks_share_scales = runs_ == 1 || grid_.run % kCodes == 0;
-    const auto add = [&](int64_t chunk, const uint8_t* codes) {
+    const auto add = [&](int64_t chunk, auto codes) {
       const float* x = inputs_ + chunk * kCount * kCodes;
-      V parts[kCount][kChains];
-      decoder_.decode(codes, [&](int j, V level) {
+      V parts[kOutputs][kCount][kChains], levels[kOutputs][Chunk::kWordCodes];
+      if constexpr (kOutputs == 2) {
+        decoders_[1].decode(codes(1), [&](int j, V level) { levels[1][j] = level; });
+      }
+      decoders_[0].decode(codes(0), [&](int j, V level) {
+        levels[0][j] = level;
 #pragma GCC unroll 4
         for (int row = 0; row < kCount; ++row) {
           const V input = load<V>(x + row * kCodes + j * kLanes);
-          V& part = parts[row][j / 2 % kChains];
-          part = j % 2 == 0 && j / 2 < kChains ? level * input : multiply_add(level, input, part);
+#pragma GCC unroll 2
+          for (int k = 0; k < kOutputs; ++k) {
+            V& part = parts[k][row][j / 2 % kChains];
+            part = j % 2 == 0 && j / 2 < kChains ? levels[k][j] * input
+                                                 : multiply_add(levels[k][j], input, part);
+          }
         }
       });
-      const float* scales = scales_ + first_runs_[chunk];
       const auto offsets = load<Indices<float>>(run_offsets_ + chunk * kLanes);
-      const V scale = chunks_share_scales ? broadcast(*scales) : look_up<kLanes>(scales, offsets);
+#pragma GCC unroll 2
+      for (int k = 0; k < kOutputs; ++k) {
+        const float* scales = scales_ + k * runs_ + first_runs_[chunk];
+        const V scale = chunks_share_scales ? broadcast(*scales) : look_up<kLanes>(scales, offsets);
 #pragma GCC unroll 4
-      for (int row = 0; row < kCount; ++row) {
-        for (int chain = 1; chain < kChains; ++chain) parts[row][0] += parts[row][chain];
-        sums[row] = multiply_add(parts[row][0], scale, sums[row]);
+        for (int row = 0; row < kCount; ++row) {
+          V* part = parts[k][row];
+          for (int chain = 1; chain < kChains; ++chain) part[0] += part[chain];
+          sums[k][row] = multiply_add(part[0], scale, sums[k][row]);
+        }
       }
     };
     // Codes past the end of a row meet inputs of zero. Those past the matrix must not be read.
-    const int64_t safe = lesser<int64_t>(chunks_, (end - from - 4) / Chunk::kBytes);
+    const int64_t safe = lesser<int64_t>(chunks_, (end - from[kOutputs - 1] - 4) / Chunk::kBytes);
     int64_t chunk = 0;
-    for (; chunk < safe; ++chunk) add(chunk, from + chunk * Chunk::kBytes);
+    for (; chunk < safe; ++chunk)
+      add(chunk, [&](int k) { return from[k] + chunk * Chunk::kBytes; });
     for (; chunk < chunks_; ++chunk) {
-      uint8_t copy[Chunk::kReach] = {};
-      const uint8_t* codes = from + chunk * Chunk::kBytes;
-      memcpy(copy, codes, lesser<int64_t>(end - codes, Chunk::kBytes));
-      add(chunk, copy);
+      uint8_t copies[kOutputs][Chunk::kReach] = {};
+      for (int k = 0; k < kOutputs; ++k) {
+        const uint8_t* codes = from[k] + chunk * Chunk::kBytes;
+        memcpy(copies[k], codes, lesser<int64_t>(end - codes, Chunk::kBytes));
+      }
+      add(chunk, [&](int k) { return copies[k]; });
     }
-    for (int row = 0; row < kCount; ++row) {
-      out[row] = reduce_lanes<float>(sums[row], [](auto a, auto b) { return a + b; });
+#pragma GCC unroll 2
+    for (int k = 0; k < kOutputs; ++k) {
+#pragma GCC unroll 4
+      for (int row = 0; row < kCount; ++row) {
+        out[k][row] = reduce_lanes<float>(sums[k][row], [](auto a, auto b) { return a + b; });
+      }
     }
   }
 
   const nuq_grid& grid_;
   const uint8_t* const packed_;
   const int64_t chunks_, runs_;
-  const float* levels_ = nullptr;
-  Chunk decoder_;
+  bool has_levels_ = false;
+  Chunk decoders_[kOutputs];
   void* memory_;
-  // Lane i of a chunk takes scales_[first_runs_[chunk] + run_offsets_[chunk * kLanes + i]].
+  // Each output has runs_ scales. Lane i of a chunk takes the one at
+  // first_runs_[chunk] + run_offsets_[chunk * kLanes + i].
   float *inputs_ = nullptr, *scales_ = nullptr;
   int32_t *first_runs_ = nullptr, *run_offsets_ = nullptr;
 };
@@ -223,18 +259,22 @@ class Product {
 template <int kBits, class Stored>
 void multiply_all(Product<kBits>& product, const nuq_grid& grid, int64_t first, int64_t end,
                   const nuq_product& operands) {
-  constexpr int kRows = Product<kBits>::kRows;
+  constexpr int kRows = Product<kBits>::kRows, kOutputs = Product<kBits>::kOutputs;
   const auto* bias = static_cast<const Stored*>(operands.bias);
   const int64_t outputs = grid.size / grid.row;
   for (int64_t row = 0; row < operands.rows; row += kRows) {
     const int rows = static_cast<int>(lesser<int64_t>(kRows, operands.rows - row));
     product.set_inputs(static_cast<const Stored*>(operands.x) + row * grid.row, rows);
     Stored* out = static_cast<Stored*>(operands.out) + row * outputs;
-    for (int64_t output = first; output < end; ++output) {
-      float sums[kRows] = {};
-      product.multiply(output, rows, sums);
-      const float offset = bias ? widen(bias[output]) : 0;
-      for (int i = 0; i < rows; ++i) narrow(sums[i] + offset, out[i * outputs + output]);
+    for (int64_t output = first; output < end; output += kOutputs) {
+      int64_t chosen[kOutputs];  // An odd last one is computed twice.
+      for (int k = 0; k < kOutputs; ++k) chosen[k] = lesser(output + k, end - 1);
+      float sums[kOutputs][kRows] = {};
+      product.multiply(chosen, rows, sums);
+      for (int k = 0; k < kOutputs; ++k) {
+        const float offset = bias ? widen(bias[chosen[k]]) : 0;
+        for (int i = 0; i < rows; ++i) narrow(sums[k][i] + offset, out[i * outputs + chosen[k]]);
+      }
     }
   }
 }

@@ -224,9 +224,17 @@ class Product {
     };
     // Codes past the end of a row meet inputs of zero. Those past the matrix must not be read.
     const int64_t safe = lesser<int64_t>(chunks_, (end - from[kOutputs - 1] - 4) / Chunk::kBytes);
+    // A model's weights come from memory. Those of the next outputs are fetched meanwhile.
+    const int64_t ahead = kOutputs * (grid_.row / 8 * kBits);
     int64_t chunk = 0;
-    for (; chunk < safe; ++chunk)
-      add(chunk, [&](int k) { return from[k] + chunk * Chunk::kBytes; });
+    for (; chunk < safe; ++chunk) {
+      add(chunk, [&](int k) {
+        const uint8_t* codes = from[k] + chunk * Chunk::kBytes;
+        __builtin_prefetch(
+            reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(codes) + ahead));
+        return codes;
+      });
+    }
     for (; chunk < chunks_; ++chunk) {
       uint8_t copies[kOutputs][Chunk::kReach] = {};
       for (int k = 0; k < kOutputs; ++k) {

@@ -6,6 +6,9 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
+# Packages are installed without bytecode. Uncached, each subprocess of a test would compile torch.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-versions test-install fuzz lint docs gpu-check clean
 
 install: $(INSTALLED)

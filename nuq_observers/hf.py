@@ -115,11 +115,8 @@ class _Quantizer(HfQuantizer):
         for target in _tied_stubs(model, reader.manifest):
             del model.all_tied_weights_keys[target]
         ignored = model._keys_to_ignore_on_load_unexpected or []
-        model._keys_to_ignore_on_load_unexpected = {
-            *ignored,
-            r"\.(codes|levels|scale|tensor_scale|rotation)$",
-            _HINT,
-        }
+        ours = rf"\.({'|'.join(checkpoint.PARTS)})$"
+        model._keys_to_ignore_on_load_unexpected = {*ignored, ours, _HINT}
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if not self.pre_quantized:

@@ -187,9 +187,8 @@ class RoundedOptimizer(Optimizer):
         """What the wrapped optimizer steps in place of each parameter, with its gradient."""
         stand_ins = {parameter: wide.values for parameter, wide in self._wide.items()}
         for group in self.param_groups:
-            spoils = group.get(
-                "nesterov"
-            )  # torch's foreach SGD then adds to the gradient in place.
+            # torch's foreach SGD then adds to the gradient in place.
+            spoils = group.get("nesterov")
             for parameter in group["params"]:
                 if spoils and parameter not in stand_ins:
                     stand_ins[parameter] = parameter.detach()

@@ -18,6 +18,8 @@ from nuq_observers.nn.packed import SUFFIX, packed_weights
 
 FORMAT_VERSION = 1
 MANIFEST_KEY = "nuq_observers"
+# The tensors that a packed weight or an activation quantizer may have.
+PARTS = "codes", "levels", "scale", "tensor_scale", "rotation"
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -136,11 +138,7 @@ def tensor_names(manifest: dict[str, Any]) -> set[str]:
         for name, layer in manifest["layers"].items()
         for key in layer["weights"]
     )
-    return {
-        f"{owner}.{part}"
-        for owner in (*weights, *manifest["activations"])
-        for part in ("codes", "levels", "scale", "tensor_scale", "rotation")
-    }
+    return {f"{owner}.{part}" for owner in (*weights, *manifest["activations"]) for part in PARTS}
 
 
 def aliases(model: nn.Module) -> dict[str, str]:

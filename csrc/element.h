@@ -140,9 +140,16 @@ NUQ_INLINE V keep_nan(V scaled, V result) {
 NUQ_INLINE float just_below(float value) { return nextafterf(value, -INFINITY); }
 NUQ_INLINE double just_below(double value) { return nextafter(value, -HUGE_VAL); }
 
+// How many levels a table has, if it may be padded with repeats of its last.
+NUQ_INLINE int distinct_levels(const float* levels, int count) {
+  while (count > 2 && levels[count - 2] == levels[count - 1]) --count;
+  return count;
+}
+
 // The level nearest zero, or the positive one of two. Ties are broken by counting from it.
 NUQ_INLINE int central_level(const float* levels, int count) {
   int central = 0;
+  count = distinct_levels(levels, count);
   for (int i = 1; i < count; ++i)
     central = fabsf(levels[i]) <= fabsf(levels[central]) ? i : central;
   return central;
@@ -170,9 +177,20 @@ NUQ_INLINE Real threshold(const float* levels, int count, int central, bool stoc
 
 // The gradient passes from half the outermost gap below the table to half the gap above it.
 template <class Real>
-NUQ_INLINE Real gradient_limit(float end, float neighbour) {
-  return Real{end} + (Real{end} - Real{neighbour}) / 2;
-}
+struct GradientLimits {
+  NUQ_MEMBER GradientLimits(const float* levels, int count) {
+    const float* top = levels + distinct_levels(levels, count) - 1;
+    low = Real{levels[0]} + (Real{levels[0]} - Real{levels[1]}) / 2;
+    high = Real{top[0]} + (Real{top[0]} - Real{top[-1]}) / 2;
+  }
+
+  template <class V>
+  NUQ_MEMBER auto clip(V scaled) const {
+    return (scaled < low) | (scaled > high);
+  }
+
+  Real low, high;
+};
 
 // Scales
 

@@ -18,6 +18,11 @@ NUQ_INLINE int64_t run_begin(const nuq_grid& grid, int64_t run) {
   return run / runs_in_row(grid) * grid.row + run % runs_in_row(grid) * grid.run;
 }
 
+NUQ_INLINE const float* levels_of_run(const nuq_grid& grid, int64_t run) {
+  if (grid.table_count == 1) return grid.levels;
+  return grid.levels + run_begin(grid, run) / grid.table_run % grid.table_count * grid.level_count;
+}
+
 template <class Stored>
 using RealOf = typename Format<Stored>::Real;
 

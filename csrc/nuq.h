@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#define NUQ_ABI_VERSION 4
+#define NUQ_ABI_VERSION 5
 #define NUQ_EXPORT __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -63,6 +63,43 @@ typedef struct {
   const int64_t* seed;  // null rounds to nearest
 } nuq_block_float;
 
+// A step's scale is the fitted one, times the gain; the fitted one, moved in proportion to its
+// block's absmax; max|x| / max|levels|; or the least with which the table covers the block.
+enum { NUQ_GIVEN, NUQ_FOLLOW, NUQ_ABSMAX, NUQ_COVER };
+enum { NUQ_SAMPLE_HEADER = 6 };
+
+// A ring of `slots` batches, each of `rows` rows. The grid's runs are dealt out to the rows in
+// turn. A row holds the least and the greatest value of those runs; the same for its source, which
+// is either those runs or one group; the source's length; how many such sources it stands for; and
+// `width` values of the source. Where a value is missing or not ordinary, it holds -FLT_MAX.
+typedef struct {
+  float* values;    // null records nothing
+  int64_t* counts;  // of the batches so far, and of their values that were not ordinary
+  int64_t slots, rows, width, of_groups;
+} nuq_sample;
+
+// A training step. It writes the grid's tables and scales, and then rounds onto them. Here a table
+// may be padded with repeats of its last level.
+typedef struct {
+  int64_t rule, scale_dtype, gain_count, scratch_size;
+  const float* fitted_levels;
+  const void *fitted_scale, *fitted_absmax;  // as far as the rule needs them
+  const float *log_gain, *log_gaps;          // gain_count and level_count - 1 a table, or null
+  float* tables;  // the grid's levels, and after them as many slopes, for nuq_step_backward
+  void* scratch;  // two numbers of the scale's type for each of step.h's PartialRanges
+  nuq_sample sample;
+} nuq_step;
+
+// The gradients of a step, from the grid that it wrote. Those that are null are not computed.
+typedef struct {
+  const void *x, *gradient;
+  void* of_x;  // the gradient, with zero where x was clipped
+  float *of_gain, *of_gaps;
+  double* scratch;  // for the gain one number a run, for the gaps one a level and TableParts
+  int64_t gain_count, scratch_size;
+  double values_each;  // how many values LSQ counts for each gain
+} nuq_backward;
+
 NUQ_EXPORT int nuq_abi_version(void);
 
 NUQ_EXPORT int nuq_fake_quantize(const nuq_target* on, const nuq_grid* grid, const void* x,
@@ -84,6 +121,11 @@ NUQ_EXPORT int nuq_run_range(const nuq_target* on, const nuq_grid* grid, const v
                              void* high);
 NUQ_EXPORT int nuq_accumulate(const nuq_target* on, const nuq_grid* grid, const void* x,
                               const nuq_histogram* into);
+// With a null `out` it only records.
+NUQ_EXPORT int nuq_step_forward(const nuq_target* on, const nuq_grid* grid, const nuq_step* step,
+                                const void* x, void* out);
+NUQ_EXPORT int nuq_step_backward(const nuq_target* on, const nuq_grid* grid,
+                                 const nuq_backward* job);
 NUQ_EXPORT int nuq_pack(const nuq_target* on, const uint8_t* codes, int64_t count, int bits,
                         uint8_t* packed);
 NUQ_EXPORT int nuq_unpack(const nuq_target* on, const uint8_t* packed, int64_t count, int bits,

@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.utils import _pytree as pytree
 
 from nuq_observers._kernels import abi, loader, native
 
@@ -31,8 +32,10 @@ class OnGpu:
 
     def __getattr__(self, kernel):
         def call(*arguments):
-            moved = [_on_gpu(a) if torch.is_tensor(a) else a for a in arguments]
+            moved = pytree.tree_map_only(torch.Tensor, _on_gpu, arguments)
             result = getattr(gpu_kernels(), kernel)(*moved)
+            if kernel == "step" and (job := arguments[-1]).sample is not None:
+                job.sample.copy_(moved[-1].sample), job.counts.copy_(moved[-1].counts)
             if kernel == "accumulate":
                 return [arguments[i].copy_(moved[i]) for i in range(2)]
             if kernel in ("rotate", "block_float"):

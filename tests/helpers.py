@@ -1,4 +1,5 @@
 import functools
+import math
 import os
 import subprocess
 import sys
@@ -32,6 +33,13 @@ def assert_same_bits(actual, expected):
         integers = _INTEGERS[actual.element_size()]
         actual, expected = (t.masked_fill(t.isnan(), 0).view(integers) for t in (actual, expected))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def spoil(x):
+    specials = torch.tensor(
+        [math.nan, math.inf, -math.inf, -0.0, torch.finfo(x.dtype).min], dtype=x.dtype
+    )
+    return torch.where(torch.rand(x.shape) < 0.02, specials[torch.randint(5, x.shape)], x)
 
 
 def seeded(seed=1):

@@ -1,20 +1,16 @@
-// The C interface: checks arguments, picks the instruction set, and divides work among threads.
+// The C interface: checks arguments, and runs the kernels. A training step is in step.cpp.
 #include <algorithm>
 #include <atomic>
 #include <memory>
 #include <new>
 
-#include "cpu/kernels.h"
+#include "cpu/dispatch.h"
 #include "cpu/sweep.h"
 
 namespace nuq {
 namespace {
 
-// With less than this for each thread, waking them costs more than it saves.
-constexpr int64_t kGrain = 16 * kTile;
 constexpr int64_t kHistogramGrain = 64 * kTile, kMaxHistogramParts = 16;
-
-nuq_parallel_for thread_pool = nullptr;
 
 const Kernels* kernels_for(int64_t isa) {
 #ifdef NUQ_HAS_AVX2
@@ -35,45 +31,15 @@ const Kernels* kernels_for(int64_t isa) {
   return isa == NUQ_GENERIC ? &generic::kKernels : nullptr;
 }
 
-const Kernels* kernels_on(const nuq_target* on) { return on ? kernels_for(on->unit) : nullptr; }
-
-template <class Body>
-int parallel(int64_t count, int64_t grain, Body body) {
-  if (thread_pool == nullptr || count <= grain) {
-    body(0, count);
-    return NUQ_OK;
-  }
-  const auto call = [](int64_t begin, int64_t end, void* context) {
-    (*static_cast<Body*>(context))(begin, end);
-  };
-  return thread_pool(0, count, grain, call, &body) == 0 ? NUQ_OK : NUQ_NO_MEMORY;
-}
-
-// Calls body(begin, end) on ranges of values that start at multiples of kTile.
-template <class Body>
-int parallel_values(int64_t size, Body body) {
-  return parallel(ceil_div(size, kTile), kGrain / kTile, [&](int64_t first, int64_t last) {
-    body(first * kTile, std::min(last * kTile, size));
-  });
-}
-
 template <class... Pointers>
 int check(const nuq_target* on, const nuq_grid* checked, Pointers... pointers) {
   if (!kernels_on(on) || !is_grid_with_levels(checked, pointers...)) return NUQ_BAD_ARGUMENT;
-  const nuq_grid& grid = *checked;
-  for (int64_t table = 0; table < grid.table_count; ++table) {
-    const float* levels = grid.levels + table * grid.level_count;
-    if (!isfinite(levels[0]) || !isfinite(levels[grid.level_count - 1])) return NUQ_BAD_LEVELS;
-    for (int64_t i = 1; i < grid.level_count; ++i) {
-      if (!(levels[i - 1] < levels[i])) return NUQ_BAD_LEVELS;
-    }
-  }
-  return NUQ_OK;
+  return are_sorted(*checked, checked->levels, false) ? NUQ_OK : NUQ_BAD_LEVELS;
 }
 
 // Runs a kernel that maps values through the grid's levels and scales.
 template <class Kernel, class... Pointers>
-int map_values(const nuq_target* on, Kernel Kernels::* kernel, const nuq_grid* grid,
+int map_values(const nuq_target* on, Kernel Kernels::*kernel, const nuq_grid* grid,
                Pointers... pointers) {
   if (const int status = check(on, grid, pointers...)) return status;
   const Kernel run = kernels_on(on)->*kernel;
@@ -97,6 +63,11 @@ void merge(const PartialHistogram& part, const nuq_histogram& into) {
 }
 
 }  // namespace
+
+nuq_parallel_for thread_pool = nullptr;
+
+const Kernels* kernels_on(const nuq_target* on) { return on ? kernels_for(on->unit) : nullptr; }
+
 }  // namespace nuq
 
 using namespace nuq;
@@ -115,7 +86,7 @@ int nuq_scale_and_round(const nuq_target* on, const nuq_grid* grid, int scale_dt
                         void* out) {
   if (const int status = check(on, grid, x, out)) return status;
   if (grid->scale_count != run_count(*grid)) return NUQ_BAD_ARGUMENT;
-  return parallel(grid->scale_count, ceil_div(kGrain, grid->run), [&](int64_t first, int64_t last) {
+  return parallel_runs(*grid, [&](int64_t first, int64_t last) {
     kernels_on(on)->scale_and_round(*grid, first, last, scale_dtype, x, out);
   });
 }
@@ -144,7 +115,7 @@ int nuq_mask_gradient(const nuq_target* on, const nuq_grid* grid, const void* x,
 int nuq_run_range(const nuq_target* on, const nuq_grid* grid, const void* x, void* low,
                   void* high) {
   if (!kernels_on(on) || !is_grid(grid, x, low, high)) return NUQ_BAD_ARGUMENT;
-  return parallel(run_count(*grid), ceil_div(kGrain, grid->run), [&](int64_t first, int64_t last) {
+  return parallel_runs(*grid, [&](int64_t first, int64_t last) {
     kernels_on(on)->run_range(*grid, first, last, x, low, high);
   });
 }

@@ -8,6 +8,7 @@
 #include "cpu/ranges.h"
 #include "cpu/rotation.h"
 #include "cpu/rounding.h"
+#include "cpu/step_passes.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "packing assumes little-endian words");
 
@@ -82,18 +83,49 @@ void mask_gradient(const nuq_grid& grid, int64_t begin, int64_t end, const void*
     using V = Reals<Real>;
     Staging<decltype(stored)> input, incoming, output;
     for_each_tile<Real>(grid, begin, end, [&](const Tile<Real>& tile) {
-      const float* top = tile.levels + grid.level_count - 1;
-      const Real low = gradient_limit<Real>(tile.levels[0], tile.levels[1]);
-      const Real high = gradient_limit<Real>(top[0], top[-1]);
+      const GradientLimits<Real> limits(tile.levels, static_cast<int>(grid.level_count));
       const Real* values = input.read(x, tile.begin, tile.count);
       const Real* passed = incoming.read(gradient, tile.begin, tile.count);
       Real* to = output.destination(out, tile.begin, tile.count);
       tile.scales.for_each_vector([=](int i, V scale) {
         const V scaled = load<V>(values + i) / divisor(scale), through = load<V>(passed + i);
-        store(to + i, ((scaled < low) | (scaled > high)) ? V{} : through);
+        store(to + i, limits.clip(scaled) ? V{} : through);
       });
       output.commit(out, tile.begin, tile.count);
     });
+  });
+}
+
+// Training
+
+int64_t measure_runs(const nuq_grid& grid, int64_t first_run, int64_t end_run, const nuq_step& step,
+                     const void* x, void* out) {
+  int64_t left_out = 0;
+  with_dtype(grid.dtype, [&](auto stored) {
+    RunMeasurer<decltype(stored)> runs(grid, step, x, first_run);
+    const int64_t begin = run_begin(grid, first_run), end = run_begin(grid, end_run);
+    if (out != nullptr) {
+      with_depth(grid.level_count, [&](auto depth) {
+        round_values<decltype(stored), depth>(grid, begin, end, x, out,
+                                              [&](int64_t stop) { runs.measure_until(stop); });
+      });
+    }
+    runs.measure_until(end);
+    left_out = runs.left_out();
+  });
+  return left_out;
+}
+
+void run_gradients(const nuq_grid& grid, int64_t first_run, int64_t end_run,
+                   const nuq_backward& job, double* sums) {
+  with_format(grid, [&](auto stored, auto depth) {
+    sum_runs<decltype(stored), depth>(grid, first_run, end_run, job, sums);
+  });
+}
+
+void level_gradients(const nuq_grid& grid, int64_t part, const nuq_backward& job, double* sums) {
+  with_format(grid, [&](auto stored, auto depth) {
+    sum_levels<decltype(stored), depth>(grid, part, job, sums);
   });
 }
 
@@ -210,8 +242,10 @@ void accumulate(const nuq_grid& grid, int64_t begin, int64_t end, const void* x,
 
 }  // namespace
 
-const Kernels kKernels = {fake_quantize, scale_and_round, scales_from_ranges, encode, dequantize,
-                          mask_gradient, run_range,       accumulate,         pack,   unpack,
-                          linear,        rotate,          block_float};
+const Kernels kKernels = {
+    fake_quantize, scale_and_round, scales_from_ranges, encode,       dequantize,
+    mask_gradient, run_range,       accumulate,         pack,         unpack,
+    linear,        rotate,          block_float,        measure_runs, measure_columns,
+    run_gradients, level_gradients};
 
 }  // namespace nuq::NUQ_ISA

@@ -49,6 +49,14 @@ struct Kernels {
   void (*rotate)(const nuq_rotation&, int64_t first_run, int64_t end_run, const void* x, void* out);
   void (*block_float)(const nuq_block_float&, int64_t first_patch, int64_t end_patch, const void* x,
                       void* out);
+  // These two return how many values were not ordinary. With `out`, the first rounds as well.
+  int64_t (*measure_runs)(const nuq_grid&, int64_t first_run, int64_t end_run, const nuq_step&,
+                          const void* x, void* out);
+  int64_t (*measure_columns)(const nuq_grid&, int64_t first_slab, int64_t end_slab, const nuq_step&,
+                             const void* x);
+  void (*sum_runs)(const nuq_grid&, int64_t first_run, int64_t end_run, const nuq_backward&,
+                   double* sums);
+  void (*sum_levels)(const nuq_grid&, int64_t part, const nuq_backward&, double* sums);
 };
 
 // clang-format off

@@ -93,7 +93,9 @@ class Rounder {
     const auto code = [&](int i) { return load<Indices<Real>>(codes + i); };
     round_with(
         tile, out, [&](int i, V) { return load<V>(quotients + i); },
-        [&](int i, V) { return Choice<Real>{code(i), table_.level(code(i))}; },
+        [&](int i, V) {
+          return Choice<Real>{code(i), table_.level(code(i))};
+        },
         [&](int i, V scaled, V draw) { return table_.stochastic_from(code(i), scaled, draw); });
   }
 

@@ -1,8 +1,9 @@
-// The C interface on CUDA: checks arguments, and enqueues one kernel on the caller's stream.
+// The C interface on CUDA: checks arguments, and enqueues kernels on the caller's stream.
 #include "cuda/block_float.cuh"
 #include "cuda/codes.cuh"
 #include "cuda/rotation.cuh"
 #include "cuda/rounding.cuh"
+#include "cuda/step.cuh"
 
 namespace nuq {
 namespace {
@@ -62,6 +63,54 @@ int dispatch(const nuq_target* on, const nuq_grid* grid, Body body, Tensors... t
     status = body(stored, Call<decltype(stored)>{on, {*grid, aligned}});
   });
   return status;
+}
+
+template <class Stored>
+int step_forward(const Call<Stored>& call, const nuq_grid& grid, const nuq_step& step,
+                 const Stored* x, Stored* out) {
+  const PartialRanges<RealOf<Stored>> ranges(grid, step.scratch);
+  const bool is_given = step.rule == NUQ_GIVEN, records = step.sample.values != nullptr;
+  const bool measures = !is_given || records;
+  const bool in_one_pass = measures && !ranges.by_columns && (is_given || ranges.are_blocks);
+  int status = NUQ_OK;
+  if (measures && ranges.by_columns) {
+    status = launch(call.on, ranges.count, measure_columns<Stored>, step.sample, ranges, x);
+  } else if (measures && !in_one_pass) {
+    status = call.by_run(measure_runs<Stored>, step, ranges, x, static_cast<Stored*>(nullptr));
+  }
+  if (status != NUQ_OK) return status;
+  const int64_t threads = is_given ? grid.scale_count : in_one_pass ? grid.table_count : 1;
+  status = launch(call.on, threads, prepare_step<Stored>, call.grid, step, ranges);
+  if (status == NUQ_OK && in_one_pass) {
+    status = call.by_run(measure_runs<Stored>, step, ranges, x, out);
+  } else if (status == NUQ_OK && out != nullptr) {
+    status = call.by_pack(round_values<Stored, Stored>, x, out);
+  }
+  if (status != NUQ_OK || !records) return status;
+  return launch(call.on, step.sample.rows * kThreads, record_sample<Stored>, grid, step.sample,
+                ranges, x);
+}
+
+template <class Stored>
+int step_backward(const Call<Stored>& call, const nuq_grid& grid, const nuq_backward& job) {
+  const Stored *x = call.in(job.x), *gradient = call.in(job.gradient);
+  const TableParts parts(grid);
+  double* const level_sums = job.scratch + (job.of_gain ? call.grid.runs : 0);
+  int status = NUQ_OK;
+  if (job.of_gain != nullptr) {
+    status = call.by_run(sum_runs<Stored>, x, gradient, call.out(job.of_x), job.scratch);
+  } else if (job.of_x != nullptr) {
+    status = call.by_pack(mask_gradient<Stored>, x, gradient, call.out(job.of_x));
+  }
+  if (status == NUQ_OK && job.of_gaps != nullptr) {
+    status = launch(call.on, parts.count * kThreads, sum_levels<Stored>, call.grid, parts, x,
+                    gradient, level_sums);
+  }
+  if (status != NUQ_OK || (!job.of_gain && !job.of_gaps)) return status;
+  const int64_t gains = job.of_gain ? job.gain_count : 0;
+  const int64_t threads = gains == call.grid.runs ? gains : gains * kThreads;
+  return launch(call.on, greater(threads, grid.table_count * kThreads), finish_gradients<Stored>,
+                call.grid, job, parts, job.scratch, level_sums);
 }
 
 }  // namespace
@@ -148,6 +197,21 @@ int nuq_accumulate(const nuq_target* on, const nuq_grid* grid, const void* x,
     return call.by_pack(accumulate<decltype(stored)>, call.in(x), *into);
   };
   return dispatch(on, grid, body, x);
+}
+
+int nuq_step_forward(const nuq_target* on, const nuq_grid* grid, const nuq_step* step,
+                     const void* x, void* out) {
+  if (!is_step(grid, step, x)) return NUQ_BAD_ARGUMENT;
+  const auto body = [&](auto, auto call) {
+    return step_forward(call, *grid, *step, call.in(x), call.out(out));
+  };
+  return dispatch(on, grid, body, x, out);
+}
+
+int nuq_step_backward(const nuq_target* on, const nuq_grid* grid, const nuq_backward* job) {
+  if (!is_backward(grid, job)) return NUQ_BAD_ARGUMENT;
+  const auto body = [&](auto, auto call) { return step_backward(call, *grid, *job); };
+  return dispatch(on, grid, body, job->x, job->gradient, job->of_x);
 }
 
 int nuq_pack(const nuq_target* on, const uint8_t* codes, int64_t count, int bits, uint8_t* packed) {

@@ -60,12 +60,11 @@ NUQ_KERNEL mask_gradient(const __grid_constant__ Grid<Stored> grid, const Stored
     constexpr int N = decltype(width)::kValue;
     const auto values = load<N>(x + first);
     auto passed = load<N>(gradient + first);
-    const float *bottom = grid.levels_at(first), *top = bottom + grid.level_count - 1;
-    const Real low = gradient_limit<Real>(bottom[0], bottom[1]);
-    const Real high = gradient_limit<Real>(top[0], top[-1]), scale = divisor(grid.scale[index]);
+    const GradientLimits<Real> limits(grid.levels_at(first), grid.level_count);
+    const Real scale = divisor(grid.scale[index]);
     for (int i = 0; i < N; ++i) {
       const Real scaled = widen(values.item[i]) / scale;
-      if (scaled < low || scaled > high) passed.item[i] = Stored{};
+      if (limits.clip(scaled)) passed.item[i] = Stored{};
     }
     store(out + first, passed);
   });

@@ -16,11 +16,11 @@ class Search {
     float levels[kMaxLevels];
   };
 
-  // The whole block must call this.
-  __device__ Search(const Grid<Stored>& grid, Memory& memory)
+  // The whole block must call this. Unless `is_used`, the levels are not read.
+  __device__ Search(const Grid<Stored>& grid, Memory& memory, bool is_used = true)
       : grid_(grid), memory_(memory), key_(grid.seed ? *grid.seed : 0) {
     static_assert(kThreads >= kMaxLevels);
-    if (grid.table_count.value > 1) return;
+    if (!is_used || grid.table_count.value > 1) return;
     const int count = grid.level_count, i = threadIdx.x;
     if (i < count) memory.levels[i] = grid.levels[i];
     __syncthreads();

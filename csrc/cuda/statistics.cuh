@@ -5,21 +5,25 @@
 
 namespace nuq {
 
-// The least and greatest ordinary value of a run, for every lane of its team.
+// The least and greatest ordinary value of a run, for every lane of its team. Returns how many of
+// this lane's values were not ordinary.
 template <class Stored, class Real>
-__device__ __forceinline__ void range_of(const Run& run, const Grid<Stored>& grid, const Stored* x,
-                                         Real& low, Real& high) {
+__device__ __forceinline__ int range_of(const Run& run, const Grid<Stored>& grid, const Stored* x,
+                                        Real& low, Real& high) {
   low = INFINITY, high = -INFINITY;
+  int left_out = 0;
   for_each_pack_of(run, grid, [&](auto width, int64_t first) {
     const auto values = load<decltype(width)::kValue>(x + first);
     for (const Stored& stored : values.item) {
       const Real value = widen(stored);
       if (is_ordinary<Stored>(value)) low = lesser(value, low), high = greater(value, high);
+      left_out += !is_ordinary<Stored>(value);
     }
   });
   // Adding zero turns -0 into +0, so the order of the values does not show.
   low = reduce_lanes(low, grid.team, [](Real a, Real b) { return lesser(a, b); }) + 0;
   high = reduce_lanes(high, grid.team, [](Real a, Real b) { return greater(a, b); }) + 0;
+  return left_out;
 }
 
 template <class Stored, class Real>

@@ -9,21 +9,24 @@ import math
 import struct
 from ctypes import c_char_p, c_int, c_int64, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from nuq_observers._kernels import step
 from nuq_observers._kernels.blocks import Blocks
 
-VERSION = 4
+VERSION = 5
 INSTRUCTION_SETS = {"avx512": 2, "avx2": 1, "neon": 3, "generic": 0}  # Fastest first.
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float64: 3}
 BAD_LEVELS, NO_MEMORY, DEVICE_ERROR = 2, 3, 4
 
 TARGET, HISTOGRAM, PRODUCT, SWEEP = map(struct.Struct, ("qP", "PqdPPP", "PPPq", "5q6P"))
 ROTATION, BLOCK_FLOAT = struct.Struct("4qP"), struct.Struct("6q2P")
+STEP, BACKWARD = struct.Struct("4q9P4q"), struct.Struct("6P2qd")
 _GRID_SIZES, _GRID_ADDRESSES = struct.Struct("8q"), struct.Struct("3P")
+_SHORTEST_RUN, _SLAB_LINES, _TABLE_PART = 16, 64, 16384
 
 _ON_GRID: list[Any] = [c_char_p, c_char_p]
 _ON_CODES = [c_char_p, c_void_p, c_int64, c_int, c_void_p]
@@ -36,6 +39,8 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "mask_gradient": [*_ON_GRID, c_void_p, c_void_p, c_void_p],
     "run_range": [*_ON_GRID, c_void_p, c_void_p, c_void_p],
     "accumulate": [*_ON_GRID, c_void_p, c_char_p],
+    "step_forward": [*_ON_GRID, c_char_p, c_void_p, c_void_p],
+    "step_backward": [*_ON_GRID, c_char_p],
     "pack": _ON_CODES,
     "unpack": _ON_CODES,
     "linear": [*_ON_GRID, c_void_p, c_char_p],
@@ -88,7 +93,39 @@ def grid(
 def _grid_sizes(
     blocks: Blocks, dtype: torch.dtype, table: tuple[int, ...], scale_count: int, row: int | None
 ) -> bytes:
+    return _sizes(blocks, dtype, table, (*runs(blocks, scale_count, row), scale_count))
+
+
+def _sizes(
+    blocks: Blocks, dtype: torch.dtype, table: tuple[int, ...], scales: tuple[int, int, int]
+) -> bytes:
     size, table_count = math.prod(blocks.shape), math.prod(table[:-1])
     tables = size if table_count == 1 else blocks.channel_run, table_count, table[-1]
-    scales = *runs(blocks, scale_count, row), scale_count
     return _GRID_SIZES.pack(size, *scales, *tables, DTYPES[dtype])
+
+
+class StepLayout(NamedTuple):
+    """The sizes of a step's grid and of its scratch memory, as csrc/step.h counts them."""
+
+    sizes: bytes
+    scale_shape: tuple[int, ...]
+    partial_ranges: int
+    runs: int
+    level_sums: int
+
+    def grid(self, tables: Tensor, scale: Tensor, seed: Tensor | None) -> bytes:
+        return self.sizes + _GRID_ADDRESSES.pack(tables.data_ptr(), scale.data_ptr(), address(seed))
+
+
+@functools.lru_cache(maxsize=1024)
+def step_layout(blocks: Blocks, dtype: torch.dtype, table: tuple[int, ...]) -> StepLayout:
+    (row, run), run_count = step.runs(blocks), step.run_count(blocks)
+    size, scale_count = math.prod(blocks.shape), math.prod(blocks.scale_shape)
+    partial_ranges, columns = run_count, scale_count * run
+    if 1 < scale_count < run_count and run < _SHORTEST_RUN:
+        partial_ranges = -(-size // (columns * _SLAB_LINES)) * columns
+    parts = -(-size // (math.prod(table[:-1]) * _TABLE_PART))
+    sizes = _sizes(blocks, dtype, table, (row, run, scale_count))
+    return StepLayout(
+        sizes, blocks.scale_shape, partial_ranges, run_count, parts * math.prod(table)
+    )

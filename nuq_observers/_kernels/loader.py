@@ -12,11 +12,11 @@ import torch
 from nuq_observers import _checks
 from nuq_observers._kernels import abi, native, self_check
 from nuq_observers._kernels.portable import Portable
-from nuq_observers._kernels.reference import Reference
+from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers._kernels.tracing import exports_to_onnx
 
 _PACKAGE = "nuq_observers"
-_REFERENCE, _PORTABLE = Reference(), Portable()
+_REFERENCE, _PORTABLE = Kernels(), Portable()
 
 
 def backend(device: torch.device | str = "cpu") -> str:
@@ -33,7 +33,7 @@ def backend(device: torch.device | str = "cpu") -> str:
     return kernels_for(device).name
 
 
-def kernels_for(device: torch.device) -> Reference:
+def kernels_for(device: torch.device) -> Kernels:
     if exports_to_onnx():
         return _PORTABLE
     return _select(device, os.environ.get("NUQ_BACKEND", ""))
@@ -50,7 +50,7 @@ def cpu_backends() -> list[str]:
 
 
 @functools.cache
-def _select(device: torch.device, forced: str) -> Reference:
+def _select(device: torch.device, forced: str) -> Kernels:
     if forced:
         allowed = ["cuda"] * torch.cuda.is_available() + cpu_backends()
         _checks.one_of("NUQ_BACKEND on this machine", forced, allowed)
@@ -65,7 +65,7 @@ def _select(device: torch.device, forced: str) -> Reference:
     return native.Cpu(library, forced if forced in abi.INSTRUCTION_SETS else cpu_backends()[0])
 
 
-def _select_cuda(device: torch.device, required: bool) -> Reference:
+def _select_cuda(device: torch.device, required: bool) -> Kernels:
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError("the kernels are checked at first use: run once before the CUDA graph")
     try:
@@ -80,7 +80,7 @@ def _select_cuda(device: torch.device, required: bool) -> Reference:
     return kernels
 
 
-def _fall_back(device: torch.device, reason: str) -> Reference:
+def _fall_back(device: torch.device, reason: str) -> Kernels:
     warnings.warn(
         f"nuq_observers runs on its slow PyTorch reference on {device}, because {reason}, "
         "or set NUQ_BACKEND=reference to silence this.",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers import _checks
-from nuq_observers._kernels import abi, scales
+from nuq_observers._kernels import abi, scales, step
 from nuq_observers._kernels.blocks import (
     Blocks,
     code_bits,
@@ -17,10 +17,13 @@ from nuq_observers._kernels.blocks import (
     matrix_shape,
     packed_size,
 )
-from nuq_observers._kernels.reference import Reference
+from nuq_observers._kernels.reference_step import Kernels
+from nuq_observers._kernels.step import Step
+
+_NO_SAMPLE = 0, 0, step.SAMPLE_HEADER
 
 
-class Native(Reference):
+class Native(Kernels):
     """What the CPU and the CUDA library share."""
 
     # Longer blocks are cut into runs of this length, so that threads can share them.
@@ -176,6 +179,60 @@ class Native(Reference):
         )
         grid = abi.grid(blocks, x.dtype, None, scale)
         self._check(self._call(self._library.nuq_accumulate, grid, x.data_ptr(), into))
+
+    def step(self, x: Tensor, blocks: Blocks, job: Step) -> tuple[Tensor, Tensor, Tensor]:
+        levels, fitted, absmax, log_gain, log_gaps, seed, sample, counts, rule, narrow, rounds = job
+        if narrow not in abi.DTYPES:  # The 8-bit rules run in PyTorch, on native ranges.
+            scale = self.step_scale(x, blocks, job)
+            given = {"rule": step.GIVEN, "scale_dtype": scale.dtype, "log_gain": None}
+            return self.step(x, blocks, job._replace(scale=scale, **given))  # type: ignore[arg-type]
+        layout, real = abi.step_layout(blocks, x.dtype, levels.shape), compute_dtype(x.dtype)
+        out = torch.empty_like(x) if rounds else x.new_empty(0)
+        tables, scale = (
+            levels.new_empty((2, *levels.shape)),
+            x.new_empty(layout.scale_shape, dtype=real),
+        )
+        scratch = scale.new_empty(2 * layout.partial_ranges)
+        slots, rows, width = _NO_SAMPLE if sample is None else sample.shape
+        tensors = levels, fitted, absmax, log_gain, log_gaps, tables, scratch, sample, counts
+        arguments = abi.STEP.pack(
+            *(rule, abi.DTYPES[narrow], 0 if log_gain is None else log_gain.numel()),
+            *(2 * layout.partial_ranges, *map(abi.address, tensors)),
+            *(slots, rows, width - step.SAMPLE_HEADER, blocks.group_size is not None),
+        )
+        addresses = x.data_ptr(), out.data_ptr() if rounds else None
+        grid = layout.grid(tables, scale, seed)
+        self._check(self._call(self._library.nuq_step_forward, grid, arguments, *addresses), levels)
+        return out, tables, scale
+
+    def step_gradients(
+        self,
+        x: Tensor,
+        gradient: Tensor,
+        blocks: Blocks,
+        tables: Tensor,
+        scale: Tensor,
+        seed: Tensor | None,
+        masks: bool,
+        gain_count: int,
+        of_gaps: bool,
+        values_each: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        table = tables.shape[1:]
+        layout = abi.step_layout(blocks, x.dtype, table)
+        masked = torch.empty_like(x) if masks else x.new_empty(0)
+        gains = tables.new_empty(gain_count)
+        gaps = tables.new_empty(math.prod(table[:-1]) * (table[-1] - 1) * of_gaps)
+        room = layout.runs * (gain_count > 0) + layout.level_sums * of_gaps
+        scratch = x.new_empty(room, dtype=torch.float64) if room else None
+        results = (t.data_ptr() if t.numel() else 0 for t in (masked, gains, gaps))
+        job = abi.BACKWARD.pack(
+            *(x.data_ptr(), gradient.data_ptr(), *results, abi.address(scratch)),
+            *(gain_count, room, values_each),
+        )
+        grid = layout.grid(tables, scale, seed)
+        self._check(self._call(self._library.nuq_step_backward, grid, job))
+        return masked, gains, gaps
 
     def pack(self, codes: Tensor, bits: int) -> Tensor:
         out = codes.new_empty(packed_size(codes.numel(), bits))

@@ -8,9 +8,10 @@ from torch.nn import functional as F
 
 from nuq_observers._kernels import reference
 from nuq_observers._kernels.blocks import Blocks, code_bits
+from nuq_observers._kernels.reference_step import Kernels
 
 
-class Portable(reference.Reference):
+class Portable(Kernels):
     """Nothing here looks at values, which a tracer does not have."""
 
     name = "onnx"

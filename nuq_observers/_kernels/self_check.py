@@ -6,27 +6,30 @@ import torch
 from torch import Tensor
 
 from nuq_observers import levels as tables
+from nuq_observers._kernels import step
 from nuq_observers._kernels.blocks import Blocks
-from nuq_observers._kernels.reference import Reference
+from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers.summary import Summary
 
 _SHAPE, _GROUP = (264, 256), 64
+_SUMS = "a sum of step_gradients"  # Each backend adds in its own order.
 
 
-def check(kernels: Reference, device: torch.device) -> None:
+def check(kernels: Kernels, device: torch.device) -> None:
     """Raises RuntimeError if a kernel cannot launch, or gives another result."""
     with torch.device("cpu"), torch.no_grad(), torch.autocast(device.type, enabled=False):
         for dtype in (torch.float32, torch.float16, torch.bfloat16):
-            expected = _results(Reference(), torch.device("cpu"), dtype)
+            expected = _results(Kernels(), torch.device("cpu"), dtype)
             for (name, result), (_, wanted) in zip(
                 _results(kernels, device, dtype), expected, strict=True
             ):
-                if not torch.equal(result.cpu(), wanted):
+                tolerance = 1e-3 if name == _SUMS else 0
+                if not torch.allclose(result.cpu(), wanted, tolerance, 0):
                     raise RuntimeError(f"{name} differs from the reference for {dtype}")
 
 
 def _results(
-    kernels: Reference, device: torch.device, dtype: torch.dtype
+    kernels: Kernels, device: torch.device, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     values = torch.randn(_SHAPE, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
     x, blocks = values.to(device, dtype), Blocks(_SHAPE, None, _GROUP)
@@ -47,10 +50,25 @@ def _results(
     kernels.block_float(x, 5, 24, seed, out)
     yield "block_float", out
 
+    sample = torch.zeros(2, step.STRIPES, step.SAMPLE_HEADER + _GROUP).to(device)
+    counts, log_gaps = torch.zeros(2, dtype=torch.int64).to(device), levels[1:] / 4
+    job = step.Step(
+        levels, None, None, None, log_gaps, None, sample, counts, step.ABSMAX, dtype, True
+    )
+    for cut in (blocks, Blocks(_SHAPE, None, None), Blocks(_SHAPE, 1, None)):
+        own = job if cut.axis is None else job._replace(sample=None)
+        yield from (("step", result) for result in kernels.step(x, cut, own))
+    yield "step", sample
+    grid = torch.stack([levels, levels])
+    masked, *sums = kernels.step_gradients(x, x, blocks, grid, scale / 2, None, True, 1, True, 1)
+    yield "step_gradients", masked
+    yield from ((_SUMS, t) for t in sums)
+
     # With small integers, sums are exact in any order.
     ones, integers = torch.ones_like(scale), torch.arange(-8, 8, dtype=torch.float32).to(device)
     yield "linear", kernels.linear(x[:2].sign(), packed, integers, ones, blocks, dtype, None)
     summary = Summary().to(device)
-    counts = summary.bins, summary.left_out
-    kernels.accumulate(*counts, 0.0, (x * 8).round(), ones, blocks, ones.double(), None)
+    kernels.accumulate(
+        summary.bins, summary.left_out, 0.0, (x * 8).round(), ones, blocks, ones.double(), None
+    )
     yield "accumulate", summary.bins

@@ -1,6 +1,21 @@
-"""Tells when only operators that ONNX has may be used."""
+"""Tells what, if anything, is watching the running code."""
 
 import torch
+from torch.autograd import forward_ad
+
+
+def is_transformed() -> bool:
+    """Whether this runs under torch.func, or in forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_recomputing() -> bool:
+    """Whether this runs inside a backward pass, as under activation checkpointing."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_capturing(x: torch.Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def exports_to_onnx() -> bool:

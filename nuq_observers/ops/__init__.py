@@ -16,6 +16,7 @@ from nuq_observers.ops.operators import (
     unpack,
 )
 from nuq_observers.ops.product import linear
+from nuq_observers.ops.steps import step, step_gradients
 
 __all__ = [
     "block_float",
@@ -35,5 +36,7 @@ __all__ = [
     "resolve_grid",
     "round_to_grid",
     "scale_and_round",
+    "step",
+    "step_gradients",
     "unpack",
 ]

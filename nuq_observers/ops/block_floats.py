@@ -8,7 +8,7 @@ from torch import Tensor
 from nuq_observers import _checks
 from nuq_observers._kernels.loader import kernels_for
 from nuq_observers.ops.operators import check_seed
-from nuq_observers.ops.registry import LIBRARY, operator
+from nuq_observers.ops.registry import differentiate, operator
 
 _ARGUMENTS = "(Tensor x, int mant_bits, int tile, Tensor? seed) -> Tensor"
 
@@ -56,9 +56,9 @@ def _round_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return block_float(gradient, ctx.mant_bits, ctx.tile, *ctx.saved_tensors), None, None, None
 
 
-torch.library.register_autograd(
-    "nuq::block_float", lambda ctx, gradient: (gradient, None, None, None), lib=LIBRARY
-)
-torch.library.register_autograd(
-    "nuq::block_float_gradient", _round_gradient, setup_context=_save_format, lib=LIBRARY
-)
+def _same_tangent(inputs: list[Any], tangents: tuple[Any, ...]) -> Tensor:
+    return tangents[0].clone()
+
+
+differentiate("block_float", lambda ctx, gradient: (gradient, None, None, None), _same_tangent)
+differentiate("block_float_gradient", _round_gradient, _same_tangent, _save_format)

@@ -8,7 +8,7 @@ from torch import Tensor
 from nuq_observers._kernels import reference
 from nuq_observers._kernels.blocks import Blocks
 from nuq_observers.ops.operators import encode, mask_gradient
-from nuq_observers.ops.registry import LIBRARY
+from nuq_observers.ops.registry import differentiate
 
 
 def _save_grid(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -53,12 +53,25 @@ def _mask_again(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return *[None] * 5, mask_gradient(x, levels, scale, ctx.axis, ctx.group_size, gradient)
 
 
-torch.library.register_autograd(
-    "nuq::fake_quantize", _straight_through, setup_context=_save_grid, lib=LIBRARY
+def _tangent(inputs: list[Any], tangents: tuple[Any, ...]) -> Tensor:
+    x, levels, scale, axis, group_size, seed, mask = inputs
+    x, levels, scale = x.detach(), levels.detach(), scale.detach()
+    of_x, of_levels, of_scale = tangents[:3]
+    grid, blocks = (levels, scale, axis, group_size), Blocks(x.shape, axis, group_size)
+    codes, scaled = encode(x, *grid, seed), reference.divide(x, scale, blocks).nan_to_num(0, 0, 0)
+    passes = mask_gradient(x, *grid, torch.ones_like(x)) if mask else 1
+    along_scale = reference.look_up(levels, codes, blocks) - passes * scaled
+    along_levels = reference.look_up(of_levels, codes, blocks) * blocks.spread(scale)
+    return (passes * of_x + along_scale * blocks.spread(of_scale) + along_levels).to(x.dtype)
+
+
+differentiate("fake_quantize", _straight_through, _tangent, _save_grid)
+differentiate(
+    "mask_gradient",
+    _mask_again,
+    lambda inputs, tangents: mask_gradient(*inputs[:5], tangents[5]),
+    _save_mask,
 )
-torch.library.register_autograd(
-    "nuq::mask_gradient", _mask_again, setup_context=_save_mask, lib=LIBRARY
-)
-torch.library.register_autograd(
-    "nuq::scale_and_round", lambda ctx, gradient: (gradient, *[None] * 5), lib=LIBRARY
+differentiate(
+    "scale_and_round", lambda ctx, gradient: (gradient, *[None] * 5), lambda _, of: of[0].clone()
 )

@@ -86,14 +86,29 @@ def _elementwise(
         return torch.empty_like(x)
     if x.is_contiguous():
         return kernel(blocks, *map(Tensor.contiguous, tensors))
-    out = torch.empty_like(x)
+    ordered, blocks = laid_out(blocks, in_order, *tensors)
+    return like(x, kernel(blocks, *ordered), blocks, in_order)
+
+
+def laid_out(blocks: Blocks, in_order: bool, *tensors: Tensor) -> tuple[list[Tensor], Blocks]:
+    """Contiguous tensors and their blocks, in the last one's memory order where that may be."""
     if in_order or blocks.group_size is not None:
-        return out.copy_(kernel(blocks, *map(Tensor.contiguous, tensors)))
-    order = sorted(range(x.dim()), key=out.stride, reverse=True)
+        return [tensor.contiguous() for tensor in tensors], blocks
+    order = _memory_order(tensors[-1])
     permuted = [tensor.permute(order).contiguous() for tensor in tensors]
     axis = None if blocks.axis is None else order.index(blocks.axis)
-    result = kernel(Blocks(permuted[0].shape, axis, None), *permuted)
-    return result.as_strided(out.shape, out.stride())
+    return permuted, Blocks(permuted[0].shape, axis, None)
+
+
+def like(x: Tensor, result: Tensor, blocks: Blocks, in_order: bool) -> Tensor:
+    """A result from `laid_out` tensors, in the shape and the memory format of `x`."""
+    if in_order or blocks.group_size is not None:
+        return torch.empty_like(x).copy_(result)
+    return result.as_strided(x.shape, torch.empty_like(x, device="meta").stride())
+
+
+def _memory_order(x: Tensor) -> list[int]:
+    return sorted(range(x.dim()), key=torch.empty_like(x, device="meta").stride, reverse=True)
 
 
 def _fake_like_x(

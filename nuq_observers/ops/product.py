@@ -9,7 +9,7 @@ from torch import Tensor
 from nuq_observers._kernels.blocks import Blocks, code_bits
 from nuq_observers._kernels.loader import kernels_for
 from nuq_observers.ops.operators import PACKED, check_device, check_packed, checked_blocks
-from nuq_observers.ops.registry import LIBRARY, operator
+from nuq_observers.ops.registry import differentiate, operator
 
 
 def _fake(x: Tensor, *arguments: Any) -> Tensor:
@@ -77,4 +77,9 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     return tuple(results)
 
 
-torch.library.register_autograd("nuq::linear", _backward, setup_context=_save_weight, lib=LIBRARY)
+def _tangent(inputs: list[Any], tangents: tuple[Any, ...]) -> Tensor:
+    arguments: Any = *inputs[1:8], tangents[8], inputs[9]
+    return linear(tangents[0], *arguments)
+
+
+differentiate("linear", _backward, _tangent, _save_weight)

@@ -7,11 +7,12 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from nuq_observers._kernels.tracing import exports_to_onnx
+from nuq_observers._kernels.tracing import exports_to_onnx, is_transformed
 
 LIBRARY = torch.library.Library("nuq", "DEF")
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+_UNDER_TRANSFORMS: dict[str, Any] = {}
 
 
 def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Kernel], Kernel]:
@@ -26,12 +27,52 @@ def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Kernel], Kernel
         @functools.wraps(kernel)
         def call(*arguments: Any) -> Any:
             if torch.compiler.is_compiling() or _needs_dispatcher(arguments):
-                return (kernel if exports_to_onnx() else dispatched)(*arguments)
+                if exports_to_onnx():
+                    return kernel(*arguments)
+                if name in _UNDER_TRANSFORMS and is_transformed():
+                    return _UNDER_TRANSFORMS[name].apply(*arguments)
+                return dispatched(*arguments)
             return kernel(*arguments)
 
         return cast(Kernel, call)
 
     return register
+
+
+def differentiate(
+    name: str,
+    backward: Callable[..., Any],
+    jvp: Callable[..., Any],
+    setup_context: Callable[..., None] = lambda ctx, inputs, output: None,
+) -> None:
+    """Gives an operator its derivatives.
+
+    What `register_autograd` attaches survives export, but torch.func refuses it and forward mode
+    takes it for zero. Those two get a Function.
+    """
+    torch.library.register_autograd(
+        f"nuq::{name}", backward, setup_context=setup_context, lib=LIBRARY
+    )
+    dispatched = getattr(torch.ops.nuq, name).default
+
+    def forward(*arguments: Any) -> Any:
+        return dispatched(*arguments)
+
+    def set_up(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        setup_context(ctx, inputs, output)
+        ctx.save_for_forward(*(value for value in inputs if isinstance(value, Tensor)))
+        ctx.others = [_TENSOR if isinstance(value, Tensor) else value for value in inputs]
+
+    def tangent(ctx: Any, *tangents: Any) -> Any:
+        tensors = iter(ctx.saved_tensors)
+        inputs = [next(tensors) if value is _TENSOR else value for value in ctx.others]
+        return jvp(inputs, tangents)
+
+    methods = {"forward": forward, "setup_context": set_up, "backward": backward, "jvp": tangent}
+    members = {key: staticmethod(method) for key, method in methods.items()}
+    _UNDER_TRANSFORMS[name] = type(
+        name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True}
+    )
 
 
 def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
@@ -41,7 +82,7 @@ def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
     """
     recording = torch.is_grad_enabled()
     for argument in arguments:
-        if type(argument) is Tensor:
+        if type(argument) in _ORDINARY:
             if (recording and argument.requires_grad) or argument.is_meta or argument.is_neg():
                 return True
         elif type(argument) not in _PLAIN and isinstance(argument, Tensor):
@@ -49,9 +90,11 @@ def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._len_torch_function_stack()
-        or torch._C._are_functorch_transforms_active()
+        or is_transformed()
         or torch._C._is_tracing()
     )
 
 
 _PLAIN = frozenset([type(None), int, bool, torch.dtype])
+_ORDINARY = frozenset([Tensor, torch.nn.Parameter])
+_TENSOR = object()

@@ -3,9 +3,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include <algorithm>
 #include <vector>
 
-#include "grid.h"
+#include "step.h"
 
 using namespace nuq;
 
@@ -40,6 +41,48 @@ static std::vector<Stored> draw(int64_t count, int64_t reach, float step, bool h
     narrow(value, stored);
   }
   return values;
+}
+
+// A step on the grid's own blocks, and one with a single scale.
+template <class Stored>
+static void run_steps(nuq_grid grid, const std::vector<Stored>& x) {
+  using Real = RealOf<Stored>;
+  const int64_t levels = grid.table_count * grid.level_count, runs = run_count(grid), width = 5;
+  const std::vector<float> fitted(grid.levels, grid.levels + levels), zeros(levels + runs);
+  const std::vector<Real> ones(runs, 1);
+  const auto gradient = draw<Stored>(grid.size, 3, 1);
+  std::vector<Stored> out(grid.size);
+  std::vector<Real> scratch(2 * runs);
+  std::vector<float> tables(2 * levels), sample(3 * (NUQ_SAMPLE_HEADER + width));
+  std::vector<int64_t> counts(2);
+  grid.levels = tables.data();
+  nuq_step step = {NUQ_ABSMAX,    NUQ_BFLOAT16,   1,
+                   2 * runs,      fitted.data(),  ones.data(),
+                   nullptr,       nullptr,        zeros.data(),
+                   tables.data(), scratch.data(), {sample.data(), counts.data(), 1, 3, width, 1}};
+  print("step", nuq_step_forward(&target, &grid, &step, x.data(), out.data()), out);
+  print("step", 0, sample), print("step", 0, counts);
+  if (grid.table_count == 1) {
+    nuq_grid whole = grid;
+    whole.row = whole.size, whole.scale_count = 1, step.sample.of_groups = 0;
+    print("step", nuq_step_forward(&target, &whole, &step, x.data(), out.data()), out);
+    print("step", 0, sample);
+  }
+
+  std::fill_n(static_cast<Real*>(grid.scale), runs, 1);
+  std::vector<double> sums(runs + TableParts(grid).count * grid.level_count);
+  std::vector<float> of_gain(one_of({int64_t{1}, runs})), of_gaps(levels - grid.table_count);
+  const nuq_backward job = {x.data(),
+                            gradient.data(),
+                            out.data(),
+                            of_gain.data(),
+                            of_gaps.data(),
+                            sums.data(),
+                            static_cast<int64_t>(of_gain.size()),
+                            static_cast<int64_t>(sums.size()),
+                            4};
+  print("step_backward", nuq_step_backward(&target, &grid, &job), out);
+  print("step_backward", 0, of_gain), print("step_backward", 0, of_gaps);
 }
 
 template <class Stored>
@@ -100,6 +143,7 @@ static void run_case(int64_t dtype) {
   std::vector<Stored> product(inputs * rows);
   const nuq_product operands = {input.data(), bias.data(), product.data(), inputs};
   print("linear", nuq_linear(&target, &grid, packed.data(), &operands), product);
+  if (size < 9000) run_steps(grid, x);
 }
 
 int main(int, char** arguments) {

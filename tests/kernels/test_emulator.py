@@ -18,6 +18,12 @@ BUGS = {
     "lanes leave before a shuffle": ("walk.cuh", "number - in_warp", "number"),
     "a reduction stops early": ("walk.cuh", "step > 0", "step > 1"),
     "a pack shares one random draw": ("search.cuh", "low + i", "low"),
+    "no barrier in a block's sum": ("step.cuh", "__syncthreads();  // Every warp", "(void)0;"),
+    "no barrier before a gap's sum": (
+        "step.cuh",
+        "__syncthreads();  // The columns are",
+        "(void)0;",
+    ),
 }
 
 
@@ -32,7 +38,7 @@ def build(source, output, *options):
 def test_the_parity_suite(tmp_path):
     library = build(SOURCE, tmp_path / "libemulated.so", "-Og", "-shared", "-fPIC")
     printed = output_of(
-        *(sys.executable, "-m", "pytest", "-qxs", ROOT / "tests/kernels/test_parity.py"),
+        *(sys.executable, "-m", "pytest", "-qxs", *ROOT.glob("tests/kernels/test*_parity.py")),
         NUQ_TEST_EMULATOR=library,
         LD_PRELOAD=sanitizer_runtimes(),
         ASAN_OPTIONS="detect_leaks=0:malloc_context_size=0",

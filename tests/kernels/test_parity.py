@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from backends import EMULATOR, native_backends, using
-from helpers import DTYPES, assert_same_bits, seeded
+from helpers import DTYPES, assert_same_bits, seeded, spoil
 
 import nuq_observers as nuq
 from nuq_observers import ops
@@ -46,13 +46,6 @@ def random_case(rng, dtype):
         levels - levels.mean() * rng.random(),
         options,
     )
-
-
-def spoil(x):
-    specials = torch.tensor(
-        [math.nan, math.inf, -math.inf, -0.0, torch.finfo(x.dtype).min], dtype=x.dtype
-    )
-    return torch.where(torch.rand(x.shape) < 0.02, specials[torch.randint(5, x.shape)], x)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

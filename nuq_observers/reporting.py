@@ -16,7 +16,8 @@ from nuq_observers.flows.plan import fused_layer
 from nuq_observers.flows.preparation import require_float_model
 from nuq_observers.nn import PackedLayer
 from nuq_observers.nn.hooks import keep_tensors_dense
-from nuq_observers.nn.layers import holds_a_matrix, weight_names
+from nuq_observers.nn.kinds import kind_of, weight_names
+from nuq_observers.nn.layers import holds_a_matrix
 from nuq_observers.nn.packed import packed_weights
 
 # key: (heading, format). Numbers are aligned to the right.
@@ -159,7 +160,7 @@ def _float_record(name: str, layer: nn.Module, model: nn.Module) -> dict[str, An
     )
     if not weight_names(layer):
         note = f"{type(layer).__name__} is not supported"
-    elif isinstance(layer, nn.Embedding):
+    elif kind_of(layer).must_be_named:
         note = "an Embedding must be named in a QConfigMapping"
     elif (other := next(tied, None)) is not None:
         note = f"its weight is tied to {other}, which stays float"

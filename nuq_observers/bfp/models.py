@@ -10,8 +10,10 @@ from torch.nn.utils import parametrize
 from nuq_observers.bfp import layers, recurrent
 from nuq_observers.bfp.formats import BlockFloat
 from nuq_observers.nn import hooks, names
-from nuq_observers.nn.layers import holds_a_matrix, is_plain_linear
+from nuq_observers.nn.kinds import linear, never_called
+from nuq_observers.nn.layers import holds_a_matrix
 from nuq_observers.nn.replicas import Model, copy_sharing
+from nuq_observers.nn.rounding import keep_calling
 
 _MIXINS: dict[type, type] = {
     **dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), layers.Convolution),
@@ -46,8 +48,7 @@ def apply(
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     number_format, aliases = BlockFloat(mant_bits, tile, rounding), names.aliases(model)
     skipped = names.skipped(aliases, skip)
-    # Attention reads this layer's weight, and never calls it.
-    uncalled = {m.out_proj for m in aliases if isinstance(m, nn.MultiheadAttention)}
+    uncalled = never_called(model)
     chosen, unsupported = [], []
     for module, own in aliases.items():
         if skipped.intersection(own) or module in uncalled:
@@ -75,18 +76,18 @@ def apply(
         vars(layer)["_format"] = number_format
     for module in result.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
-            module.register_forward_pre_hook(_keep_calling_layers)
+            module.register_forward_pre_hook(keep_calling)
     hooks.keep_tensors_dense(result)
     return result
 
 
-def _keep_calling_layers(module: nn.Module, args: Any) -> None:
-    """With any hook, the module gives up its fused path, which would bypass its Linear layers."""
+# Models that were pickled whole refer to the hook by this name.
+_keep_calling_layers = keep_calling
 
 
 def _mixin_for(cls: Any) -> type | None:
     """None for a class whose forward is not one of torch's own."""
-    if is_plain_linear(cls):
+    if linear.is_plain(cls):
         return layers.Dense
     return _MIXINS.get(next(base for base in cls.__mro__ if "forward" in vars(base)))
 

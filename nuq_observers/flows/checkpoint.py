@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from nuq_observers.flows.config import is_quantizer
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
-from nuq_observers.nn.packed import SUFFIX, packed_weights
+from nuq_observers.nn.layers import PACKED_SUFFIX
+from nuq_observers.nn.packed import packed_weights
 
 FORMAT_VERSION = 1
 MANIFEST_KEY = "nuq_observers"
@@ -134,7 +135,7 @@ def _describe_activation(quantizer: ActivationQuantizer, side: str | None) -> di
 def tensor_names(manifest: dict[str, Any]) -> set[str]:
     """The names that the packed weights and activation quantizers of a manifest may have."""
     weights = (
-        join(name, key + SUFFIX)
+        join(name, key + PACKED_SUFFIX)
         for name, layer in manifest["layers"].items()
         for key in layer["weights"]
     )

@@ -11,12 +11,14 @@ from tqdm import tqdm
 from nuq_observers import _ao, _ranks
 from nuq_observers.flows import config, graphs, selection, weights
 from nuq_observers.flows.plan import LayerPlan, Plan, fused_layer, naming
-from nuq_observers.flows.preparation import SELECTED
+from nuq_observers.flows.preparation import SELECTED, SELECTED_NAMES
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
-from nuq_observers.nn.layers import holds_a_matrix, weight_names
+from nuq_observers.nn.kinds import kind_of, weight_names
+from nuq_observers.nn.layers import holds_a_matrix
 from nuq_observers.nn.names import warn_float
 from nuq_observers.nn.packed import PackedWeight
 from nuq_observers.nn.replicas import Model, unwrapped
+from nuq_observers.nn.rounding import WEIGHT_SUFFIX
 from nuq_observers.observers.recorder import statistics_mode
 from nuq_observers.qat import FakeQuantize
 
@@ -105,7 +107,7 @@ def _activation_quantizers(model: nn.Module) -> Iterator[tuple[str, nn.Module, n
     for owner_name, owner in model.named_modules():
         if config.is_quantizer(owner):
             continue
-        of_weights = [key + hooks.WEIGHT_SUFFIX for key in weight_names(owner)]
+        of_weights = [key + WEIGHT_SUFFIX for key in weight_names(owner)]
         for key, child in owner._modules.items():
             placeholder = isinstance(child, _ao.PlaceholderObserver)
             if (
@@ -152,7 +154,7 @@ def _freeze_uniform(quantizer: Any) -> ActivationQuantizer:
 
 
 def _trained_quantizer(layer: nn.Module, key: str) -> Any:
-    quantizer = layer._modules.get(key + hooks.WEIGHT_SUFFIX)
+    quantizer = layer._modules.get(key + WEIGHT_SUFFIX)
     return quantizer if isinstance(quantizer, _ao.FakeQuantizeBase) else None
 
 
@@ -161,7 +163,7 @@ def _asks_for_packing(layer: nn.Module, layer_config: Any, inherited: Any) -> bo
         return False
     # torch.ao hands a qconfig to every module. An Embedding must have been given its own.
     named = inherited is not None and inherited.weight != layer_config.weight
-    return hasattr(layer, SELECTED) or named or not isinstance(layer, nn.Embedding)
+    return hasattr(layer, SELECTED) or named or not kind_of(layer).must_be_named
 
 
 def _layers_to_pack(model: nn.Module) -> list[str]:
@@ -180,9 +182,11 @@ def _layers_to_pack(model: nn.Module) -> list[str]:
         elif not keys and holds_a_matrix(layer) and _asks_for_packing(layer, layer_config, None):
             unsupported.append(name)
     warn_float(unsupported, "their types are not supported")
+    replaced = [name for name in _replaced_layers(model) if trained or name not in others]
+    warn_float(replaced, "they were put in after prepare. Change the model first, then prepare it")
     reason = "torch.ao's prepare_qat left them out of training. nuq.prepare_qat covers them"
     if trained:
-        warn_float(list(others), reason)
+        warn_float([name for name in others if name not in replaced], reason)
         return trained
     stock = [name for name in others if not hasattr(model.get_submodule(name), SELECTED)]
     if model.training and any(isinstance(others[name].weight(), FakeQuantize) for name in stock):
@@ -190,6 +194,24 @@ def _layers_to_pack(model: nn.Module) -> list[str]:
             "no weight was fake-quantized in training, so all are fitted now.", stacklevel=2
         )
     return list(selection.without_float_ties(model, others))
+
+
+def _replaced_layers(model: nn.Module) -> list[str]:
+    modules = dict(model.named_modules())
+    if SELECTED_NAMES in vars(model):
+        return [
+            name
+            for name in vars(model)[SELECTED_NAMES]
+            if name in modules and not any(SELECTED in vars(m) for m in modules[name].modules())
+        ]
+    return [  # torch.ao's prepare hands a qconfig, or None, to every module that it meets.
+        name
+        for name, layer in modules.items()
+        if weight_names(layer)
+        and not isinstance(layer, PackedLayer)
+        and "qconfig" not in vars(layer)
+        and vars(modules[name.rpartition(".")[0]]).get("qconfig") is not None
+    ]
 
 
 def _plan_layer(

@@ -18,7 +18,7 @@ from nuq_observers.flows.batches import Numbered, run_batch
 from nuq_observers.flows.lockstep import Runner, stopping
 from nuq_observers.flows.plan import naming
 from nuq_observers.nn import hooks, inputs
-from nuq_observers.nn.layers import is_linear
+from nuq_observers.nn.kinds import kind_of
 from nuq_observers.nn.names import list_names
 from nuq_observers.nn.packed import PackedWeight, rotation_width
 from nuq_observers.observers.recorder import statistics_mode
@@ -139,7 +139,7 @@ def quantize_in_order(
                 torch.autocast(layer.weight.device.type, enabled=False),
             ):
                 columns = hooks.input_shape(layer)[1]
-                rotation = rotation_width(columns) if rotate and is_linear(layer) else 1
+                rotation = rotation_width(columns) if rotate and kind_of(layer).is_dense else 1
                 hessian, observed = (
                     measure(layer, name, pairs, rotation),
                     prepared.get_submodule(name),
@@ -174,7 +174,7 @@ class _Measurer:
             if quantized.layer == name
         ] or [(plain.input, plain.input) for plain, _ in pairs if plain.layer == name]
         # Convolutions may cut one input into different patches.
-        shareable = not hasattr(layer, "kernel_size") and not any(x.is_inference() for _, x in both)
+        shareable = kind_of(layer).is_dense and not any(x.is_inference() for _, x in both)
         marks = [(x, x._version) for _, x in both] if shareable else []
         same = len(marks) == len(self.inputs) and all(
             x is y and version == other
@@ -187,15 +187,15 @@ class _Measurer:
 
 
 def _measure(layer: Any, both: list[tuple[Tensor, Tensor]], rotation: int) -> Hessian:
-    groups, columns = hooks.input_shape(layer)
+    kind, (groups, columns) = kind_of(layer), hooks.input_shape(layer)
     wanted = max(_SAMPLES_PER_COLUMN * columns, 4096)
-    count = sum(inputs.sample_count(layer, x) for _, x in both)
+    count = sum(kind.sample_count(layer, x) for _, x in both)
     largest = max((float(inputs.ordinary_part(x).abs().max()) for _, x in both), default=0)
     counts, sizes = zip(*_ranks.gather("the sizes of inputs", (count, largest)), strict=True)
     share, unit = wanted / sum(counts), max(sizes) or 1.0
 
     def rows(x: Tensor) -> Tensor:
-        return (inputs.input_rows(layer, inputs.ordinary_part(x), share) / unit).float()
+        return (kind.input_rows(layer, inputs.ordinary_part(x), share) / unit).float()
 
     moments = layer.weight.new_zeros(groups, columns, columns, dtype=torch.float32)
     drift, samples = torch.zeros_like(moments), 0

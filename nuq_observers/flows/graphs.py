@@ -14,10 +14,11 @@ from torch import Tensor, fx, nn
 from nuq_observers.flows import config, selection
 from nuq_observers.flows.plan import fused_layer
 from nuq_observers.flows.preparation import SELECTED
-from nuq_observers.nn import hooks
-from nuq_observers.nn.layers import GraphWeight, is_matrix, weight_names
+from nuq_observers.nn.kinds import kind_of, weight_names
+from nuq_observers.nn.layers import GraphWeight, is_matrix
 from nuq_observers.nn.names import warn_float
 from nuq_observers.nn.replicas import Model, copy_sharing
+from nuq_observers.nn.rounding import WEIGHT_SUFFIX
 from nuq_observers.qat import FakeQuantize
 
 _OBSERVED = "_observed_graph_module_attrs"
@@ -46,7 +47,7 @@ def with_plain_layers(prepared: Model) -> Model:
             source = GraphWeight(constant(graph, node.args[0]), transposed_groups(user))
             vars(source)["qconfig"] = observed.node_name_to_qconfig[user.name]
             if isinstance(module, FakeQuantize):
-                source.add_module("weight" + hooks.WEIGHT_SUFFIX, module)
+                source.add_module("weight" + WEIGHT_SUFFIX, module)
             replace_with_source(graph, node, source)
     for name, module in graph.named_modules():
         if type(module) is nn.Module or not name:  # Tracing leaves these in place of containers.
@@ -63,7 +64,7 @@ def _assign(graph: fx.GraphModule, name: str, qconfig: Any, mapping: Any) -> Non
     module = graph.get_submodule(name)
     is_one_layer = weight_names(module) or fused_layer(module) is not None
     for inner, layer in module.named_modules(prefix=name):
-        if isinstance(layer, nn.Embedding):
+        if kind_of(layer).must_be_named:
             vars(layer).update(
                 {"qconfig": selection.look_up(mapping, graph, [inner]), SELECTED: True}
             )

@@ -18,8 +18,9 @@ from nuq_observers.flows.plan import LayerPlan, Plan, fused_layer
 from nuq_observers.flows.preparation import require_float_model
 from nuq_observers.flows.selection import layer_weights
 from nuq_observers.nn import ActivationQuantizer, hooks
-from nuq_observers.nn.layers import WeightView
-from nuq_observers.nn.packed import SUFFIX, PackedWeight, rotation_width
+from nuq_observers.nn.kinds import weight_view
+from nuq_observers.nn.layers import PACKED_SUFFIX, WeightView
+from nuq_observers.nn.packed import PackedWeight, rotation_width
 from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.packed import PackedTensor, validate
 
@@ -128,13 +129,13 @@ class Reader:
         _checks.one_of("relu", entry["relu"], (True, False))
         plan = LayerPlan({}, bool(entry["relu"]))
         for key, weight in floats.items():
-            described, view = entry["weights"][key], WeightView.of(layer, weight)
+            described, view = entry["weights"][key], weight_view(layer, weight)
             if WeightView(tuple(described["shape"]), described["transposed_groups"]) != view:
                 raise ValueError(
                     f"{join(name, key)} has the shape {tuple(described['shape'])} in the file, and "
                     f"{view.shape} in the model's {type(layer).__name__}. {_ELSEWHERE}"
                 )
-            plan.weights[key] = self.weight(join(name, key + SUFFIX), described, view).to(
+            plan.weights[key] = self.weight(join(name, key + PACKED_SUFFIX), described, view).to(
                 _device(weight)
             )
         lacks_bias = "bias" in layer._parameters and layer.bias is None

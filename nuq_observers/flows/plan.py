@@ -13,11 +13,12 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from nuq_observers.flows.config import is_quantizer
-from nuq_observers.flows.preparation import SELECTED
+from nuq_observers.flows.preparation import SELECTED, SELECTED_NAMES
 from nuq_observers.nn import ActivationQuantizer, hooks
-from nuq_observers.nn.layers import weight_names
+from nuq_observers.nn.kinds import weight_names
 from nuq_observers.nn.packed import PackedWeight, pack_layer
 from nuq_observers.nn.replicas import Model, copy_sharing
+from nuq_observers.nn.rounding import WEIGHT_SUFFIX
 
 
 @dataclasses.dataclass
@@ -82,13 +83,13 @@ def fused_layer(module: nn.Module) -> nn.Module | None:
 
 def _strip(module: nn.Module) -> None:
     """Removes what preparation added. A quantizer that its owner calls leaves an Identity."""
-    removable = [key + hooks.WEIGHT_SUFFIX for key in weight_names(module)]
+    removable = [key + WEIGHT_SUFFIX for key in weight_names(module)]
     if hasattr(module, SELECTED) or hooks.activation_side(module) is not None:
         removable.append(hooks.ACTIVATION)
     if not isinstance(module._modules.get(hooks.ACTIVATION), ActivationQuantizer):  # Done before.
         hooks.remove_hooks(module)
     module._modules.pop(hooks.INPUT_ENERGY, None)
-    for key in ("qconfig", SELECTED):
+    for key in ("qconfig", SELECTED, SELECTED_NAMES):
         vars(module).pop(key, None)
     for name, child in list(module._modules.items()):
         if not is_quantizer(child):

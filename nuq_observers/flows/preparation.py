@@ -8,14 +8,16 @@ from torch import nn
 from nuq_observers._kernels.blocks import Blocks
 from nuq_observers.flows import config, selection, warm_start
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
-from nuq_observers.nn.inputs import has_input_rows
-from nuq_observers.nn.layers import WeightView
+from nuq_observers.nn.kinds import kind_of, never_called, weight_view
 from nuq_observers.nn.replicas import Model, copy_sharing
+from nuq_observers.nn.rounding import WEIGHT_SUFFIX, check_forward, round_weights
 from nuq_observers.observers.factory import FloatObserver
 from nuq_observers.qat import FakeQuantize
 
 # Tells our choice of a layer from torch.ao's, which hands a qconfig to every module.
 SELECTED = "_nuq_selected"
+# On the model itself, so that conversion can tell which of them have been replaced since.
+SELECTED_NAMES = "_nuq_selected_names"
 
 
 def prepare(
@@ -75,16 +77,18 @@ def _prepare(
 ) -> Model:
     require_float_model(model)
     chosen = selection.select(model, qconfig, skip)
-    attentions = [m for m in model.modules() if isinstance(m, nn.MultiheadAttention)]
-    never_called = {attention.out_proj for attention in attentions}
+    uncalled = never_called(model)
 
     # Everything that can fail comes before the first change.
     weight_quantizers = _weight_quantizers(model, chosen, qat)
     input_quantizers = {}
     for name, layer_config in chosen.items():
         layer = model.get_submodule(name)
-        if layer not in never_called and not isinstance(layer, nn.Embedding):
+        if layer not in uncalled and kind_of(layer).inputs:
             input_quantizers[name] = config.build(layer_config.activation, "activation", name, qat)
+    rounding = _layers_that_round(model, weight_quantizers) if qat else []
+    for name in rounding:
+        check_forward(model.get_submodule(name), name)
 
     latent = (
         {}
@@ -113,19 +117,28 @@ def _prepare(
             layer.add_module(hooks.ACTIVATION, FloatObserver())
         if qat and weight_quantizers[name]:
             attach_weight_quantizers(layer, weight_quantizers[name])
-        elif weight_quantizers[name] and name in input_quantizers and has_input_rows(layer):
+        elif weight_quantizers[name] and name in input_quantizers and kind_of(layer).has_input_rows:
             hooks.attach_input_energy(layer)
-    for module in model.modules():
-        if qat and isinstance(module, nn.MultiheadAttention) and hasattr(module.out_proj, SELECTED):
-            hooks.attach_weight_hooks(module)
+    for name in rounding:
+        round_weights(model.get_submodule(name), name)
+    vars(model)[SELECTED_NAMES] = list(chosen)
     hooks.keep_tensors_dense(model)
     return model
 
 
 def attach_weight_quantizers(layer: nn.Module, quantizers: dict[str, Any]) -> None:
     for key, quantizer in quantizers.items():
-        layer.add_module(key + hooks.WEIGHT_SUFFIX, _beside(layer, quantizer).train(layer.training))
-    hooks.attach_weight_hooks(layer)
+        layer.add_module(key + WEIGHT_SUFFIX, _beside(layer, quantizer).train(layer.training))
+
+
+def _layers_that_round(model: nn.Module, quantizers: dict[str, Any]) -> list[str]:
+    rounded = {model.get_submodule(name) for name, own in quantizers.items() if own}
+    return [
+        name
+        for name, layer in model.named_modules()
+        if layer in rounded
+        or any(getattr(layer, k) in rounded for k in kind_of(layer).inner_layers)
+    ]
 
 
 def _beside(layer: nn.Module, quantizer: nn.Module) -> nn.Module:
@@ -154,7 +167,7 @@ def _weight_quantizers(
                     "a weight is seen as (output channels, the rest), so axis must be 0 or 1, "
                     f"got {observer.axis}"
                 )
-            use = observer._settings(), WeightView.of(layer, weight)
+            use = observer._settings(), weight_view(layer, weight)
             if isinstance(quantizer, FakeQuantize):  # DDP needs the final shapes before any step.
                 blocks = Blocks(use[1].matrix_shape, observer.axis, observer.group_size)
                 tables = (blocks.shape[blocks.axis or 0],) * observer._options.per_channel_levels

@@ -8,7 +8,8 @@ from torch import nn
 
 from nuq_observers.flows.config import stays_float
 from nuq_observers.nn import names
-from nuq_observers.nn.layers import holds_a_matrix, weight_names
+from nuq_observers.nn.kinds import kind_of, weight_names
+from nuq_observers.nn.layers import holds_a_matrix
 
 
 def select(model: nn.Module, qconfig: Any, skip: str | Iterable[str]) -> dict[str, Any]:
@@ -105,7 +106,7 @@ def _check_mapping(mapping: Any, known: list[str]) -> None:
 
 def look_up(mapping: Any, model: nn.Module, aliases: list[str]) -> Any:
     """By torch.ao's order of priority: name, regex, type, global. An Embedding must be named."""
-    inherits = not isinstance(model.get_submodule(aliases[0]), nn.Embedding)
+    inherits = not kind_of(model.get_submodule(aliases[0])).must_be_named
     if is_qconfig(mapping):
         return mapping if inherits else None
     for alias in aliases:

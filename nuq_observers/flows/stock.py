@@ -11,8 +11,9 @@ from nuq_observers.flows import config, selection
 from nuq_observers.flows.conversion import plan_layers
 from nuq_observers.flows.preparation import attach_weight_quantizers
 from nuq_observers.nn import hooks
-from nuq_observers.nn.layers import has_tensor_output
+from nuq_observers.nn.kinds import kind_of
 from nuq_observers.nn.replicas import own_containers
+from nuq_observers.nn.rounding import check_forward, round_weights
 
 _LEFT_OUT_OF_QAT = (
     *(nn.Conv1d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
@@ -101,19 +102,21 @@ class _Converted:
 
 
 class _TrainableInGraph(nn.Module):
-    """Stands for a QAT class. The layer keeps its own, and gets the hooks of nuq.prepare_qat."""
+    """Stands for a QAT class. The layer keeps its own, and rounds as under nuq.prepare_qat."""
 
     @classmethod
     def from_float(cls, module: Any) -> nn.Module:
         layer, qconfig = _without_hooks(module), module.qconfig
-        if isinstance(layer, nn.MultiheadAttention):
-            layer.out_proj = cls._with_quantizers(own_containers(layer.out_proj), qconfig)
+        for key in kind_of(layer).inner_layers:
+            setattr(layer, key, cls._with_quantizers(own_containers(getattr(layer, key)), qconfig))
         return cls._with_quantizers(layer, qconfig)
 
     @staticmethod
     def _with_quantizers(layer: Any, qconfig: Any) -> Any:
         if not config.stays_float(qconfig.weight, "weight"):
-            keys = selection.layer_weights(type(layer).__name__, layer)
+            keys = selection.layer_weights(name := type(layer).__name__, layer)
+            check_forward(layer, name)
+            round_weights(layer, name)
             attach_weight_quantizers(
                 layer, {key: config.build(qconfig.weight, "weight", None, True) for key in keys}
             )
@@ -129,6 +132,6 @@ class _Trainable(_TrainableInGraph):
             quantizer := config.build(module.qconfig.activation, "activation", None, True)
         ) is not None:
             hooks.attach_activation(
-                layer, quantizer, "output" if has_tensor_output(layer) else "input"
+                layer, quantizer, "output" if kind_of(layer).has_tensor_output else "input"
             )
         return layer

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from nuq_observers import ops
 from nuq_observers._kernels.blocks import code_bits, compute_dtype
 from nuq_observers.nn import ActivationQuantizer, hooks
-from nuq_observers.nn.layers import WeightView
+from nuq_observers.nn.kinds import weight_view
 from nuq_observers.nn.packed import packed_weights
 from nuq_observers.packed import PackedTensor
 from nuq_observers.qat import FakeQuantize
@@ -25,7 +25,7 @@ def plan_layer(
     packed, latent = packed_weights(source), {}
     for key, quantizer in weights.items():
         weight = getattr(layer, key).detach()
-        view = WeightView.of(layer, weight)
+        view = weight_view(layer, weight)
         if key not in packed or packed[key].view != view:
             raise ValueError(f"start has no packed {key} of the shape {view.shape} in {name!r}")
         if packed[key].rotation_width > 1:

@@ -11,6 +11,7 @@ from nuq_observers._kernels.blocks import Blocks, code_bits
 from nuq_observers._kernels.reference import all_ordinary, hadamard, is_ordinary
 from nuq_observers.fit import feedback
 from nuq_observers.flows import config
+from nuq_observers.nn.kinds import weight_view
 from nuq_observers.nn.layers import WeightView
 from nuq_observers.nn.packed import PackedWeight
 from nuq_observers.observers.base import NonUniformObserverBase
@@ -83,7 +84,7 @@ def _checked_view(layer: Any, key: str, weight: Tensor) -> WeightView:
     if not all_ordinary(weight):
         index = tuple((~is_ordinary(weight)).nonzero()[0].tolist())
         raise ValueError(f"{key} has a non-finite or mask value, {weight[index].item()} at {index}")
-    return WeightView.of(layer, weight)
+    return weight_view(layer, weight)
 
 
 def _fitted_observer(

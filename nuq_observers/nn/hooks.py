@@ -1,4 +1,4 @@
-"""Attaches quantizers to a layer without changing its class or the names of its parameters."""
+"""Attaches what watches or rounds a layer's activations, without changing its class."""
 
 import inspect
 from typing import Any
@@ -7,14 +7,15 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from nuq_observers.nn.inputs import InputEnergy
-from nuq_observers.nn.layers import WeightView, float_class, weight_names
+from nuq_observers.nn.kinds import kind_of, weight_view
+from nuq_observers.nn.layers import float_class
+from nuq_observers.nn.rounding import keep_calling, stop_rounding
 
-# torch.ao's names, so that its tools find our modules too.
+# torch.ao's name, so that its tools find our modules too.
 ACTIVATION = "activation_post_process"
-WEIGHT_SUFFIX = "_fake_quant"
-# This contains the first name, so that torch.ao's get_observer_state_dict keeps it.
+# This contains that name, so that torch.ao's get_observer_state_dict keeps it.
 INPUT_ENERGY = "energy_activation_post_process"
-_HIDDEN_QCONFIG, _FLOAT_WEIGHTS = "_hidden_qconfig", "_float_weights"
+_HIDDEN_QCONFIG = "_hidden_qconfig"
 _STOCK_HOOKS = ("_observer_forward_hook", "_observer_forward_pre_hook")
 
 
@@ -35,7 +36,7 @@ def attach_input_energy(layer: nn.Module) -> None:
 
 def input_shape(layer: nn.Module) -> tuple[int, int]:
     """The groups and the columns of what the weight's matrix multiplies."""
-    view = WeightView.of(layer, layer.get_parameter("weight"))
+    view = weight_view(layer, layer.get_parameter("weight"))
     return getattr(layer, "groups", 1), view.matrix_shape[1]
 
 
@@ -49,14 +50,6 @@ def activation_side(layer: nn.Module) -> str | None:
         hook is _quantize_output or _is_stock(hook) for hook in layer._forward_hooks.values()
     )
     return "output" if hooked or type(layer).forward is nn.Sequential.forward else None
-
-
-def attach_weight_hooks(layer: nn.Module) -> None:
-    """While `layer` runs, and only then, its weight attributes give the fake-quantized weights."""
-    if _shadow_weights not in layer._forward_pre_hooks.values():
-        vars(layer)[_FLOAT_WEIGHTS] = {}
-        layer.register_forward_pre_hook(_shadow_weights)
-        layer.register_forward_hook(_restore_weights, always_call=True)
 
 
 def hide_qconfig(layer: nn.Module) -> None:
@@ -77,20 +70,12 @@ def _reveal_qconfig(layer: nn.Module, args: Any) -> None:
 def remove_hooks(layer: nn.Module) -> None:
     """Removes the hooks of this module and of torch.ao. The user's own stay."""
     _reveal_qconfig(layer, ())
-    vars(layer).pop(_FLOAT_WEIGHTS, None)
-    ours = (
-        _reveal_qconfig,
-        _measure_input,
-        _quantize_input,
-        _quantize_output,
-        _shadow_weights,
-        _restore_weights,
-    )
+    stop_rounding(layer)
+    ours = _reveal_qconfig, _measure_input, _quantize_input, _quantize_output, keep_calling
     for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
         for key in [key for key, hook in hooks.items() if hook in ours or _is_stock(hook)]:
             del hooks[key]
             layer._forward_pre_hooks_with_kwargs.pop(key, None)
-            layer._forward_hooks_always_called.pop(key, None)
 
 
 def keep_tensors_dense(model: nn.Module) -> None:
@@ -107,8 +92,11 @@ def _is_stock(hook: Any) -> bool:
 
 def _input_names(layer: nn.Module) -> list[str]:
     cls: Any = getattr(layer, "_float_class", None) or float_class(layer)
-    names = list(inspect.signature(cls.forward).parameters)[1:]
-    return names[:3] if issubclass(cls, nn.MultiheadAttention) else names[:1]
+    return list(inspect.signature(cls.forward).parameters)[1:][: _input_count(layer)]
+
+
+def _input_count(layer: nn.Module) -> int:
+    return max(kind_of(layer).inputs, 1)
 
 
 def first_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -142,7 +130,7 @@ def map_inputs(
         done.append((x, result))
         return result
 
-    count = 3 if isinstance(layer, nn.MultiheadAttention) else 1
+    count = _input_count(layer)
     if len(args) < count:
         names = _input_names(layer)
         kwargs = {key: quantized(x) if key in names else x for key, x in kwargs.items()}
@@ -151,30 +139,3 @@ def map_inputs(
 
 def _quantize_output(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
     return getattr(layer, ACTIVATION)(output)
-
-
-def _weights_read_by(layer: nn.Module) -> list[tuple[nn.Module, str]]:
-    # Attention reads the weight of out_proj, and never calls it.
-    owners = [layer, layer.out_proj] if isinstance(layer, nn.MultiheadAttention) else [layer]
-    return [
-        (m, name) for m in owners for name in weight_names(m) if name + WEIGHT_SUFFIX in m._modules
-    ]
-
-
-def _store(owner: nn.Module, name: str) -> dict[str, Any]:
-    # Pruning turns a weight into a plain attribute.
-    return owner._parameters if name in owner._parameters else vars(owner)
-
-
-def _shadow_weights(layer: nn.Module, args: Any) -> None:
-    for owner, name in _weights_read_by(layer):
-        store, kept = _store(owner, name), getattr(owner, _FLOAT_WEIGHTS)
-        weight = kept.setdefault(name, store[name])
-        view, quantizer = WeightView.of(owner, weight), getattr(owner, name + WEIGHT_SUFFIX)
-        store[name] = view.from_matrix(quantizer(view.to_matrix(weight)))
-
-
-def _restore_weights(layer: nn.Module, args: Any, output: Any) -> None:
-    for owner, name in _weights_read_by(layer):
-        if (weight := getattr(owner, _FLOAT_WEIGHTS).pop(name, None)) is not None:
-            _store(owner, name)[name] = weight

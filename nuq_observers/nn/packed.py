@@ -13,12 +13,9 @@ from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import Blocks, compute_dtype
 from nuq_observers._kernels.reference import hadamard
 from nuq_observers.nn.buffers import ExactBuffers
-from nuq_observers.nn.layers import WeightView, float_class, is_plain_linear
+from nuq_observers.nn.kinds import kind_of
+from nuq_observers.nn.layers import PACKED_SUFFIX, WeightView, float_class
 from nuq_observers.packed import PackedTensor, validate
-
-SUFFIX = "_packed"
-# A weight this small is quick to dequantize, and its layer then gives the float layer's very bits.
-_SMALL = 2**16
 
 
 def rotation_width(columns: int) -> int:
@@ -153,11 +150,11 @@ class PackedLayer(nn.Module):
         return out.relu() if self.fused_relu else out
 
     def __getattr__(self, name: str) -> Any:
-        weight = self.__dict__.get("_modules", {}).get(name + SUFFIX)
+        weight = self.__dict__.get("_modules", {}).get(name + PACKED_SUFFIX)
         return super().__getattr__(name) if weight is None else weight.dequantize()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name + SUFFIX in self.__dict__.get("_modules", {}):
+        if name + PACKED_SUFFIX in self.__dict__.get("_modules", {}):
             raise AttributeError(
                 f"cannot assign {name}: it is packed. Convert the float model again."
             )
@@ -171,77 +168,28 @@ class PackedLayer(nn.Module):
         return _new_layer, (self._float_class,), self.__getstate__()
 
 
-class _PackedLinear(PackedLayer):
-    def forward(self, input: Tensor) -> Tensor:
-        weight = vars(self)["_modules"]["weight" + SUFFIX]
-        if math.prod(weight.view.shape) <= _SMALL or input.is_nested:
-            return super().forward(input)
-        out = weight.linear(input, self.bias)
-        return out.relu() if self.fused_relu else out
-
-
-class _PackedEmbedding(PackedLayer):
-    def forward(self, input: Tensor) -> Tensor:
-        if self.max_norm is not None or input.is_nested:
-            return super().forward(input)
-        return packed_weights(self)["weight"].rows(input)
-
-
-class _PackedRecurrent(PackedLayer):
-    """nn.RNNBase caches a list of its weights, which here may live only as long as a call."""
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        call = object.__new__(type(self))  # A copy, so that threads can share the layer.
-        weights = [getattr(self, name) for name in vars(self)["_flat_weights_names"]]
-        vars(call).update(vars(self), _flat_weights=weights)
-        return super(_PackedRecurrent, call).forward(*args, **kwargs)
-
-    def _init_flat_weights(self) -> None:
-        self._flat_weights: list[Any] = []
-        self._flat_weight_refs: list[Any] = []
-
-    def _update_flat_weights(self) -> None:
-        pass
-
-    def flatten_parameters(self) -> None:
-        pass
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # nn.RNNBase would write a new bias into its cache.
-        if name in self.__dict__.get("_parameters", {}):
-            nn.Module.__setattr__(self, name, value)
-        else:
-            super().__setattr__(name, value)
-
-
 def packed_weights(layer: nn.Module) -> dict[str, PackedWeight]:
     children = layer._modules.items()
-    return {name.removesuffix(SUFFIX): w for name, w in children if isinstance(w, PackedWeight)}
+    return {
+        name.removesuffix(PACKED_SUFFIX): w for name, w in children if isinstance(w, PackedWeight)
+    }
 
 
 def pack_layer(layer: nn.Module, weights: dict[str, PackedWeight], fused_relu: bool) -> None:
     """Turns `layer` itself into a packed layer, so that its hooks and every name for it survive."""
     for name, weight in weights.items():
         del layer._parameters[name]
-        layer.add_module(name + SUFFIX, weight.train(layer.training))
+        layer.add_module(name + PACKED_SUFFIX, weight.train(layer.training))
     layer.__class__ = _packed_class(float_class(layer))
     vars(layer)["fused_relu"] = fused_relu
-    if isinstance(layer, _PackedRecurrent):
-        layer._init_flat_weights()
+    kind_of(layer).after_packing(layer)
 
 
 @functools.cache
 def _packed_class(cls: Any) -> type[nn.Module]:
-    # A subclass with a forward of its own keeps it, and reads the dequantized weight.
-    mixin: type[PackedLayer] = PackedLayer
-    if issubclass(cls, nn.RNNBase):
-        mixin = _PackedRecurrent
-    elif is_plain_linear(cls):
-        mixin = _PackedLinear
-    elif cls.forward is nn.Embedding.forward:
-        mixin = _PackedEmbedding
+    mixins = filter(None, [kind_of(cls).packed_mixin(cls)])
     members = {"_float_class": cls, "__module__": __name__, "__repr__": nn.Module.__repr__}
-    return type(f"Packed{cls.__name__}", (mixin, cls), members)
+    return type(f"Packed{cls.__name__}", (PackedLayer, *mixins, cls), members)
 
 
 def _new_layer(cls: type) -> nn.Module:

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from nuq_observers.nn.rounding import RoundedForward
+
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -23,6 +25,8 @@ def own_containers(module: Model, cls: type | None = None) -> Model:
     twin: Any = object.__new__(cls or type(module))
     for key, value in vars(module).items():
         vars(twin)[key] = copy.copy(value) if isinstance(value, list | dict | set) else value
+        if isinstance(value, RoundedForward):
+            vars(twin)[key] = value.bound_to(twin)
     return twin
 
 

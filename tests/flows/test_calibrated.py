@@ -11,8 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 import nuq_observers as nuq
 from nuq_observers.fit import feedback
-from nuq_observers.nn.inputs import input_rows
-from nuq_observers.nn.layers import WeightView
+from nuq_observers.nn.kinds import kind_of, weight_view
 
 GROUPS = nuq.qconfig(optimal(bits=3, group_size=16))
 LAYERS = {
@@ -51,11 +50,11 @@ def three_errors(model, qconfig, seen, unseen):
 def test_input_rows_times_the_matrix_are_the_layers_output(build, shape):
     layer, x = build().requires_grad_(False), torch.randn(3, *shape)
     layer.bias.zero_()
-    rows = input_rows(layer, x)
-    matrix = WeightView.of(layer, layer.weight).to_matrix(layer.weight)
+    rows = kind_of(layer).input_rows(layer, x)
+    matrix = weight_view(layer, layer.weight).to_matrix(layer.weight)
     out = (rows @ matrix.unflatten(0, (len(rows), -1)).mT).transpose(0, 1).flatten(1)
     torch.testing.assert_close(out, layer(x).movedim(1, -1).flatten(0, -2))
-    sampled = input_rows(layer, x, 0.5)
+    sampled = kind_of(layer).input_rows(layer, x, 0.5)
     assert (sampled[0, :, None] == rows[0]).all(-1).any(-1).all()
 
 

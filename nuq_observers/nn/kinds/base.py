@@ -1,0 +1,121 @@
+"""What the flows need to know of a kind of layer, and the registry of kinds."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nuq_observers.nn.layers import WeightView
+
+
+class Kind:
+    """As it stands, this describes a module that cannot be quantized.
+
+    Attributes:
+        classes: the layers of this kind, with their subclasses.
+        inputs: how many of the first arguments the weights multiply.
+        inner_layers: children whose weights the layer reads, and which it never calls.
+        must_be_named: whether a global QConfig passes it by.
+        has_input_rows: whether `fits`, `input_rows` and `sample_count` serve, as GPTQ needs.
+        is_dense: whether those rows are the input's own, so that it can be rotated or shared.
+    """
+
+    classes: tuple[type, ...] = ()
+    inputs = 1
+    inner_layers: tuple[str, ...] = ()
+    must_be_named = False
+    has_tensor_output = True
+    has_input_rows = False
+    is_dense = False
+
+    def covers(self, cls: type) -> bool:
+        return issubclass(cls, self.classes)
+
+    def weight_names(self, layer: Any) -> list[str]:
+        return []
+
+    def transposed_groups(self, layer: Any) -> int:
+        """See `WeightView`."""
+        return 0
+
+    def input_channels(self, layer: Any, axis: int) -> int | None:
+        """The input's length along `axis`, if the layer decides it."""
+        return None
+
+    def output_channels(self, layer: Any, axis: int) -> int | None:
+        return None
+
+    def replace_weights(self, twin: Any, weights: dict[str, Tensor]) -> None:
+        """Makes `twin`, a shallow copy of a layer that lives for one call, use `weights`."""
+        attributes = vars(twin)
+        attributes["_parameters"] = {**attributes["_parameters"], **weights}
+        for name in weights:  # Pruning turns a weight into a plain attribute.
+            attributes.pop(name, None)
+
+    def packed_mixin(self, cls: Any) -> type | None:
+        """What a packed layer of this class runs. With None it reads dequantized weights."""
+        return None
+
+    def after_packing(self, layer: Any) -> None:
+        """Drops whatever still holds the float weights."""
+
+    def fits(self, layer: Any, x: Tensor) -> bool:
+        """Whether `x` has the shape of what the weight multiplies."""
+        raise NotImplementedError
+
+    def input_rows(self, layer: Any, x: Tensor, share: float = 1.0) -> Tensor:
+        """(groups, samples, columns). A `share` below 1 takes that part of the samples, evenly."""
+        raise NotImplementedError
+
+    def sample_count(self, layer: Any, x: Tensor) -> int:
+        """About how many samples `input_rows` would give."""
+        raise NotImplementedError
+
+    def column_sums(self, layer: Any, x: Tensor) -> Tensor:
+        """`input_rows`, summed over the samples."""
+        return self.input_rows(layer, x).sum(1)
+
+
+class OneWeight(Kind):
+    def weight_names(self, layer: Any) -> list[str]:
+        return ["weight"]
+
+
+_KINDS: list[Kind] = []
+_OTHER = Kind()
+
+
+def register(kind: type[Kind]) -> type[Kind]:
+    _KINDS.append(kind())
+    return kind
+
+
+def kind_of(layer: nn.Module | type) -> Kind:
+    cls = layer if isinstance(layer, type) else type(layer)
+    return next((kind for kind in _KINDS if kind.covers(cls)), _OTHER)
+
+
+def weight_names(layer: nn.Module) -> list[str]:
+    """The weights that `layer` multiplies by. Empty if it is not a layer that can be quantized."""
+    return kind_of(layer).weight_names(layer)
+
+
+def weight_view(layer: nn.Module, weight: Tensor) -> WeightView:
+    return WeightView(tuple(weight.shape), kind_of(layer).transposed_groups(layer))
+
+
+def never_called(model: nn.Module) -> set[nn.Module]:
+    """The layers whose weights only their parents read."""
+    return {getattr(m, key) for m in model.modules() for key in kind_of(m).inner_layers}
+
+
+def even_share(windows: Tensor, dims: int, share: float) -> Tensor:
+    """A `share` of the places along the first `dims` dimensions. Below 1, they become one."""
+    if share >= 1:
+        return windows
+    # Steps of the golden ratio fall into no pattern with the rows of an image.
+    places = windows.shape[:dims]
+    count = math.prod(places)
+    steps = torch.arange(math.ceil(count * share), dtype=torch.float64) * (5**0.5 - 1) / 2
+    return windows[torch.unravel_index((steps.frac() * count).long().to(windows.device), places)]

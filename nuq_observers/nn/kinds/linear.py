@@ -1,0 +1,64 @@
+"""nn.Linear, and GPT-2's Conv1D, which stores the transposed weight."""
+
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from nuq_observers.nn.kinds.base import OneWeight, even_share, register
+from nuq_observers.nn.layers import PACKED_SUFFIX
+
+# A weight this small is quick to dequantize, and its layer then gives the float layer's very bits.
+_SMALL = 2**16
+
+
+class _FromCodes(nn.Module):
+    def forward(self, input: Tensor) -> Tensor:
+        weight = vars(self)["_modules"]["weight" + PACKED_SUFFIX]
+        if math.prod(weight.view.shape) <= _SMALL or input.is_nested:
+            return super().forward(input)
+        return weight.linear(input, self.bias)
+
+
+@register
+class Linear(OneWeight):
+    classes: tuple[type, ...] = (nn.Linear,)
+    has_input_rows = is_dense = True
+
+    def input_channels(self, layer: Any, axis: int) -> int | None:
+        return layer.weight.shape[1 - self.transposed_groups(layer)] if axis == -1 else None
+
+    def output_channels(self, layer: Any, axis: int) -> int | None:
+        return layer.weight.shape[self.transposed_groups(layer)] if axis == -1 else None
+
+    def packed_mixin(self, cls: Any) -> type | None:
+        return _FromCodes if is_plain(cls) else None
+
+    def fits(self, layer: Any, x: Tensor) -> bool:
+        return x.shape[-1:] == (self.input_channels(layer, -1),)
+
+    def input_rows(self, layer: Any, x: Tensor, share: float = 1.0) -> Tensor:
+        return even_share(x.reshape(-1, x.shape[-1]), 1, share)[None]
+
+    def sample_count(self, layer: Any, x: Tensor) -> int:
+        return x.numel() // x.shape[-1]
+
+
+@register
+class TransposedLinear(Linear):
+    def covers(self, cls: type) -> bool:
+        return any(_is_gpt2_conv1d(base) for base in cls.__mro__)
+
+    def transposed_groups(self, layer: Any) -> int:
+        return 1
+
+
+def is_plain(cls: Any) -> bool:
+    """Whether the class's forward is ``x @ matrix.T + bias`` and nothing else."""
+    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
+    return owner is nn.Linear or _is_gpt2_conv1d(owner)
+
+
+def _is_gpt2_conv1d(cls: type) -> bool:
+    # By name, so that transformers need not be imported.
+    return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")

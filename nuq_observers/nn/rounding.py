@@ -1,0 +1,100 @@
+"""Runs a float layer on its fake-quantized weights. Its class and parameters stay as they are."""
+
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from nuq_observers.nn.kinds import kind_of, weight_view
+from nuq_observers.nn.layers import shallow_copy
+
+WEIGHT_SUFFIX = "_fake_quant"  # torch.ao's name, so that its tools find our modules too.
+# accelerate's hooks take the place of `forward`, and call the first.
+_SLOTS = "_old_forward", "forward"
+
+
+class RoundedForward:
+    """Stands as a layer's `forward`. Each call runs on a shallow copy with the rounded weights.
+
+    So neither an interrupt nor another thread can find the layer with its parameters swapped.
+    """
+
+    def __init__(self, layer: nn.Module, name: str, own: Callable[..., Any] | None) -> None:
+        # In a cycle, a deleted model would hold its memory until the next garbage collection.
+        self.layer, self.name, self.own = weakref.ref(layer), name, own
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layer = self.layer()
+        if layer is None:
+            raise RuntimeError(f"layer {self.name!r} is gone: copy it with copy.deepcopy")
+        twin, forward = self._rounded(layer), self.own or type(layer).forward
+        if forward.__module__.startswith("torch.nn."):
+            return forward(twin, *args, **kwargs)
+        before = dict(vars(twin))
+        result = forward(twin, *args, **kwargs)
+        for key, value in vars(twin).items():  # A subclass may keep notes on itself.
+            if key not in before or before[key] is not value:
+                vars(layer)[key] = value
+        return result
+
+    def bound_to(self, layer: nn.Module) -> "RoundedForward":
+        return RoundedForward(layer, self.name, self.own)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RoundedForward, (self.layer(), self.name, self.own)
+
+    def _rounded(self, layer: nn.Module) -> nn.Module:
+        kind, twin, weights = kind_of(layer), shallow_copy(layer), {}
+        for key in kind.weight_names(layer):
+            if (quantizer := layer._modules.get(key + WEIGHT_SUFFIX)) is None:
+                continue
+            if "parametrizations" in layer._modules and parametrize.is_parametrized(layer, key):
+                raise ValueError(
+                    f"{key} of layer {self.name!r} got a parametrization, such as weight_norm, "
+                    "after prepare_qat. It cannot be packed: remove the parametrization."
+                )
+            view = weight_view(layer, weight := getattr(layer, key))
+            weights[key] = view.from_matrix(quantizer(view.to_matrix(weight)))
+        kind.replace_weights(twin, weights)
+        if kind.inner_layers:
+            inner = {key: self._rounded(getattr(layer, key)) for key in kind.inner_layers}
+            vars(twin)["_modules"] = {**layer._modules, **inner}
+        return twin
+
+
+def check_forward(layer: nn.Module, name: str) -> None:
+    forward = vars(layer).get(_slot(layer))
+    if forward is not None and getattr(forward, "__self__", None) is not layer:
+        raise ValueError(
+            f"layer {name!r} has a forward set on the instance, which would not see its rounded "
+            "weight. Set it after prepare_qat, or leave the layer float with skip=."
+        )
+
+
+def round_weights(layer: nn.Module, name: str) -> None:
+    """From now on `layer` runs each weight through the child that is named after it."""
+    if isinstance(forward := vars(layer).get(_slot(layer)), RoundedForward):
+        return
+    own = getattr(forward, "__func__", None)
+    own = None if own is type(layer).forward else own
+    vars(layer)[_slot(layer)] = RoundedForward(layer, name, own)
+    layer.register_forward_pre_hook(keep_calling)
+
+
+def stop_rounding(layer: nn.Module) -> None:
+    for slot in _SLOTS:
+        if isinstance(forward := vars(layer).get(slot), RoundedForward):
+            del vars(layer)[slot]
+            if forward.own is not None or slot != "forward":
+                vars(layer)[slot] = types.MethodType(forward.own or type(layer).forward, layer)
+
+
+def keep_calling(module: nn.Module, args: Any) -> None:
+    """With any hook in it, a transformer layer gives up its fused path, which reads the weights."""
+
+
+def _slot(layer: nn.Module) -> str:
+    return _SLOTS[_SLOTS[0] not in vars(layer)]

@@ -15,6 +15,7 @@ from nuq_observers.flows.conversion import convert
 from nuq_observers.flows.loading import load
 from nuq_observers.flows.mixed import allocate_bits
 from nuq_observers.flows.preparation import prepare, prepare_qat
+from nuq_observers.flows.recalibration import recalibrate
 from nuq_observers.flows.stock import backend_config, module_mappings, qat_module_mappings
 from nuq_observers.observers.apot import APoTObserver
 from nuq_observers.observers.base import NonUniformObserverBase
@@ -67,6 +68,7 @@ __all__ = [
     "qconfig",
     "quantize",
     "quantize_model",
+    "recalibrate",
     "report",
     "save",
 ]

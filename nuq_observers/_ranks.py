@@ -27,6 +27,11 @@ def merge_across(group: "dist.ProcessGroup | None") -> Iterator[None]:
         _group.reset(token)
 
 
+def by_default(group: "dist.ProcessGroup") -> contextlib.AbstractContextManager[None]:
+    """`merge_across`, unless the user has chosen."""
+    return merge_across(group if _group.get() is _EVERY_RANK else _group.get())
+
+
 def are_several() -> bool:
     if _group.get() is None or not (dist.is_available() and dist.is_initialized()):
         return False
@@ -45,6 +50,13 @@ def gather(purpose: str, item: Item) -> list[Item]:
             "the same layers, or work alone inside nuq.merge_across(None)."
         )
     return [other for _, other in gathered]
+
+
+def broadcast(item: Item, rank: int) -> Item:
+    """The `item` of that rank of the group. Its tensors should be on the CPU."""
+    box = [item]
+    dist.broadcast_object_list(box, group=_process_group(), group_src=rank)
+    return box[0]
 
 
 def add_up(tensor: Any) -> None:

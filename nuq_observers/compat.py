@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from nuq_observers import _checks, levels
 from nuq_observers.flows.config import qconfig
 from nuq_observers.observers.apot import APoTObserver
-from nuq_observers.qat import FakeQuantize
+from nuq_observers.observers.base import quantizer_of, role_for
+from nuq_observers.observers.grid import Grid
+from nuq_observers.qat import FakeQuantize, grid_of
 
 _QCONFIGS = [
     f"{kind}_qconfig_{bits}bit" for kind in ("uniform", "apot_weight", "apot") for bits in (4, 8)
@@ -160,7 +162,7 @@ class APoTFakeQuantize(FakeQuantize):
     ) -> None:
         super().__init__(observer, **{"clip": "max", **observer_kwargs})
         built = self.activation_post_process
-        if not isinstance(built, APoTObserver) or not built._is_whole:
+        if not isinstance(built, APoTObserver) or not quantizer_of(built).spec.is_whole:
             raise ValueError(
                 f"APoTFakeQuantize takes an APoTObserver for a whole tensor, got {built}"
             )
@@ -177,8 +179,7 @@ class APoTFakeQuantize(FakeQuantize):
         return _checks.table(table if table.any() else [0, 1]), torch.ones(())
 
     def forward(self, X: Tensor) -> Tensor:
-        if self.activation_post_process._state.role is None:
-            self._learn_role(X)
+        quantizer_of(self.activation_post_process, role_for(X))
         if self._observing:
             self.activation_post_process(X)
             self._update()
@@ -186,12 +187,12 @@ class APoTFakeQuantize(FakeQuantize):
             fake_quantize_function.apply(X, *self._parameters_in_use()) if self._quantizing else X
         )
 
-    def _as_rounded(self, weight: Tensor) -> Tensor:
-        return quant_dequant_APoT(weight, *self._parameters_in_use())
+    def _shipped(self, weight: Tensor) -> tuple[Tensor, Grid]:
+        return quant_dequant_APoT(weight, *self._parameters_in_use()), grid_of(self)
 
     def _parameters_in_use(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         if self.quantization_levels is None:
-            raise self.activation_post_process._too_early()
+            raise quantizer_of(self.activation_post_process).too_early()
         return self.alpha, self.gamma, self.quantization_levels, self.level_indices
 
     def _update(self) -> None:
@@ -203,9 +204,9 @@ class APoTFakeQuantize(FakeQuantize):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *args)
-        self.activation_post_process._load_from_state_dict(
-            state_dict, f"{prefix}activation_post_process.", {}, False, [], [], []
-        )
+        inner = f"{prefix}activation_post_process."  # Torch would load it only after this returns.
+        own = {key.removeprefix(inner): t for key, t in state_dict.items() if key.startswith(inner)}
+        self.activation_post_process.load_state_dict(own, strict=False)
         self._update()
 
 

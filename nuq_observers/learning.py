@@ -1,4 +1,4 @@
-"""Scales and levels that training adjusts.
+"""The parameters by which training adjusts scales and levels.
 
 Both are learned as the logarithm of a factor on the fitted value. They start at zero, so they exist
 before any data does; weight decay pulls them back to the fit; and no step can reorder the levels.
@@ -11,12 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from nuq_observers import _checks
-from nuq_observers._kernels import scales
 from nuq_observers.nn.buffers import keeping_dtype
-from nuq_observers.observers.base import NonUniformObserverBase
-from nuq_observers.observers.recorder import statistics_mode
-
-_MOST_GROWTH = 4.0  # A gap may grow or shrink by e to this power.
+from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of
+from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, statistics_mode
 
 
 class Learner(nn.Module):
@@ -33,28 +30,21 @@ class Learner(nn.Module):
             nn.Parameter(torch.zeros(gaps)) if _checks.flag("learn_levels", learn_levels) else None
         )
 
-    def _grid(self, x: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The fitted levels and scale, with what has been learned. `x` is what they will round."""
-        observer = self.activation_post_process
-        levels, scale = observer._held(None if x is None else x.device)
-        self._size_parameters(levels.shape[:-1], None if scale is None else scale.shape)
-        if self.log_gain is not None and scale is not None:
-            gain, count = self.log_gain.to(scale.device), 1.0
-            if x is not None:  # LSQ counts the features of one sample.
-                count = x.numel() / (1 if observer._is_weight or x.dim() < 2 else x.shape[0])
-            scale = learned_scale(scale, gain, levels, count / gain.numel(), observer.scale_dtype)
-        if self.log_gaps is not None:
-            levels = learned_levels(levels, self.log_gaps.to(levels.device))
-        return levels, scale
+    def _learned(self, device: torch.device | None = None) -> Learned:
+        gain, gaps = self.log_gain, self.log_gaps
+        if gain is None and gaps is None:
+            return NOTHING_LEARNED
+        return Learned(
+            *(p if p is None or device in (None, p.device) else p.to(device) for p in (gain, gaps))
+        )
 
-    def _size_parameters(self, tables: tuple[int, ...], scale: tuple[int, ...] | None) -> None:
+    def _size_parameters(self) -> None:
         """Gives the parameters their shapes in place, as an optimizer may already hold them."""
-        observer = self.activation_post_process
-        gain = scale if observer._is_weight and scale else (1,)
-        for parameter, shape in (
-            (self.log_gain, gain),
-            (self.log_gaps, (*tables, 2**observer.bits - 1)),
-        ):
+        quantizer = quantizer_of(self.activation_post_process)
+        levels, scale, _ = quantizer.stored.padded()
+        gain = scale.shape if quantizer.spec.is_weight and scale.dim() else (1,)
+        gaps = (*levels.shape[:-1], levels.shape[-1] - 1)
+        for parameter, shape in ((self.log_gain, gain), (self.log_gaps, gaps)):
             if parameter is not None and parameter.shape != shape:
                 with statistics_mode():
                     parameter.data, parameter.grad = parameter.new_zeros(shape), None
@@ -69,37 +59,6 @@ class Learner(nn.Module):
             if unsized and saved.shape != parameter.shape:
                 parameter.data = parameter.new_zeros(saved.shape)
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def learned_levels(fitted: Tensor, log_gaps: Tensor) -> Tensor:
-    """`fitted` with each gap stretched. The level nearest zero stays, so zero remains a level."""
-    growth = log_gaps[..., : fitted.shape[-1] - 1].float().clamp(-_MOST_GROWTH, _MOST_GROWTH)
-    shifts = torch.nn.functional.pad((fitted.diff() * growth.expm1()).cumsum(-1), (1, 0))
-    levels = fitted + (shifts - shifts.gather(-1, fitted.abs().argmin(-1, keepdim=True)))
-    # Levels that were a few units of the last place apart could still meet.
-    return torch.where((levels.diff() > 0).all(-1, keepdim=True), levels, fitted)
-
-
-def learned_scale(
-    fitted: Tensor, log_gain: Tensor, levels: Tensor, count: float, dtype: torch.dtype
-) -> Tensor:
-    """`fitted` times the gain, where `count` values share each element of the gain.
-
-    The gradient is scaled so that plain SGD moves the scale as LSQ (Esser et al., arXiv 1902.08153)
-    moves its step size: by ``1 / sqrt(count * positive levels)`` times the step's gradient.
-    """
-    gain = log_gain.to(fitted.dtype)
-    with torch.no_grad():
-        positive = (levels > 0).sum(-1).max().clamp(min=1)
-        step = (
-            fitted.abs()
-            * gain.exp()
-            * (levels.max().clamp(min=0).where(levels.max() > 0, 1) / positive)
-        )
-        step = step if step.numel() == gain.numel() else step.mean()
-        factor = (step.square() * (count * positive).sqrt()).reciprocal().nan_to_num(0, 0, 0)
-    gain = gain.detach() + (gain - gain.detach()) * factor
-    return scales.round_scale_through((fitted * gain.exp()).reshape(fitted.shape), dtype)
 
 
 def normalised(weight: Tensor) -> Tensor:

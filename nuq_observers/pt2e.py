@@ -15,7 +15,7 @@ from nuq_observers.nn.layers import GraphWeight, WeightView
 from nuq_observers.nn.names import warn_float
 from nuq_observers.nn.packed import PackedLayer, pack_layer
 from nuq_observers.observers.fitted import OptimalObserver
-from nuq_observers.observers.recorder import statistics_mode
+from nuq_observers.observers.modes import statistics_mode
 from nuq_observers.qat import FakeQuantize
 
 with _extras.required("torchao"):
@@ -137,6 +137,10 @@ class _Node(nn.Module):
     def convert(self, model: fx.GraphModule, node: Any) -> None:
         quantizer = self.activation_post_process
         with statistics_mode(), naming(self.name):
+            if config.is_switched_off(quantizer):
+                warn_float([self.name], "their fake quantization is disabled")
+                model.set_submodule(node.target, nn.Identity())
+                return
             if self.role == "activation":
                 model.set_submodule(node.target, freeze(quantizer))
                 return

@@ -1,38 +1,33 @@
 """FakeQuantize: an observer, a rounding and a gradient."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nuq_observers import _ao, _checks, learning, ops
-from nuq_observers._kernels.blocks import compute_dtype
-from nuq_observers.fit.schedule import is_due
-from nuq_observers.observers.base import NonUniformObserverBase, as_matrix
-from nuq_observers.observers.factory import StockFlowMember
+from nuq_observers import _ao, _checks, learning
+from nuq_observers.observers import calls
+from nuq_observers.observers.activations import InputQuantizer
+from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of, role_for
+from nuq_observers.observers.factory import StockFlowMember, from_torchs_options
 from nuq_observers.observers.fitted import OptimalObserver
-from nuq_observers.observers.recorder import statistics_mode
-
-_CALL_DEPTH = 8
-
-
-def _is_capturing(x: Tensor) -> bool:
-    eager = x.is_cuda and not torch.compiler.is_compiling()
-    return eager and torch.cuda.is_current_stream_capturing()
+from nuq_observers.observers.grid import Grid
+from nuq_observers.observers.modes import Mode
+from nuq_observers.observers.quantizer import Quantizer
+from nuq_observers.observers.weights import WeightQuantizer, as_matrix
 
 
 class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
     """Rounds onto an observer's levels going forward, and passes the gradient straight back.
 
-    In training, the levels are refitted on a schedule. A weight's scales follow it on every step,
+    In training, the levels are refitted on a schedule. A weight's scales follow it on every call,
     and its gradient is never masked. An activation's is zero where a static scale clips it.
-    In `eval()` rounding is to nearest, and batches calibrate only until the first training step:
-    from then on, validation changes nothing.
+    In `eval()` rounding is to nearest, and batches calibrate only until the first training step,
+    which starts afresh. From then on, validation changes nothing.
 
-    On a GPU, a step between refits never makes the host wait. A step that is captured in a CUDA
-    graph never refits, and keeps the levels that it was captured with.
+    On a GPU, a step between refits causes no host-device synchronisation. A step that is captured
+    in a CUDA graph never refits, and uses the levels of the latest step that did.
 
     Args:
         observer: an observer class or factory.
@@ -44,7 +39,8 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
             makes the last fit.
         normalize: rounds ``(w - mean) / std`` in place of a weight, as APoT does. This changes what
             the layer computes, so it is for layers that a BatchNorm follows.
-        observer_options: passed on to `observer`.
+        observer_options: passed on to `observer`. Torch's `quant_min` and `quant_max`, `qscheme`
+            and `ch_axis`, and `averaging_constant` become `bits`, `signed`, `axis` and `momentum`.
     """
 
     _max_bits = _checks.MAX_BITS
@@ -60,7 +56,8 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
         **observer_options: Any,
     ) -> None:
         super().__init__()
-        built = None if isinstance(observer, nn.Module) else observer(**observer_options)
+        options = from_torchs_options(observer_options)
+        built = None if isinstance(observer, nn.Module) else observer(**options)
         if not isinstance(built, NonUniformObserverBase):
             raise TypeError(
                 f"observer must be one of our observer classes or its with_args(), got {observer!r}"
@@ -73,10 +70,9 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
         )
         self.normalize = _checks.flag("normalize", normalize)
         self._add_parameters(learn_scale, learn_levels)
-        self._check_role()
         # Mirrors of the base class's buffers: a branch on a tensor cannot be compiled.
         self._observing = self._quantizing = True
-        self._captured: list[object] = []
+        bind(self, None)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -85,7 +81,7 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
     def enable_observer(self, enabled: bool = True) -> None:
         self._observing = bool(enabled)
         self.observer_enabled = torch.full_like(self.observer_enabled, self._observing)
-        self._fit_if_frozen()
+        quantizer_of(self.activation_post_process).switch(mode_of(self))
 
     def disable_observer(self) -> None:
         self.enable_observer(False)
@@ -93,150 +89,122 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
     def enable_fake_quant(self, enabled: bool = True) -> None:
         self._quantizing = bool(enabled)
         self.fake_quant_enabled = torch.full_like(self.fake_quant_enabled, self._quantizing)
-        self._fit_if_frozen()
+        quantizer_of(self.activation_post_process).switch(mode_of(self))
 
     def disable_fake_quant(self) -> None:
         self.enable_fake_quant(False)
 
     def calculate_levels(self) -> tuple[Tensor, Tensor | None]:
-        """The ``(levels, scale)`` in use. This never refits."""
-        with statistics_mode():
-            levels, scale = self._grid(None)
-            return levels.clone(), None if scale is None else scale.clone()
+        """The ``(levels, scale)`` in use. A weight's scales are those of the last call."""
+        return quantizer_of(self.activation_post_process).grid(self._learned())[:2]
 
     def forward(self, x: Tensor) -> Tensor:
         _checks.float_tensor("x", x)
-        if x.numel() == 0:
+        if x.numel() == 0 or x.is_meta:
             return x
-        observer = self.activation_post_process
-        if observer._state.role is None:
-            self._learn_role(x)
-        if self.normalize or self.log_gain is not None:
-            self._check_role()
-            x = self._as_rounded(x)
-        if _is_capturing(x):  # The graph goes on using these after a refit has replaced them.
-            known = observer._state
-            self._captured.append((dict(vars(known)), dict(vars(known.summary))))
-        if self._observing and torch.compiler.is_compiling():
-            torch.compiler.disable(self._observe)(x)  # Fitting runs on the host.
-        elif self._observing:
-            self._observe(x)
-        if not self._quantizing:
-            return x
+        observer = self._modules["activation_post_process"]
+        quantizer = quantizer_of(observer)  # type: ignore[arg-type]
+        if torch.compiler.is_compiling():  # The graph must not depend on whether there is a fit.
+            if isinstance(x, nn.Parameter) and quantizer.role is None:
+                quantizer = torch.compiler.disable(bind)(self, "weight", shape=as_matrix(x).shape)
+        elif not quantizer.stored.exists or quantizer.role is None:
+            quantizer = bind(self, role_for(x), like=x)
+        mode, learned = mode_of(self), self._learned(x.device)
+        if not quantizer.spec.is_weight:
+            return calls.call(observer, x, mode, learned)  # type: ignore[arg-type]
+        x = learning.normalised(x) if self.normalize else x
+        out = calls.call(observer, matrix := as_matrix(x), mode, learned)  # type: ignore[arg-type]
+        if matrix is x or not mode.quantizing:
+            return x if out is matrix else out
+        if x.is_contiguous():
+            return out.view(x.shape)
+        return torch.empty_like(x).copy_(out.reshape(x.shape))
 
-        options, is_weight = observer._options, observer._is_weight
-        levels, scale = self._grid(x) if self._parameters else observer._held(x.device)
-        values = as_matrix(x) if is_weight else x
-        stochastic = self.training and options.stochastic
-        masked = scale is not None and (not is_weight or self.log_gain is not None)
-        if scale is None:
-            scale = observer._scale_for(values, levels.detach(), stochastic)
-        elif scale.dtype is not compute_dtype(x.dtype):
-            scale = scale.to(compute_dtype(x.dtype))
-        seed = ops.draw_seed(x) if stochastic else None
-        out = ops.round_to_grid(
-            values, levels, scale, options.axis, options.group_size, seed, masked
-        )
-        if values is x:
-            return out
-        return (
-            out.view(x.shape)
-            if x.is_contiguous()
-            else torch.empty_like(x).copy_(out.reshape(x.shape))
-        )
-
-    def _as_rounded(self, weight: Tensor) -> Tensor:
-        return learning.normalised(weight) if self.normalize else weight
-
-    def _adopt(self, levels: Tensor, scale: Tensor | None, weight: Tensor | None) -> None:
-        """Takes over the fit of a converted model, and never refits."""
-        observer = self.activation_post_process
-        known = observer._state
-        known.adopted, known.levels = True, levels.clone()
-        known.scale, known.fitted_scale = (
-            None if scale is None else scale.clone() for _ in range(2)
-        )
-        known.fitted_reach = None if weight is None else observer._reach(weight)
-        self._size_parameters(levels.shape[:-1], None if scale is None else scale.shape)
-
-    def _fit_if_frozen(self) -> None:
-        """A frozen module must have its levels before it is compiled or exported."""
-        observer = self.activation_post_process
-        has_data = not observer._state.summary.is_empty and observer.bits <= _checks.MAX_BITS
-        if self._quantizing and not self._observing and has_data:
-            observer._held()
-
-    def _learn_role(self, x: Tensor) -> None:
-        is_weight = isinstance(x, nn.Parameter) or self._serves_as_weight_fake_quant()
-        self.activation_post_process._assume_role("weight" if is_weight else "activation")
-
-    def _check_role(self) -> None:
-        observer = self.activation_post_process
-        if observer._state.role != "activation":
-            return
+    def _shipped(self, weight: Tensor) -> tuple[Tensor, Grid]:
+        quantizer = quantizer_of(self.activation_post_process)
+        if not isinstance(quantizer, WeightQuantizer):
+            raise TypeError(f"{quantizer.name} stands on a weight, but has role={quantizer.role!r}")
+        if type(self).calculate_levels is not FakeQuantize.calculate_levels:
+            return learning.normalised(weight) if self.normalize else weight, grid_of(self)
+        quantizer.refresh()
         if self.normalize:
-            raise ValueError("normalize is for weights, and this FakeQuantize has an activation")
-        if self.log_gain is not None and observer.group_size is not None:
-            raise ValueError("an activation's group scales are computed on each call, not learned")
-
-    def _observe(self, x: Tensor) -> None:
-        # Activation checkpointing reruns forward inside backward, and must meet the same levels.
-        if torch._C._current_graph_task_id() != -1:
-            return
-        observer = self.activation_post_process
-        if not self.training and observer._state.steps > 0:
-            return
-        learns = self.log_gain is not None or self.log_gaps is not None
-        known = observer._state
-        if known.adopted or (learns and known.steps > 0):
-            if observer._is_weight and self.log_gain is None and self.training:
-                self._follow(x)
-            known.steps += self.training
-            return
-        capturing = _is_capturing(x)
-        due = self.training and not capturing and is_due(known.steps, self.refit_every)
-        # While only calibrating, no training depends on the old levels. The next use refits.
-        calibrating = not observer._is_weight and not (self.training and self._quantizing)
-        if due or calibrating or observer._state.levels is None:
-            if capturing:
-                raise RuntimeError("a CUDA graph cannot fit levels: train for a step before it")
-            observer(x)
-            if not observer._is_weight:
-                observer._state.levels = None
-        elif observer._is_weight:
-            self._follow(x)
-        else:
-            with statistics_mode():
-                observer._record(x.detach(), wait=False)
-        observer._state.steps += self.training
-        if self._quantizing:
-            observer._held()  # Here, the fit stays out of compiled code.
-
-    def _follow(self, weight: Tensor) -> None:
-        known = self.activation_post_process._state
-        before = known.scale
-        with statistics_mode():
-            self.activation_post_process._follow_weight(as_matrix(weight.detach()))
-            if self._captured and before is not None and known.scale is not None:
-                known.scale = before.copy_(known.scale)  # Graphs and eager steps share one tensor.
-
-    def _serves_as_weight_fake_quant(self) -> bool:
-        """Whether the calling module holds this one as its `weight_fake_quant`.
-
-        Under a plain QConfig nothing else tells: torch.ao's fused Conv-BN passes a product of its
-        weight, which looks like any activation. This runs once, and only if no role was given.
-        """
-        frame = inspect.currentframe()
-        for _ in range(_CALL_DEPTH):
-            if frame is None or (frame := frame.f_back) is None:
-                break
-            caller = frame.f_locals.get("self")
-            if isinstance(caller, nn.Module) and caller is not self:
-                return caller._modules.get("weight_fake_quant") is self
-        return False
+            weight = learning.normalised(weight.to(quantizer.trained_dtype(weight))).to(
+                weight.dtype
+            )
+        weight = quantizer.as_trained(weight)
+        return weight, quantizer.grid(self._learned(), weight)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *args)
         if not self.observer_enabled.is_meta:
             self._observing = bool(self.observer_enabled)
             self._quantizing = bool(self.fake_quant_enabled)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        bind(self, None)
+
+
+def mode_of(module: FakeQuantize) -> Mode:
+    return Mode(module.training, module._observing, module._quantizing, module.refit_every)
+
+
+def bind(
+    module: FakeQuantize,
+    role: str | None,
+    *,
+    shape: Sequence[int] | None = None,
+    like: Tensor | None = None,
+) -> Quantizer:
+    """Tells `module` its role, if it has none, and the shape of what it will round."""
+    quantizer = quantizer_of(module.activation_post_process, role)
+    if isinstance(quantizer, InputQuantizer):
+        quantizer.will_train = True
+    if quantizer.role == "activation":
+        if module.normalize:
+            raise ValueError("normalize is for weights, and this FakeQuantize has an activation")
+        if module.log_gain is not None and quantizer.spec.group_size is not None:
+            raise ValueError("an activation's group scales are computed on each call, not learned")
+    if like is not None:
+        quantizer.refresh()
+        shape = (as_matrix(like) if quantizer.spec.is_weight else like).shape
+    if shape is not None:
+        quantizer.expect(shape)
+        module._size_parameters()
+    return quantizer
+
+
+def adopt(
+    module: FakeQuantize, levels: Tensor, scale: Tensor | None, weight: Tensor | None
+) -> None:
+    """Has `module` take over the fit of a converted model, and never refit."""
+    quantizer_of(module.activation_post_process).adopt(levels, scale, weight)
+    module._size_parameters()
+
+
+def follow(
+    module: FakeQuantize, mode: Mode, role: str | None, steps: int, buffers: list[Tensor]
+) -> None:
+    """Has `module` go on from where its replica on another rank is."""
+    bind(module, role).follow(steps, buffers)
+    module._size_parameters()
+    module._observing, module._quantizing = mode.observing, mode.quantizing
+    module.observer_enabled = torch.full_like(module.observer_enabled, mode.observing)
+    module.fake_quant_enabled = torch.full_like(module.fake_quant_enabled, mode.quantizing)
+
+
+def shipped(module: FakeQuantize, weight: Tensor) -> tuple[Tensor, Grid]:
+    """The values that `eval()` rounds for this weight's matrix, and what it rounds them onto."""
+    return module._shipped(weight)
+
+
+def grid_of(module: FakeQuantize | NonUniformObserverBase) -> Grid:
+    """What `module.calculate_levels()` returns, with all that goes with it."""
+    if isinstance(module, FakeQuantize):
+        quantizer = quantizer_of(module.activation_post_process)
+        if type(module).calculate_levels is FakeQuantize.calculate_levels:
+            return quantizer.grid(module._learned())
+    elif not (quantizer := quantizer_of(module)).spec.is_overridden:
+        return quantizer.observed_grid()
+    spec, (levels, scale) = quantizer.spec, module.calculate_levels()
+    return Grid(levels, scale, spec.axis, spec.group_size, spec.scale_dtype, 1.0)

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from nuq_observers.flows.batches import each_batch, run_batch
 from nuq_observers.flows.calibration import working_copy
-from nuq_observers.flows.plan import fused_layer
+from nuq_observers.flows.plan import SWITCHED_OFF, fused_layer
 from nuq_observers.flows.preparation import require_float_model
 from nuq_observers.nn import PackedLayer
 from nuq_observers.nn.hooks import keep_tensors_dense
@@ -160,6 +160,8 @@ def _float_record(name: str, layer: nn.Module, model: nn.Module) -> dict[str, An
     )
     if not weight_names(layer):
         note = f"{type(layer).__name__} is not supported"
+    elif SWITCHED_OFF in vars(layer):
+        note = "its fake quantization was disabled"
     elif kind_of(layer).must_be_named:
         note = "an Embedding must be named in a QConfigMapping"
     elif (other := next(tied, None)) is not None:

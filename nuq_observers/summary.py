@@ -113,9 +113,19 @@ class Summary:
         """A pivot that serves both this summary and data that suits `pivot`."""
         return self.pivot if abs(pivot - self.pivot) <= abs(self.pivot) / 2 else 0.0
 
-    def state(self) -> dict[str, Tensor]:
-        """The filled bins alone, which are a few thousand."""
+    def state(self, most: int | None = None) -> dict[str, Tensor]:
+        """The filled bins alone, which are a few thousand.
+
+        Beyond `most`, those nearest to the pivot become one.
+        """
         indices, moments = self.filled()
+        if most is not None and len(indices) > most:
+            sizes = (indices % (256 << self.mantissa_bits)).where(
+                indices < len(self.bins) - 1, 2**31
+            )
+            order, surplus = sizes.argsort(stable=True), len(indices) - most
+            moments[order[surplus]] += moments[order[:surplus]].sum(0)
+            indices, moments = indices[order[surplus:]], moments[order[surplus:]]
         limits = torch.tensor([self.pivot, self.low, self.high], dtype=torch.float64, device="cpu")
         return {"bins": indices.int(), "moments": moments, "limits": limits}
 

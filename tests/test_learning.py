@@ -91,7 +91,7 @@ def test_qat_goes_on_from_a_ptq_result(wrap):
 def test_a_start_that_does_not_fit_is_refused():
     start = nuq.quantize_model(mlp(), nuq.qconfig(optimal(group_size=8)), progress=False)
     with pytest.raises(ValueError, match="layer '0' of start has 4 bits"):
-        nuq.prepare_qat(mlp(), nuq.qconfig(optimal(bits=2, group_size=8)), start=start)
+        nuq.prepare_qat(mlp(), nuq.qconfig(optimal(group_size=4)), start=start)
     with pytest.raises(ValueError, match=r"no packed weight of the shape \(8, 16\)"):
         nuq.prepare_qat(mlp(8), nuq.qconfig(optimal(group_size=8)), start=start)
 

@@ -87,8 +87,8 @@ int step_forward(const Call<Stored>& call, const nuq_grid& grid, const nuq_step&
     status = call.by_pack(round_values<Stored, Stored>, x, out);
   }
   if (status != NUQ_OK || !records) return status;
-  return launch(call.on, step.sample.rows * kThreads, record_sample<Stored>, grid, step.sample,
-                ranges, x);
+  return launch(call.on, step.sample.rows * kWarp, record_sample<Stored>, grid, step.sample, ranges,
+                x);
 }
 
 template <class Stored>

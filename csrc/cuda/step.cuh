@@ -24,14 +24,6 @@ __device__ __forceinline__ double block_sum(double value) {
   return reduce_block(value, [](double a, double b) { return a + b; });
 }
 
-template <class Real>
-__device__ __forceinline__ void stripe_range(const PartialRanges<Real>& ranges, int64_t stripe,
-                                             int64_t stripe_count, Real& low, Real& high) {
-  ranges.of_stripe(stripe, stripe_count, threadIdx.x, kThreads, low, high);
-  low = reduce_block(low, [](Real a, Real b) { return lesser(a, b); });
-  high = reduce_block(high, [](Real a, Real b) { return greater(a, b); });
-}
-
 // The whole warp must call it.
 __device__ __forceinline__ void count_left_out(const nuq_sample& sample, unsigned long long own) {
   own = warp_sum(own);
@@ -62,7 +54,11 @@ NUQ_KERNEL prepare_step(const __grid_constant__ Grid<Stored> grid,
   if (ranges.are_blocks) return;
   __syncthreads();  // The tables are written.
   Real low, high;
-  if (scales == 1) stripe_range(ranges, 0, 1, low, high);
+  if (scales == 1) {
+    ranges.of_stripe(0, 1, threadIdx.x, kThreads, low, high);
+    low = reduce_block(low, [](Real a, Real b) { return lesser(a, b); });
+    high = reduce_block(high, [](Real a, Real b) { return greater(a, b); });
+  }
   for (int64_t i = threadIdx.x; i < scales; i += kThreads) {
     if (scales > 1) ranges.of_stripe(i, scales, 0, 1, low, high);
     const float* levels = grid.levels_at(i * grid.run.value);
@@ -127,15 +123,18 @@ NUQ_KERNEL measure_columns(const __grid_constant__ nuq_sample sample,
   count_left_out(sample, left_out);
 }
 
-// A block for each row of the sample.
+// A warp for each row of the sample.
 template <class Stored, class Real = RealOf<Stored>>
 NUQ_KERNEL record_sample(const __grid_constant__ nuq_grid grid,
                          const __grid_constant__ nuq_sample sample,
                          const __grid_constant__ PartialRanges<Real> ranges, const Stored* x) {
-  for (int64_t row = blockIdx.x; row < sample.rows; row += gridDim.x) {
+  const int lane = threadIdx.x % kWarp;
+  for (int64_t row = thread_number() / kWarp; row < sample.rows; row += thread_count() / kWarp) {
     Real low, high;
-    stripe_range(ranges, row, sample.rows, low, high);
-    record_row(grid, sample, x, ranges, row, low, high, threadIdx.x, kThreads);
+    ranges.of_stripe(row, sample.rows, lane, kWarp, low, high);
+    low = reduce_lanes(low, kWarp, [](Real a, Real b) { return lesser(a, b); });
+    high = reduce_lanes(high, kWarp, [](Real a, Real b) { return greater(a, b); });
+    record_row(grid, sample, x, ranges, row, low, high, lane, kWarp);
   }
 }
 

@@ -34,14 +34,31 @@ def record_channels(
     weights = blocks.spread(block_weights(unit)).expand(x.shape)
     weights = (weights if weight is None else weights * weight)[ordinary]
     channels = blocks.along_axis(torch.arange(x.shape[blocks.axis], device=x.device))
-    keys = (channels * _BINS + bin_indices(scaled, 0, _MANTISSA_BITS))[ordinary]
-    new = torch.stack([keys.double(), weights, weights * scaled[ordinary]], 1).cpu()
+    present = channels.expand(x.shape)[ordinary], scaled[ordinary], weights
+    if rows is None or momentum is None or not len(weights):
+        return add_values(rows, *present)
+    return add_values(rows, *present[:2], weights * momentum, 1 - momentum)
+
+
+def add_values(
+    rows: Tensor | None, channels: Tensor, values: Tensor, weights: Tensor, faded: float = 1.0
+) -> Tensor:
+    """`rows`, with their weights multiplied by `faded`, and these values added."""
+    keys = channels * _BINS + bin_indices(values, 0, _MANTISSA_BITS)
+    new = torch.stack([keys.double(), weights, weights * values], 1).cpu()
     if rows is None:
         return add_rows(new)
-    if momentum is not None and len(new):
-        rows = rows * rows.new_tensor([1, 1 - momentum, 1 - momentum])
-        new[:, 1:] *= momentum
-    return add_rows(torch.cat([rows.cpu(), new]))
+    return add_rows(torch.cat([rows * rows.new_tensor([1, faded, faded]), new]))
+
+
+def bounded(rows: Tensor, limit: int) -> Tensor:
+    """At most `limit` rows: neighbouring bins merge, keeping their mean, until so few remain."""
+    width = 1
+    while len(rows) > limit:
+        width *= 2
+        keys = rows[:, 0] - rows[:, 0] % _BINS % width
+        rows = add_rows(torch.cat([keys[:, None], rows[:, 1:]], 1))
+    return rows
 
 
 def add_rows(rows: Tensor) -> Tensor:

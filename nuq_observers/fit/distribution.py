@@ -50,6 +50,23 @@ class Distribution:
     def clamped(self, low: float, high: float) -> "Distribution":
         return Distribution(self.points.clip(low, high), self.weights)
 
+    def coarsened(self, count: int) -> "Distribution":
+        """With neighbours merged into about `count` points, densest where optimal levels are.
+
+        The ends and zero stay as they are.
+        """
+        if len(self.points) <= count:
+            return self
+        # Optimal levels follow the cube root of the density.
+        shares = np.cbrt(self.weights * np.gradient(self.points) ** 2).cumsum()
+        cells = (shares / shares[-1] * count).astype(np.int64) * 3 + np.sign(self.points).astype(
+            int
+        )
+        cells -= cells[0]
+        mass, totals = (np.bincount(cells, w) for w in (self.weights, self.weights * self.points))
+        means = (totals[mass > 0] / mass[mass > 0]).clip(self.low, self.high)
+        return Distribution(np.r_[means, self.low, self.high], np.r_[mass[mass > 0], 0, 0])
+
     def mirrored(self) -> "Distribution":
         """With half of each point's weight on its negative."""
         return Distribution(np.r_[self.points, -self.points], np.tile(self.weights, 2))

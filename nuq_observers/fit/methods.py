@@ -10,7 +10,9 @@ import torch
 from nuq_observers._kernels.loader import kernels_for
 from nuq_observers.fit.distribution import Distribution
 
-_MAX_SWEEPS = 1000
+_MAX_SWEEPS, _SWEEPS_OF_A_REFIT = 1000, 16
+_POINTS_A_LEVEL = 24
+_RATE_CHANGES = 0, -0.04, 0.04, -0.25, 0.25
 # Clips to try, as shares of the largest magnitude. They reach far down, for data with outliers.
 _CLIP_SHARES = np.r_[2 ** -np.arange(0, 6, 1 / 8), 2 ** -np.arange(6, 24, 1 / 2)]
 
@@ -21,6 +23,7 @@ def fit(
     count: int,
     stochastic: bool,
     pins: Sequence[float] = (),
+    previous: np.ndarray | None = None,
     **options: Any,
 ) -> np.ndarray:
     """From 2 to `count` sorted, distinct float32 levels.
@@ -28,9 +31,14 @@ def fit(
     Args:
         pins: values that must be levels, most important first, in case there is no room for all.
             Stochastic rounding also pins the ends of the data, or it would be biased.
+        previous: the levels of a like distribution. With them, the fit is a quicker one.
         options: the method's own.
     """
     pins = np.array(pins, np.float32).tolist()
+    if previous is not None and method in ("alq", "amq"):
+        options["start"] = np.sort(previous.astype(np.float64))
+    elif previous is not None and method == "optimal":
+        data = data.coarsened(_POINTS_A_LEVEL * max(count, 8))
     data = data.including(pins)
     wanted = [data.low, data.high, *pins] if stochastic else pins
     pinned = np.sort(list(dict.fromkeys(wanted))[:count])
@@ -38,7 +46,10 @@ def fit(
         levels = data.points
     else:
         levels = METHODS[method](data, count, stochastic, pinned, **options)
-    levels = np.unique(levels.astype(np.float32))
+    return at_least_two(np.unique(levels.astype(np.float32)))
+
+
+def at_least_two(levels: np.ndarray) -> np.ndarray:
     if len(levels) == 1:
         levels = np.unique(np.array([0, levels[0] or 1], np.float32))
     return levels + np.float32(0)
@@ -89,19 +100,23 @@ def _alq(
     pins: np.ndarray,
     sweeps: int | None = None,
     symmetric: bool = False,
+    start: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Coordinate descent from three starts (Faghri et al., NeurIPS 2020)."""
+    """Coordinate descent (Faghri et al., NeurIPS 2020): from three starts, or from `start`."""
     if symmetric:
         data = data.mirrored()
 
     def kept_symmetric(levels: np.ndarray) -> np.ndarray:
         return (levels - levels[::-1]) / 2 if symmetric else levels
 
-    starts = (
+    starts: tuple[np.ndarray, ...] = (
         _quantile(data, count, stochastic, pins),
         _with_pins(np.linspace(data.low, data.high, count), pins),
         _with_pins(_powers(0.5, count, data.low, data.high, zero=count % 2 == 1), pins),
     )
+    if start is not None and len(start := np.unique(start.clip(data.low, data.high))) == count:
+        # A level that the data has left behind would never move again, so one fresh start stays.
+        starts, sweeps = (_with_pins(start, pins), starts[0]), _SWEEPS_OF_A_REFIT
     sweep = _variance_sweep if stochastic else _lloyd_sweep
     ends = []
     for levels in map(kept_symmetric, starts):
@@ -133,7 +148,13 @@ def _variance_sweep(data: Distribution, levels: np.ndarray, free: np.ndarray) ->
     return levels
 
 
-def _amq(data: Distribution, count: int, stochastic: bool, pins: np.ndarray) -> np.ndarray:
+def _amq(
+    data: Distribution,
+    count: int,
+    stochastic: bool,
+    pins: np.ndarray,
+    start: np.ndarray | None = None,
+) -> np.ndarray:
     """The exponential table with the best base and, if no end is pinned, the best clip."""
     from scipy.optimize import minimize_scalar  # SciPy is slow to import.
 
@@ -154,9 +175,14 @@ def _amq(data: Distribution, count: int, stochastic: bool, pins: np.ndarray) -> 
 
     # The error has several minima in the base, so a coarse scan picks the valley to search.
     grid, step = np.linspace(-7, 3, 41, retstep=True)
-    start = min(grid, key=lambda log_rate: attempt(log_rate, refine=False)[0])
+    # From the last fit, only the bases near its own are tried.
+    sizes = np.zeros(0) if start is None else start[start > max(low, 0)] - max(low, 0)
+    if len(sizes) > 1 and sizes[-1] > sizes[-2]:
+        rate = math.log(math.log(sizes[-1] / sizes[-2]))
+        return min((attempt(rate + change) for change in _RATE_CHANGES), key=lambda a: a[0])[1]
+    best = min(grid, key=lambda log_rate: attempt(log_rate, refine=False)[0])
     found = minimize_scalar(
-        lambda r: attempt(r)[0], bounds=(start - step, start + step), method="bounded"
+        lambda r: attempt(r)[0], bounds=(best - step, best + step), method="bounded"
     )
     return attempt(found.x)[1]
 

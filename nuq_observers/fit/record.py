@@ -50,7 +50,7 @@ def record(
     ends = _scaled_ends(*ranges or ops.block_range(x, blocks.axis, blocks.group_size), unit)
     ends = ends.to(home).double()
     if x.dtype is torch.float64:
-        _check_size(*ends.tolist())
+        check_size(*ends.tolist())
     if wait and blocks.is_whole:
         _update_pivot(summary, x)
 
@@ -78,7 +78,7 @@ def _scaled_ends(lows: Tensor, highs: Tensor, unit: Tensor | None) -> Tensor:
     return torch.stack([(lows / divisor).min(), (highs / divisor).max()])
 
 
-def _check_size(low: float, high: float) -> None:
+def check_size(low: float, high: float) -> None:
     limits, reach = torch.finfo(torch.float32), max(-low, high)
     if reach > 0 and not limits.tiny <= reach <= limits.max:
         raise ValueError(

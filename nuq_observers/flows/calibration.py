@@ -16,7 +16,7 @@ from nuq_observers.flows.conversion import plan_activations, plan_conversion
 from nuq_observers.flows.preparation import prepare, require_float_model
 from nuq_observers.nn.packed import PackedWeight
 from nuq_observers.nn.replicas import Model, copy_sharing
-from nuq_observers.observers.recorder import statistics_mode
+from nuq_observers.observers.modes import statistics_mode
 
 
 def quantize_model(

@@ -6,11 +6,12 @@ from typing import Any
 from torch import nn
 
 from nuq_observers import _ao, _checks
-from nuq_observers.observers.base import NonUniformObserverBase
+from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of
 from nuq_observers.observers.factory import Factory, FloatObserver
-from nuq_observers.qat import FakeQuantize
+from nuq_observers.qat import FakeQuantize, bind, mode_of
 
 Constructor = Callable[..., nn.Module]
+USE_OURS = "use an observer of nuq_observers, such as FixedLevelsObserver with nuq.levels.uniform()"
 
 
 def qconfig(
@@ -50,30 +51,32 @@ def build(constructor: Any, role: str, layer: str | None, qat: bool) -> nn.Modul
         f"the {role}" + ("" if layer is None else f" of layer {layer!r}"),
     )
     if observer is None:
-        if built is not None and (
-            role == "weight" or qat != isinstance(built, _ao.FakeQuantizeBase)
-        ):
-            raise TypeError(
-                f"{where} has a {type(built).__name__}: use an observer of "
-                "nuq_observers, such as FixedLevelsObserver with nuq.levels.uniform()"
-            )
+        if built is not None and qat != isinstance(built, _ao.FakeQuantizeBase):
+            raise TypeError(f"{where} has a {type(built).__name__}: {USE_OURS}")
         return built
     if qat and built is observer:
         built = FakeQuantize(constructor)
         observer = built.activation_post_process
     _checks.bits(observer.bits)
-    observer._assume_role(role)
-    if observer._state.role != role:
-        raise ValueError(f"{where} has an observer with role={observer._state.role!r}")
-    observer._layer = layer
+    quantizer = quantizer_of(observer, role)
+    if quantizer.role != role:
+        raise ValueError(f"{where} has an observer with role={quantizer.role!r}")
+    quantizer.layer = layer
     if isinstance(built, FakeQuantize):
-        built._check_role()
+        bind(built, role)
     return built if qat else observer
 
 
 def observer_of(module: object) -> NonUniformObserverBase | None:
     inner = module.activation_post_process if isinstance(module, FakeQuantize) else module
     return inner if isinstance(inner, NonUniformObserverBase) else None
+
+
+def is_switched_off(module: object) -> bool:
+    """Whether this is a FakeQuantize, ours or torch's, under `disable_fake_quant`."""
+    if isinstance(module, FakeQuantize):
+        return not mode_of(module).quantizing
+    return isinstance(module, _ao.FakeQuantizeBase) and not module.fake_quant_enabled.any()
 
 
 def is_quantizer(module: object) -> bool:

@@ -1,7 +1,7 @@
 """Turns a prepared model, whoever prepared it, into one with packed weights."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from nuq_observers import _ao, _ranks
-from nuq_observers.flows import config, graphs, selection, weights
+from nuq_observers.flows import config, graphs, selection, uniform, weights
 from nuq_observers.flows.plan import LayerPlan, Plan, fused_layer, naming
 from nuq_observers.flows.preparation import SELECTED, SELECTED_NAMES
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
@@ -19,7 +19,8 @@ from nuq_observers.nn.names import warn_float
 from nuq_observers.nn.packed import PackedWeight
 from nuq_observers.nn.replicas import Model, unwrapped
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
-from nuq_observers.observers.recorder import statistics_mode
+from nuq_observers.observers.base import quantizer_of
+from nuq_observers.observers.modes import statistics_mode
 from nuq_observers.qat import FakeQuantize
 
 
@@ -27,7 +28,8 @@ def convert(prepared: Model, *, inplace: bool = False) -> Model:
     """Packs the weights of a prepared model, and freezes its activations' levels.
 
     The model may come from `prepare` or `prepare_qat`, ours or torch.ao's, eager or FX. After QAT
-    nothing is refitted: the packed weights are the fake-quantized ones of `eval()`, bit for bit.
+    the packed weights are the fake-quantized ones of `eval()`, bit for bit, and a layer under
+    `disable_fake_quant` stays float.
     On an error the model is unchanged, even with `inplace`.
 
     A model inside DDP, FSDP2 or torch.compile comes back as a plain, whole one.
@@ -75,7 +77,11 @@ def plan_layers(
                 "int8 conversion can finish: use nuq.prepare"
             )
     with statistics_mode():
-        plan, names = Plan(activations=plan_activations(prepared)), _layers_to_pack(prepared)
+        off = _switched_off(prepared)
+        plan, names = Plan(activations=plan_activations(prepared, off)), _layers_to_pack(prepared)
+        plan.switched_off = [name for name in names if _is_off(name, prepared, off)]
+        warn_float(plan.switched_off, "their fake quantization is disabled")
+        names = [name for name in names if name not in plan.switched_off]
         energies = input_energies(map(prepared.get_submodule, names))
         packed: dict[tuple[int, int], PackedWeight] = {
             (id(prepared.get_submodule(name).weight), id(None)): weight
@@ -91,12 +97,47 @@ def plan_layers(
     return plan
 
 
+# Switches
+
+
+def _switched_off(model: nn.Module) -> set[nn.Module]:
+    """The FakeQuantize modules that conversion leaves out.
+
+    With all of them off, they were used to calibrate, and that is no choice among layers.
+    """
+    modules = [m for m in model.modules() if isinstance(m, _ao.FakeQuantizeBase)]
+    off = set(filter(config.is_switched_off, modules))
+    if len(off) < len(modules):
+        return off
+    if any(quantizer_of(observer).steps for observer in filter(None, map(config.observer_of, off))):
+        warnings.warn(
+            "all fake quantization is disabled, so the converted model is not the trained one.",
+            stacklevel=2,
+        )
+    return set()
+
+
+def _is_off(name: str, model: nn.Module, off: set[nn.Module]) -> bool:
+    layer = model.get_submodule(name)
+    states = {_trained_quantizer(layer, key) in off for key in weight_names(layer)}
+    if len(states) > 1:
+        raise ValueError(
+            f"cannot convert layer {name!r}: fake quantization is disabled for only some of its "
+            "weights, and a layer is packed whole"
+        )
+    return states.pop()
+
+
 # Activations
 
 
-def plan_activations(prepared: nn.Module) -> dict[str, tuple[ActivationQuantizer, str | None]]:
+def plan_activations(
+    prepared: nn.Module, off: Collection[nn.Module] = ()
+) -> dict[str, tuple[ActivationQuantizer, str | None]]:
     planned = {}
     for name, owner, quantizer in _activation_quantizers(prepared):
+        if quantizer in off:
+            continue
         hooked = name.rpartition(".")[2] == hooks.ACTIVATION
         with naming(name.removesuffix(hooks.ACTIVATION).rstrip(".")):
             planned[name] = freeze(quantizer), hooks.activation_side(owner) if hooked else None
@@ -119,34 +160,20 @@ def _activation_quantizers(model: nn.Module) -> Iterator[tuple[str, nn.Module, n
                 yield f"{owner_name}.{key}".lstrip("."), owner, child
 
 
-def freeze(quantizer: Any) -> ActivationQuantizer:
-    observer = config.observer_of(quantizer)
+def freeze(module: Any) -> ActivationQuantizer:
+    observer = config.observer_of(module)
     if observer is None:
-        return _freeze_uniform(quantizer)
-    if observer._is_weight:
+        return uniform.freeze(module)
+    spec = quantizer_of(observer).spec
+    if spec.is_weight:
         raise TypeError("it quantizes a weight of a layer whose type is not supported")
     return ActivationQuantizer(
-        *quantizer.calculate_levels(),
-        axis=observer.axis,
-        group_size=observer.group_size,
-        scale_dtype=observer.scale_dtype,
-        clip=observer._clip,
-        signed=observer._options.signed is not False,
-    )
-
-
-def _freeze_uniform(quantizer: Any) -> ActivationQuantizer:
-    """One of torch's own, as a table. They follow Sigmoid and Tanh whatever the qconfig says."""
-    if hasattr(quantizer, "fake_quant_enabled"):
-        scale, zero_point = quantizer.scale, quantizer.zero_point
-        quantizer = quantizer.activation_post_process
-    else:
-        scale, zero_point = quantizer.calculate_qparams()
-    if zero_point.numel() != 1 or quantizer.quant_max - quantizer.quant_min > 255:
-        raise TypeError(f"its {type(quantizer).__name__} is not per tensor with at most 8 bits")
-    steps = torch.arange(quantizer.quant_min, quantizer.quant_max + 1, device=scale.device)
-    return ActivationQuantizer(
-        (steps - zero_point).float(), scale.detach().float().reshape(()).clone()
+        *module.calculate_levels(),
+        axis=spec.axis,
+        group_size=spec.group_size,
+        scale_dtype=spec.scale_dtype,
+        clip=spec.clip,
+        signed=spec.signed is not False,
     )
 
 

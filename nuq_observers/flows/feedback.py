@@ -21,7 +21,7 @@ from nuq_observers.nn import hooks, inputs
 from nuq_observers.nn.kinds import kind_of
 from nuq_observers.nn.names import list_names
 from nuq_observers.nn.packed import PackedWeight, rotation_width
-from nuq_observers.observers.recorder import statistics_mode
+from nuq_observers.observers.modes import statistics_mode
 
 # More samples than this for each column of a weight would take time, and teach little.
 _SAMPLES_PER_COLUMN = 32

@@ -19,6 +19,7 @@ from nuq_observers.nn.layers import GraphWeight, is_matrix
 from nuq_observers.nn.names import warn_float
 from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
+from nuq_observers.observers.base import quantizer_of
 from nuq_observers.qat import FakeQuantize
 
 _OBSERVED = "_observed_graph_module_attrs"
@@ -42,7 +43,9 @@ def with_plain_layers(prepared: Model) -> Model:
         )
         if not config.is_quantizer(module):
             _assign(graph, node.target, qconfig, observed.qconfig_mapping)
-        elif (observer := config.observer_of(module)) is not None and observer._is_weight:
+        elif (observer := config.observer_of(module)) is not None and quantizer_of(
+            observer
+        ).spec.is_weight:
             user = next(iter(node.users))
             source = GraphWeight(constant(graph, node.args[0]), transposed_groups(user))
             vars(source)["qconfig"] = observed.node_name_to_qconfig[user.name]

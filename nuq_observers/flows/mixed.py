@@ -18,7 +18,7 @@ from nuq_observers.flows.conversion import input_energies
 from nuq_observers.flows.plan import naming
 from nuq_observers.flows.preparation import SELECTED, prepare, require_float_model
 from nuq_observers.nn.kinds import weight_names
-from nuq_observers.observers.recorder import statistics_mode
+from nuq_observers.observers.modes import statistics_mode
 
 _PROBES = 8  # At least this many backward passes, however few the batches.
 

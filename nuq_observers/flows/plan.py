@@ -16,9 +16,12 @@ from nuq_observers.flows.config import is_quantizer
 from nuq_observers.flows.preparation import SELECTED, SELECTED_NAMES
 from nuq_observers.nn import ActivationQuantizer, hooks
 from nuq_observers.nn.kinds import weight_names
+from nuq_observers.nn.layers import float_class
 from nuq_observers.nn.packed import PackedWeight, pack_layer
 from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
+
+SWITCHED_OFF = "_nuq_switched_off"  # It tells the report why a layer stayed float.
 
 
 @dataclasses.dataclass
@@ -36,8 +39,14 @@ class Plan:
         default_factory=dict
     )
 
+    switched_off: list[str] = dataclasses.field(default_factory=list)  # These stay float.
+
     def apply(self, model: nn.Module) -> None:
         _strip(model)
+        for layer in map(model.get_submodule, self.switched_off):
+            vars(layer)[SWITCHED_OFF] = True
+            if float_class(layer) is not type(layer):  # torch.ao's QAT classes call it.
+                layer.add_module("weight" + WEIGHT_SUFFIX, nn.Identity())
         for name, planned in self.layers.items():
             layer = model.get_submodule(name)
             if (inner := fused_layer(layer)) is not None:

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from nuq_observers._kernels.blocks import Blocks
-from nuq_observers.flows import config, selection, warm_start
+from nuq_observers.flows import binding, config, selection, warm_start
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
 from nuq_observers.nn.kinds import kind_of, never_called, weight_view
 from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX, check_forward, round_weights
+from nuq_observers.observers.base import settings_of
 from nuq_observers.observers.factory import FloatObserver
-from nuq_observers.qat import FakeQuantize
+from nuq_observers.qat import FakeQuantize, bind
 
 # Tells our choice of a layer from torch.ao's, which hands a qconfig to every module.
 SELECTED = "_nuq_selected"
@@ -48,8 +48,10 @@ def prepare_qat(
     Layers keep their classes and their parameters' names. The arguments are those of `prepare`.
 
     Args:
-        start: a converted copy of `model`, such as `quantize_model` returns. Training then begins
-            with its very codes, scales and levels, and never refits them.
+        start: a converted or a QAT copy of `model`, from which training goes on. Where a layer of
+            it has more bits than `qconfig`, its weights are kept and the levels are fitted anew. A
+            converted layer of the same width gives its very codes, scales and levels, which are
+            never refitted.
     """
     return _prepare(model, qconfig, skip, inplace, qat=True, start=start)
 
@@ -86,38 +88,31 @@ def _prepare(
         layer = model.get_submodule(name)
         if layer not in uncalled and kind_of(layer).inputs:
             input_quantizers[name] = config.build(layer_config.activation, "activation", name, qat)
+            binding.expect_channels(layer, input_quantizers[name], "input")
     rounding = _layers_that_round(model, weight_quantizers) if qat else []
     for name in rounding:
         check_forward(model.get_submodule(name), name)
 
-    latent = (
-        {}
-        if start is None
-        else {
-            name: warm_start.plan_layer(
-                start,
-                name,
-                model.get_submodule(name),
-                weight_quantizers[name],
-                input_quantizers.get(name),
-            )
-            for name in chosen
-        }
-    )
+    values = {}
+    if start is not None:
+        values = warm_start.plan(start, model, weight_quantizers, input_quantizers)
 
     model = model if inplace else copy_sharing(model)
+    warm_start.fill(model, values)
     for name, layer_config in chosen.items():
         layer = model.get_submodule(name)
         vars(layer).update({"qconfig": layer_config, SELECTED: True})
-        for key, values in latent.get(name, {}).items():
-            getattr(layer, key).detach().copy_(values)
         if (quantizer := input_quantizers.get(name)) is not None:
             hooks.attach_activation(layer, _beside(layer, quantizer), "input")
         else:  # It marks the model as prepared, and makes torch.ao's convert refuse it.
             layer.add_module(hooks.ACTIVATION, FloatObserver())
         if qat and weight_quantizers[name]:
             attach_weight_quantizers(layer, weight_quantizers[name])
-        elif weight_quantizers[name] and name in input_quantizers and kind_of(layer).has_input_rows:
+        elif (
+            name in input_quantizers
+            and kind_of(layer).has_input_rows
+            and any(map(config.observer_of, weight_quantizers[name].values()))
+        ):
             hooks.attach_input_energy(layer)
     for name in rounding:
         round_weights(model.get_submodule(name), name)
@@ -160,18 +155,9 @@ def _weight_quantizers(
             raise ValueError(f"layer {name!r} has sparse gradients, which QAT cannot take")
         for key, weight in selection.layer_weights(name, layer).items():
             quantizer = config.build(layer_config.weight, "weight", name, qat)
-            observer = config.observer_of(quantizer)
-            assert quantizer is not None and observer is not None
-            if observer.axis is not None and not -2 <= observer.axis < 2:
-                raise ValueError(
-                    "a weight is seen as (output channels, the rest), so axis must be 0 or 1, "
-                    f"got {observer.axis}"
-                )
-            use = observer._settings(), weight_view(layer, weight)
-            if isinstance(quantizer, FakeQuantize):  # DDP needs the final shapes before any step.
-                blocks = Blocks(use[1].matrix_shape, observer.axis, observer.group_size)
-                tables = (blocks.shape[blocks.axis or 0],) * observer._options.per_channel_levels
-                quantizer._size_parameters(tables, blocks.scale_shape)
+            assert quantizer is not None
+            view = weight_view(layer, weight)
+            use = _sized(quantizer, view.matrix_shape), view
             first, first_way, shared = first_use.setdefault(id(weight), (name, use, quantizer))
             if use != first_way:
                 raise ValueError(
@@ -179,4 +165,24 @@ def _weight_quantizers(
                     "differently. Give them one QConfig, or leave them float with skip=."
                 )
             quantizers[name][key] = shared
+    if first_use and not any(config.observer_of(use[2]) for use in first_use.values()):
+        name, _, quantizer = next(iter(first_use.values()))
+        raise TypeError(
+            f"the weight of layer {name!r} has a {type(quantizer).__name__}, and no weight has "
+            f"anything but torch's: {config.USE_OURS}"
+        )
     return quantizers
+
+
+def _sized(quantizer: nn.Module, shape: tuple[int, int]) -> Any:
+    """Gives a weight's quantizer its final shapes, and returns its settings."""
+    if (observer := config.observer_of(quantizer)) is None:
+        return repr(quantizer)
+    if observer.axis is not None and not -2 <= observer.axis < 2:
+        raise ValueError(
+            "a weight is seen as (output channels, the rest), so axis must be 0 or 1, "
+            f"got {observer.axis}"
+        )
+    if isinstance(quantizer, FakeQuantize):
+        bind(quantizer, None, shape=shape)
+    return settings_of(observer)

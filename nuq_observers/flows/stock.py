@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from nuq_observers import _ao
-from nuq_observers.flows import config, selection
+from nuq_observers.flows import binding, config, selection
 from nuq_observers.flows.conversion import plan_layers
 from nuq_observers.flows.preparation import attach_weight_quantizers
 from nuq_observers.nn import hooks
@@ -131,7 +131,7 @@ class _Trainable(_TrainableInGraph):
         if (
             quantizer := config.build(module.qconfig.activation, "activation", None, True)
         ) is not None:
-            hooks.attach_activation(
-                layer, quantizer, "output" if kind_of(layer).has_tensor_output else "input"
-            )
+            side = "output" if kind_of(layer).has_tensor_output else "input"
+            binding.expect_channels(layer, quantizer, side)
+            hooks.attach_activation(layer, quantizer, side)
         return layer

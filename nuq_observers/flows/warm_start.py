@@ -1,62 +1,111 @@
-"""Starts quantization-aware training from a converted model."""
+"""Starts quantization-aware training from a converted model, or from an earlier training."""
 
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nuq_observers import ops
+from nuq_observers import ops, qat
 from nuq_observers._kernels.blocks import code_bits, compute_dtype
+from nuq_observers.flows import config
 from nuq_observers.nn import ActivationQuantizer, hooks
 from nuq_observers.nn.kinds import weight_view
 from nuq_observers.nn.packed import packed_weights
+from nuq_observers.nn.replicas import unwrapped
+from nuq_observers.nn.rounding import WEIGHT_SUFFIX
+from nuq_observers.observers.base import quantizer_of, settings_of
 from nuq_observers.packed import PackedTensor
-from nuq_observers.qat import FakeQuantize
 
 
-def plan_layer(
-    start: nn.Module, name: str, layer: nn.Module, weights: dict[str, Any], activation: Any
+def plan(
+    start: nn.Module, model: nn.Module, weights: dict[str, dict[str, Any]], inputs: dict[str, Any]
 ) -> dict[str, Tensor]:
-    """Hands one layer's levels and scales to its new quantizers, and returns its float weights."""
-    try:
-        source = start.get_submodule(name)
-    except AttributeError:
-        raise ValueError(f"start has no layer {name!r}: convert the same model") from None
-    packed, latent = packed_weights(source), {}
-    for key, quantizer in weights.items():
-        weight = getattr(layer, key).detach()
-        view = weight_view(layer, weight)
-        if key not in packed or packed[key].view != view:
-            raise ValueError(f"start has no packed {key} of the shape {view.shape} in {name!r}")
-        if packed[key].rotation_width > 1:
-            raise ValueError(
-                f"training cannot go on from {name!r}, which was made with rotate=True"
-            )
-        matrix = packed[key].matrix
-        scale = matrix.scale.to(compute_dtype(weight.dtype))
-        values = _nearest_with_codes(view.to_matrix(weight), matrix, scale)
-        _check(name, quantizer, matrix)
-        quantizer._adopt(matrix.levels, scale, values)
-        latent[key] = view.from_matrix(values)
-    frozen = source._modules.get(hooks.ACTIVATION)
-    if isinstance(activation, FakeQuantize) and isinstance(frozen, ActivationQuantizer):
-        _check(name, activation, frozen)
-        activation._adopt(frozen.levels, frozen.scale, None)
-    return latent
+    """Hands the new quantizers what they keep of `start`, and returns values for `fill`."""
+    if not isinstance(start, nn.Module):
+        raise TypeError(f"start must be an nn.Module, got {type(start).__name__}")
+    start, own = unwrapped(start), _tensors(model)
+    values = {
+        name: tensor.detach()
+        for name, tensor in _tensors(start).items()
+        if name in own and own[name].shape == tensor.shape
+    }
+    for name, quantizers in weights.items():
+        try:
+            source = start.get_submodule(name)
+        except AttributeError:
+            raise ValueError(f"start has no layer {name!r}: convert the same model") from None
+        for key, quantizer in quantizers.items():
+            path, trained = f"{name}.{key}".lstrip("."), source._modules.get(key + WEIGHT_SUFFIX)
+            if trained is not None and path in values:
+                _go_on(quantizer, trained)
+            else:
+                values[path] = _from_codes(name, model.get_submodule(name), key, quantizer, source)
+        activation, earlier = inputs.get(name), source._modules.get(hooks.ACTIVATION)
+        if not isinstance(earlier, ActivationQuantizer):
+            _go_on(activation, earlier)
+        elif _can_adopt(name, activation, earlier):
+            qat.adopt(activation, earlier.levels, earlier.scale, None)  # type: ignore[arg-type]
+    return values
 
 
-def _check(name: str, quantizer: FakeQuantize, source: Any) -> None:
-    observer, bits = quantizer.activation_post_process, code_bits(source.levels.shape[-1])
+def fill(model: nn.Module, values: dict[str, Tensor]) -> None:
+    own = _tensors(model)
+    for name, tensor in values.items():
+        own[name].detach().copy_(tensor)
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    named = (
+        model.named_parameters(remove_duplicate=False),
+        model.named_buffers(remove_duplicate=False),
+    )
+    return dict(itertools.chain(*named))
+
+
+def _go_on(quantizer: Any, trained: Any) -> None:
+    """A quantizer that is just like the trained one takes its state. Any other starts anew."""
+    if isinstance(quantizer, qat.FakeQuantize) and type(trained) is type(quantizer):
+        new, old = (
+            (settings_of(m.activation_post_process), m.normalize, list(m._parameters))
+            for m in (quantizer, trained)
+        )
+        if new == old:
+            switches = dict(quantizer.named_buffers(recurse=False))
+            quantizer.load_state_dict(trained.state_dict() | switches)
+
+
+def _from_codes(name: str, layer: nn.Module, key: str, quantizer: Any, source: Any) -> Tensor:
+    packed, weight = packed_weights(source), getattr(layer, key).detach()
+    view = weight_view(layer, weight)
+    if key not in packed or packed[key].view != view:
+        raise ValueError(f"start has no packed {key} of the shape {view.shape} in {name!r}")
+    if packed[key].rotation_width > 1:
+        raise ValueError(f"training cannot go on from {name!r}, which was made with rotate=True")
+    matrix = packed[key].matrix
+    scale = matrix.scale.to(compute_dtype(weight.dtype))
+    values = _nearest_with_codes(view.to_matrix(weight), matrix, scale)
+    if _can_adopt(name, quantizer, matrix):
+        qat.adopt(quantizer, matrix.levels, scale, values)
+    return view.from_matrix(values)
+
+
+def _can_adopt(name: str, quantizer: Any, source: Any) -> bool:
+    """False for a step down in width, or for one of torch's own."""
+    observer, bits = config.observer_of(quantizer), code_bits(source.levels.shape[-1])
+    if observer is None or bits > observer.bits:
+        return False
     if quantizer.normalize:
         raise ValueError("normalize=True changes the weights, so it cannot go on from start")
     same_blocks = (observer.axis, observer.group_size) == (source.axis, source.group_size)
-    same_tables = observer._options.per_channel_levels == (source.levels.dim() == 2)
-    if bits > observer.bits or not same_blocks or not same_tables:
+    same_tables = quantizer_of(observer).spec.per_channel_levels == (source.levels.dim() == 2)
+    if not same_blocks or not same_tables:
         raise ValueError(
             f"layer {name!r} of start has {bits} bits, axis={source.axis}, "
             f"group_size={source.group_size} and levels of the shape {tuple(source.levels.shape)}, "
-            f"which does not suit {observer}: use the qconfig that made it"
+            f"which does not suit {observer}: use the qconfig that made it, or fewer bits"
         )
+    return True
 
 
 def _nearest_with_codes(weight: Tensor, packed: PackedTensor, scale: Tensor) -> Tensor:

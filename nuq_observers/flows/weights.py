@@ -10,23 +10,23 @@ from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import Blocks, code_bits
 from nuq_observers._kernels.reference import all_ordinary, hadamard, is_ordinary
 from nuq_observers.fit import feedback
-from nuq_observers.flows import config
+from nuq_observers.flows import config, uniform
 from nuq_observers.nn.kinds import weight_view
 from nuq_observers.nn.layers import WeightView
 from nuq_observers.nn.packed import PackedWeight
-from nuq_observers.observers.base import NonUniformObserverBase
+from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of
+from nuq_observers.observers.grid import Grid
+from nuq_observers.observers.weights import WeightQuantizer
 from nuq_observers.packed import PackedTensor, quantize
-from nuq_observers.qat import FakeQuantize
+from nuq_observers.qat import FakeQuantize, grid_of, shipped
 
 
 def pack_trained(layer: Any, key: str, weight: Tensor, trained: Any) -> PackedWeight:
+    view = _checked_view(layer, key, weight)
     if not isinstance(trained, FakeQuantize):
-        raise TypeError(f"{key} has torch's {type(trained).__name__}, not a nuq_observers one")
-    view, observer = _checked_view(layer, key, weight), trained.activation_post_process
-    matrix = trained._as_rounded(view.to_matrix(weight))
-    return PackedWeight(
-        _round(matrix, observer, *trained.calculate_levels()), view, _method(observer, "QAT")
-    )
+        return PackedWeight(uniform.pack(view.to_matrix(weight), trained), view, "torch.ao, QAT")
+    method = _method(trained.activation_post_process, "QAT")
+    return PackedWeight(_round(*shipped(trained, view.to_matrix(weight))), view, method)
 
 
 def pack_fitted(
@@ -34,11 +34,15 @@ def pack_fitted(
 ) -> PackedWeight:
     """`energy` is (groups, columns): the sum of squares of what each column multiplies."""
     view = _checked_view(layer, key, weight)
-    importance = feedback.damped(energy) if energy is not None and energy.any() else None
     matrix = view.to_matrix(weight)
+    if config.observer_of(built := constructor()) is None:
+        observer = getattr(built, "activation_post_process", built).to(matrix.device)
+        observer(matrix)
+        return PackedWeight(uniform.pack(matrix, observer), view, "torch.ao")
+    importance = feedback.damped(energy) if energy is not None and energy.any() else None
     observer = _fitted_observer(constructor, matrix, importance)
     method = _method(observer, None if importance is None else "calibrated")
-    return PackedWeight(_round(matrix, observer, *observer.calculate_levels()), view, method)
+    return PackedWeight(_round(matrix, grid_of(observer)), view, method)
 
 
 def pack_with_feedback(layer: Any, hessian: feedback.Hessian, rotation: int) -> PackedWeight:
@@ -59,7 +63,11 @@ def pack_with_feedback(layer: Any, hessian: feedback.Hessian, rotation: int) -> 
     if levels.dim() == 2 and blocks.axis != 0:
         raise ValueError("error feedback takes a table for each output channel: use axis=0")
     # Scales under a tensor's scale cannot move one at a time.
-    refits = observer._clip == "mse" and not per_column and observer.scale_dtype is not scales.E4M3
+    refits = (
+        quantizer_of(observer).spec.clip == "mse"
+        and not per_column
+        and observer.scale_dtype is not scales.E4M3
+    )
     keeps_zeros = zeros.any() and (levels == 0).any(-1).all()
     grid = feedback.Grid(
         levels, scale, blocks, observer.scale_dtype, refits, zeros if keeps_zeros else None
@@ -97,13 +105,16 @@ def _fitted_observer(
         importance = (
             importance[:, None].expand(-1, len(matrix) // len(importance), -1).flatten(0, 1)
         )
-    observer._fit_weight(matrix, importance)
+    quantizer = quantizer_of(observer)
+    assert isinstance(quantizer, WeightQuantizer)
+    quantizer.observe(matrix, importance)
     return observer
 
 
-def _round(matrix: Tensor, observer: Any, levels: Tensor, scale: Any) -> PackedTensor:
-    options = {name: getattr(observer, name) for name in ("axis", "group_size", "scale_dtype")}
-    return quantize(matrix, levels, scale.to(matrix.device), **options)
+def _round(matrix: Tensor, grid: Grid) -> PackedTensor:
+    scale = grid.scale.to(matrix.device) if isinstance(grid.scale, Tensor) else grid.scale
+    options: Any = {name: getattr(grid, name) for name in ("axis", "group_size", "scale_dtype")}
+    return quantize(matrix, grid.levels, scale, **options)
 
 
 def _method(observer: NonUniformObserverBase, how: str | None) -> str:

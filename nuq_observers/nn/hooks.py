@@ -21,11 +21,11 @@ _STOCK_HOOKS = ("_observer_forward_hook", "_observer_forward_pre_hook")
 
 def attach_activation(layer: nn.Module, quantizer: nn.Module, side: str) -> None:
     """Runs `quantizer` on the "input" or the "output" of `layer`."""
-    layer.add_module(ACTIVATION, quantizer.train(layer.training))
     if side == "input":
         layer.register_forward_pre_hook(_quantize_input, with_kwargs=True)
     elif type(layer).forward is not nn.Sequential.forward:  # That calls its last child anyway.
         layer.register_forward_hook(_quantize_output, prepend=True)
+    layer.add_module(ACTIVATION, quantizer.train(layer.training))
 
 
 def attach_input_energy(layer: nn.Module) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from nuq_observers._kernels.blocks import compute_dtype
 from nuq_observers._kernels.reference import all_ordinary, is_ordinary
 from nuq_observers.nn.kinds import kind_of
-from nuq_observers.observers.recorder import statistics_mode
+from nuq_observers.observers.modes import statistics_mode
 
 
 def fits(layer: Any, x: Any) -> bool:

@@ -4,13 +4,12 @@ import importlib
 import math
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from nuq_observers import _checks, levels
-from nuq_observers.fit.distribution import Distribution
 from nuq_observers.observers.base import NonUniformObserverBase
+from nuq_observers.observers.placement import Request
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -99,7 +98,7 @@ class APoTObserver(NonUniformObserverBase):
         if max_val is not None:
             self.max_val = max_val
         if not (self.min_val.numel() and self.max_val.numel()):
-            raise self._too_early()
+            raise self._quantizer.too_early()
 
         alpha = torch.maximum(-self.min_val, self.max_val).float().cpu()
         gamma = alpha / sum(2.0**-i for i in range(self.n))
@@ -119,28 +118,23 @@ class APoTObserver(NonUniformObserverBase):
         picture = plot.pictures.Picture(table[None], None, f"APoT, b={self.b}, k={self.k}", "value")
         return plot.draw_mapping(picture, False, ax)
 
-    def _place_levels(self, data: Distribution, signed: bool, pins: list[float]) -> np.ndarray:
-        return levels.apot(self.bits, self.k, signed).numpy()
-
-    def _fit_weight(self, weight: Tensor, importance: Tensor | None = None) -> None:
-        if self.bits > _checks.MAX_BITS:  # Only the range is of use, and the fit would refuse.
-            self._record(weight)
-        else:
-            super()._fit_weight(weight, importance)
+    def place_levels(self, values: Tensor, weights: Tensor) -> Tensor:
+        request = Request.of(self._quantizer.spec, values, weights)
+        return request.stretch(levels.apot(self.bits, self.k, request.signed).numpy())
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "k": self.k}
 
     def _end(self, end: int) -> Tensor:
-        if self._state.range is None:
+        if (known := self._quantizer.statistics.range) is None:
             return torch.empty(0)
-        value = self._state.range[end].max() if end else self._state.range[end].min()
+        value = known[end].max() if end else known[end].min()
         return value if value.isfinite() else torch.empty(0)
 
     def _assign_end(self, end: int, value: Tensor | float) -> None:
-        if not self._is_whole:
+        if not self._quantizer.spec.is_whole:
             raise ValueError("min_val and max_val can be assigned only without axis and group_size")
-        known = self._state.range
+        known = self._quantizer.statistics.range
         ends = torch.tensor([math.inf, -math.inf]) if known is None else known.clone()
         ends[end] = float(value)
-        self._state.range = ends
+        self._quantizer.statistics.range = ends

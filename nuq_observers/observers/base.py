@@ -1,34 +1,43 @@
-"""The observer that every method shares: it records data, and turns it into levels and scales."""
+"""The module that every observer is. It is thin: a `Quantizer` owns what it learns."""
 
-import math
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nuq_observers import _checks, _ranks, ops
-from nuq_observers._kernels import scales
-from nuq_observers._kernels.blocks import Blocks
-from nuq_observers.fit import channels, methods
-from nuq_observers.fit.distribution import Distribution
-from nuq_observers.observers import clipping, state
-from nuq_observers.observers.recorder import Recorder, statistics_mode
-from nuq_observers.summary import Summary
+from nuq_observers import _ao, _checks
+from nuq_observers.observers import state, tickets
+from nuq_observers.observers.activations import InputQuantizer
+from nuq_observers.observers.factory import StockFlowMember
+from nuq_observers.observers.grid import BUFFERS, StoredFit
+from nuq_observers.observers.modes import statistics_mode
+from nuq_observers.observers.options import Options
+from nuq_observers.observers.quantizer import Quantizer
+from nuq_observers.observers.weights import WeightQuantizer, as_matrix
 
-# With this share of exact zeros in the data, zero becomes a level.
-_MANY_ZEROS = 0.01
-_NEARLY_ALL = 0.99
-# The microscaling rule leaves a block's largest value between 1 and 2. Fitted levels end here.
-_TOP_OF_OCTAVE = 1.75
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
-def as_matrix(weight: Tensor) -> Tensor:
-    return weight.flatten(1) if weight.dim() > 2 else weight
+def _refusing_torchs_fake_quantize(constructor: Constructor) -> Constructor:
+    @functools.wraps(constructor)
+    def construct(self: Any, *args: Any, **options: Any) -> None:
+        if "is_dynamic" in options:  # It alone passes this.
+            raise TypeError(
+                f"torch's FakeQuantize rounds onto a uniform grid, and cannot use "
+                f"{type(self).__name__}: use nuq.FakeQuantize (nuq_observers.FakeQuantize)"
+            )
+        constructor(self, *args, **options)
+
+    return cast(Constructor, construct)
 
 
-class NonUniformObserverBase(Recorder):
+class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
     """Watches tensors pass, unchanged, and learns where the levels belong.
 
+    For an observer of your own, override `place_levels`.
     NaN, infinities and attention masks are left out, counted in `left_out`, and warned of once.
 
     Args:
@@ -48,21 +57,64 @@ class NonUniformObserverBase(Recorder):
         dtype: the tag that torch.ao's flows read. It does not affect the levels.
     """
 
-    # Whether the levels follow the data, rather than come from a table.
-    _fits_levels = False
-    _warned_of_collapse = False
+    _max_bits = _checks.MAX_BITS
+    # Whether the two sides of the table can differ, so that a negative scale is of use.
+    _gains_from_sign = False
+    _quantizer: Quantizer
+
+    @_refusing_torchs_fake_quantize
+    def __init__(
+        self,
+        bits: int = 4,
+        *,
+        signed: bool | None = None,
+        axis: int | None = None,
+        group_size: int | None = None,
+        per_channel_levels: bool = False,
+        scale_dtype: torch.dtype | None = None,
+        clip: str | float | None = None,
+        rounding: str = "nearest",
+        momentum: float | None = None,
+        role: str | None = None,
+        dtype: torch.dtype | None = None,
+        factory_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(dtype or _ao.ACTIVATION_TAG)
+        _checks.one_of("role", role, (None, "weight", "activation"))
+        self._options = Options.checked(
+            *(_checks.integer("bits", bits, 1, self._max_bits), signed, axis, group_size),
+            *(per_channel_levels, scale_dtype, clip, rounding, momentum),
+        )
+        self._dtype_given = dtype is not None
+        self._start(role)
+
+    @property
+    def bits(self) -> int:
+        return self._options.bits
+
+    @property
+    def axis(self) -> int | None:
+        return self._options.axis
+
+    @property
+    def group_size(self) -> int | None:
+        return self._options.group_size
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return self._options.scale_dtype
+
+    @property
+    def left_out(self) -> int:
+        """How many NaN, infinite or mask values have passed."""
+        return self._quantizer.count_left_out()
 
     def forward(self, x: Tensor) -> Tensor:
         _checks.float_tensor("the observed tensor", x)
-        if isinstance(x, nn.Parameter):
-            self._assume_role("weight")
         if x.numel():
+            quantizer = quantizer_of(self, role_for(x))
             with statistics_mode():
-                if self._is_weight:
-                    self._fit_weight(as_matrix(x.detach()))
-                else:
-                    self._assume_role("activation")
-                    self._record(x.detach())
+                quantizer.observe(as_matrix(x.detach()) if quantizer.spec.is_weight else x.detach())
         return x
 
     def calculate_levels(self) -> tuple[Tensor, Tensor | None]:
@@ -70,185 +122,140 @@ class NonUniformObserverBase(Recorder):
 
         The scale is None for an activation's groups, whose scales are computed on each call.
         """
+        return self._quantizer.observed_grid()[:2]
+
+    def place_levels(self, values: Tensor, weights: Tensor) -> Tensor:
+        """At most ``2**bits`` levels for a histogram, in its units. PTQ and QAT both call this.
+
+        With a scale for each channel or group, the values are relative to their own block: 1 is its
+        largest magnitude. A percentile `clip` has been applied already.
+
+        Args:
+            values: increasing float32 points, on the CPU. The first and the last are the range.
+            weights: how much each counts. They sum to one, and some may be zero.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must override place_levels")
+
+    def extra_repr(self) -> str:
+        settings = {key: value for key, value in self._settings().items() if key != "observer"}
+        return ", ".join(f"{key}={value}" for key, value in settings.items() if value is not None)
+
+    def _settings(self) -> dict[str, Any]:
+        """What saved state must agree on."""
+        options = dataclasses.asdict(self._options)
+        options["scale_dtype"] = str(self.scale_dtype).removeprefix("torch.")
+        return {"observer": type(self).__name__, **options}
+
+    # The quantizer
+
+    def _start(self, role: str | None) -> None:
         with statistics_mode():
-            levels, scale = self._held() if self._is_weight else self._fit()[:2]
-            return levels.clone(), None if scale is None else scale.clone()
+            for name in BUFFERS:
+                self.register_buffer(name, torch.zeros(0, dtype=torch.float32, device="cpu"))
+        stored = StoredFit(cast(Any, self._buffers), 2 ** min(self.bits, _checks.MAX_BITS))
+        stored.reshape((), ())
+        self._quantizer, self._ticket = self._new_quantizer(role, stored), tickets.issue(self)
 
-    # What a method provides
+    def _new_quantizer(self, role: str | None, stored: StoredFit) -> Quantizer:
+        is_weight = role == "weight"
+        if is_weight and not self._dtype_given:
+            self.dtype = _ao.WEIGHT_TAG
+        is_overridden = type(self).calculate_levels is not NonUniformObserverBase.calculate_levels
+        spec = self._options.resolved(is_weight, self._gains_from_sign, is_overridden)
+        return (WeightQuantizer if is_weight else InputQuantizer)(self, spec, role, stored)
 
-    def _place_levels(self, data: Distribution, signed: bool, pins: list[float]) -> np.ndarray:
-        """A fixed table, or levels in the units of `data` that include `pins`."""
-        raise NotImplementedError
-
-    # Fitting
-
-    def _fit(self) -> tuple[Tensor, Tensor | None, float]:
-        """Levels for what has been recorded, the scales if they are static, and the stretch."""
-        if self._is_weight or not _ranks.are_several():
-            return self._fit_state()
-        own = self._state
-        self._state = own.merged_across_ranks(self._name, isinstance(self._clip, float))
-        try:
-            return self._fit_state()
-        finally:
-            self._state = own
-
-    def _fit_state(self) -> tuple[Tensor, Tensor | None, float]:
-        known = self._state
-        if known.summary.is_empty or known.range is None:
-            raise self._too_early()
-        recorded = Distribution.of(known.summary)
-        if known.channels is None:
-            levels, stretch = self._fit_table(recorded)
-            self._check_spread(recorded, levels * np.float64(stretch))
+    def _assume_role(self, role: str) -> None:
+        old = self._quantizer
+        if role == "weight":
+            self._quantizer = self._new_quantizer(role, old.stored)
+            self._quantizer.layer, self._quantizer.statistics = old.layer, old.statistics
         else:
-            each = map(
-                self._fit_table, channels.distributions(known.channels, known.range.shape[1])
-            )
-            tables = [
-                np.unique((table * np.float64(factor)).astype(np.float32)) for table, factor in each
-            ]
-            levels, stretch = channels.stack_tables(tables), 1.0
-        if self.scale_dtype is scales.E8M0 and self._fits_levels and not self._is_whole:
-            levels, stretch = levels * np.float32(_TOP_OF_OCTAVE), stretch / _TOP_OF_OCTAVE
-        table = torch.from_numpy(levels).to(known.range.device)
-        return table, self._static_scale(table, stretch), stretch
+            old.role = role
 
-    def _fit_table(self, data: Distribution) -> tuple[np.ndarray, float]:
-        clip = self._clip
-        if self._options.signed is False and data.low < 0:
-            data = data.clamped(0, math.inf)
-        if clip != "mse" and not self._is_whole:
-            data = data.clamped(-1, 1)
-        elif isinstance(clip, float):
-            limit = data.magnitude_quantile(clip / 100) or data.reach
-            data = data.clamped(-limit, limit)
-        levels, stretch = self._normalise(
-            self._place_levels(data, self._signed, self._pins(data)), data
-        )
-        return levels, stretch or float(self._options.per_channel_levels)
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        released = attributes.pop("_state", None)
+        super().__setstate__(attributes)
+        if released is not None:
+            self._start(released.role)
+            self._quantizer.layer = vars(self).pop("_layer")
+            self._restore(state.from_pickle(released, self._quantizer))
+        elif self._quantizer.observer is None:  # A shallow copy shares its original's.
+            self._quantizer.belong_to(self)
+            self._ticket = tickets.issue(self)
 
-    def _pins(self, data: Distribution) -> list[float]:
-        flipped = self._is_weight and self._flips and not self._is_whole
-        pins = [0.0] if data.zero_share >= _MANY_ZEROS else []
-        if self._clip != "mse":
-            # The largest weights matter far more to a model than their share of the error says.
-            pins += (
-                [data.high]
-                if flipped
-                else [e for e in (data.high, data.low) if abs(e) == data.reach]
-            )
-            if flipped and self._fits_levels:
-                pins.append(0.0)
-        return pins
+    # Devices
 
-    def _normalise(self, table: np.ndarray, data: Distribution) -> tuple[np.ndarray, float]:
-        """The levels to store, and the factor that takes them to the units of `data`."""
-        extent, stochastic = float(abs(table).max()), self._options.stochastic
-        if self._fits_levels:
-            if self._is_whole:  # Here the stretch is the scale, so the levels absorb its rounding.
-                extent = float(scales.round_scale(torch.tensor(extent), self.scale_dtype, up=True))
-            return np.unique(table / np.float32(extent)), extent
-        if self._clip != "mse":
-            return table, data.reach / extent
-        stretch, error = methods.best_stretch(data, table, stochastic)
-        if self._flips:
-            flipped, flipped_error = methods.best_stretch(data, -table[::-1], stochastic)
-            stretch = -flipped if flipped_error < error else stretch
-        return table, stretch
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """The state follows `.to(device)` with its values and dtypes, even through `to_empty`."""
+        quantizer = self._quantizer
+        device = fn(torch.empty(0, device=quantizer.stored.device)).device
+        if device.type != "meta":
+            quantizer.move(device)
+        own = {id(self._buffers[name]) for name in BUFFERS}
+        return super()._apply(lambda tensor: tensor if id(tensor) in own else fn(tensor), recurse)
 
-    def _static_scale(self, levels: Tensor, stretch: float) -> Tensor | None:
-        if self.group_size is not None:
-            return None
-        low, high = self._reachable_range()
-        if self._clip == "max" and not (self._fits_levels and self._is_whole):
-            blocks, cover = (
-                Blocks(low.shape, 0 if low.dim() else None, None),
-                self._options.stochastic,
-            )
-            return scales.scale_from_range(low, high, levels, blocks, self.scale_dtype, cover)
-        unit = torch.ones_like(low) if self._state.unit is None else self._state.unit.to(low)
-        return scales.round_scale(unit * stretch, self.scale_dtype)
+    def _replicate_for_data_parallel(self) -> Any:
+        raise RuntimeError("nn.DataParallel's threads would share one observer: use DDP instead")
 
-    def _fit_weight(self, weight: Tensor, importance: Tensor | None = None) -> None:
-        """`importance` says how much each value's error counts."""
-        old = self._state
-        fresh = state.State(
-            Summary(old.summary.mantissa_bits), "weight", old.steps, 0, old.left_out
-        )
-        fresh.calibrated, self._state = importance is not None, fresh
-        self._move(weight.device)
-        try:
-            self._record(weight, importance=importance)
-            fresh.levels, fresh.scale, fresh.stretch = self._fit()
-        except Exception:
-            self._state = old
-            raise
-        if not self._is_whole:
-            fresh.scale = self._scale_for(weight, fresh.levels, importance=importance)
-        assert fresh.scale is not None
-        fresh.fitted_scale, fresh.fitted_reach = fresh.scale.clone(), self._reach(weight)
+    # state_dict
 
-    def _follow_weight(self, weight: Tensor) -> None:
-        """Keeps the levels, and moves each scale in proportion to its block's largest magnitude."""
-        known, (levels, _) = self._state, self._held(weight.device)
-        assert known.fitted_scale is not None and known.fitted_reach is not None
-        by_rule = self._options.stochastic or (self.scale_dtype.itemsize == 1 and not known.adopted)
-        if self._clip == "max" and by_rule:
-            known.scale = self._scale_for(weight, levels)
-            return
-        reach = self._reach(weight)
-        before, scale = known.fitted_reach.to(reach), known.fitted_scale.to(reach)
-        moved = torch.where(before > 0, scale * (reach / before), reach / levels.abs().max())
-        known.scale = scales.round_scale(moved, self.scale_dtype)
+    def __getattr__(self, name: str) -> Any:
+        # torch.distributed.checkpoint looks up each key of a state_dict as an attribute.
+        if name in state.OTHER_KEYS and "_quantizer" in vars(self):
+            return state.to_tensors(self._quantizer, self._settings())[name]
+        return super().__getattr__(name)
 
-    def _reach(self, weight: Tensor) -> Tensor:
-        return scales.magnitude(*ops.block_range(weight, self.axis, self.group_size))
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        tensors = state.to_tensors(self._quantizer, self._settings())
+        destination.update({prefix + key: tensor for key, tensor in tensors.items()})
 
-    def _scale_for(
+    def _load_from_state_dict(
         self,
-        x: Tensor,
-        levels: Tensor,
-        stochastic: bool | None = None,
-        importance: Tensor | None = None,
-    ) -> Tensor:
-        return clipping.choose_scale(
-            *(x, levels, Blocks(x.shape, self.axis, self.group_size), self._clip, self.scale_dtype),
-            signed=self._options.signed is not False,
-            flip=self._is_weight and self._flips,
-            cover=self._options.stochastic if stochastic is None else stochastic,
-            importance=importance,
-        )
-
-    def _held(self, device: torch.device | None = None) -> tuple[Tensor, Tensor | None]:
-        """The fit in use. There is a new one only after `_state.levels` has been cleared."""
-        known = self._state
-        if known.levels is None:
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        given = {k.removeprefix(prefix): t for k, t in state_dict.items() if k.startswith(prefix)}
+        try:
+            keys = state.keys_of(given)
+            if absent := [prefix + key for key in keys if key not in given]:
+                missing_keys += absent
+                return
             with statistics_mode():
-                known.levels, known.scale, known.stretch = self._fit()
-        if device is not None and known.levels.device != device:
-            self._move(device)
-        return known.levels, known.scale
+                self._restore(state.from_tensors(given, self._quantizer, self._settings()))
+        except (KeyError, TypeError, ValueError, IndexError) as error:
+            # Raised here, because torch.ao's load_observer_state_dict drops error_msgs.
+            where = prefix.rstrip(".") or self._quantizer.name
+            raise RuntimeError(f"cannot load the observer state of {where}: {error}") from error
+        # What remains is a subclass's, or unexpected.
+        rest = {prefix + key: tensor for key, tensor in given.items() if key not in keys}
+        rest |= {prefix + name: self._buffers[name] for name in BUFFERS}
+        lists = missing_keys, unexpected_keys, error_msgs
+        super()._load_from_state_dict(rest, prefix, local_metadata, strict, *lists)
 
-    # Messages
+    def _restore(self, saved: state.Saved) -> None:
+        saved.restore(quantizer_of(self, saved.role))
 
-    def _too_early(self) -> RuntimeError:
-        what = "only NaN, infinite or mask values" if self._state.seen else "no data"
-        return RuntimeError(
-            f"{self._name} has seen {what}. Run calibration or training batches through it with "
-            "its observer enabled, or leave the layer float with skip=."
-        )
 
-    def _check_spread(self, data: Distribution, levels: np.ndarray) -> None:
-        if self._warned_of_collapse or len(levels) == 2:
-            return
-        counted = (data.points != 0) & (data.weights > 0)
-        levels = np.sort(levels)
-        cells = np.searchsorted((levels[:-1] + levels[1:]) / 2, data.points[counted])
-        mass = np.bincount(cells, data.weights[counted], len(levels))
-        if mass.max() > _NEARLY_ALL * mass.sum() and (cells == mass.argmax()).sum() > len(levels):
-            self._warned_of_collapse = True
-            self._warn(
-                "puts nearly all values on one level, most likely because of outliers. "
-                "Try a percentile clip, groups, or OptimalObserver."
-            )
+def quantizer_of(observer: NonUniformObserverBase, role: str | None = None) -> Quantizer:
+    """The way to an observer's state, from anywhere else. It takes `role` if it has none yet."""
+    if role is not None and observer._quantizer.role is None:
+        observer._assume_role(role)
+    return observer._quantizer
+
+
+def role_for(x: Tensor) -> str:
+    return "weight" if isinstance(x, nn.Parameter) else "activation"
+
+
+def settings_of(observer: NonUniformObserverBase) -> dict[str, Any]:
+    return observer._settings()
+
+
+def ticket_of(observer: NonUniformObserverBase) -> Tensor:
+    return observer._ticket

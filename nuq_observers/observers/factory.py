@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from nuq_observers import _ao
+from nuq_observers import _ao, _checks
 
 
 class Factory:
@@ -42,6 +42,32 @@ def _same(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) or isinstance(b, Tensor) or hasattr(a, "__array__"):
         return torch.equal(torch.as_tensor(a).cpu(), torch.as_tensor(b).cpu())
     return bool(a == b)
+
+
+def from_torchs_options(options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, with those of torch's FakeQuantize and observers turned into ours."""
+    options, ours = dict(options), dict[str, Any]()
+    low, high = options.pop("quant_min", None), options.pop("quant_max", None)
+    halved = bool(options.pop("reduce_range", False))
+    if (low is None) != (high is None) or (halved and low is None):
+        raise ValueError("quant_min and quant_max go together, and reduce_range needs both")
+    if low is not None:
+        low = _checks.integer("quant_min", low)
+        ours["bits"] = (_checks.integer("quant_max", high, low + 1) - low).bit_length() - halved
+        if low < 0:  # From zero up, torch's zero point still serves negative values.
+            ours["signed"] = True
+    scheme, axis = options.pop("qscheme", None), options.pop("ch_axis", None)
+    if "per_channel" in str(scheme) or (scheme is None and axis is not None):
+        ours["axis"] = options.get("axis", 0) if axis is None else axis
+    if (momentum := options.pop("averaging_constant", None)) is not None:
+        ours["momentum"] = momentum
+    if options.pop("is_dynamic", False):
+        raise ValueError("is_dynamic is not supported: group_size computes scales on each call")
+    options.pop("eps", None)  # A scale of zero needs no floor here.
+    for name, value in ours.items():
+        if options.get(name) not in (None, value):
+            raise ValueError(f"torch's options mean {name}={value}, and {name} is {options[name]}")
+    return options | ours
 
 
 class StockFlowMember:

@@ -1,21 +1,17 @@
 """Observers whose levels follow the data."""
 
-import numpy as np
+from torch import Tensor
 
-from nuq_observers.fit import methods
-from nuq_observers.fit.distribution import Distribution
 from nuq_observers.observers.base import NonUniformObserverBase
+from nuq_observers.observers.placement import Request
 
 
 class _FittedObserver(NonUniformObserverBase):
-    _fits_levels = True
+    _gains_from_sign = True
     _method: str
 
-    def _place_levels(self, data: Distribution, signed: bool, pins: list[float]) -> np.ndarray:
-        return methods.fit(data, self._method, 2**self.bits, self._options.stochastic, pins)
-
-    def _gains_from_sign(self) -> bool:
-        return True
+    def place_levels(self, values: Tensor, weights: Tensor) -> Tensor:
+        return Request.of(self._quantizer.spec, values, weights).fit(self._method)
 
 
 class OptimalObserver(_FittedObserver):
@@ -40,6 +36,4 @@ class AMQObserver(_FittedObserver):
     """Exponential levels with the base that suits the data (Faghri et al., NeurIPS 2020)."""
 
     _method = "amq"
-
-    def _gains_from_sign(self) -> bool:
-        return False
+    _gains_from_sign = False

@@ -8,8 +8,8 @@ from torch import Tensor
 from nuq_observers import _checks
 from nuq_observers import levels as tables
 from nuq_observers._kernels.blocks import code_bits
-from nuq_observers.fit.distribution import Distribution
 from nuq_observers.observers.base import NonUniformObserverBase
+from nuq_observers.observers.placement import Request
 
 
 class FixedLevelsObserver(NonUniformObserverBase):
@@ -22,21 +22,25 @@ class FixedLevelsObserver(NonUniformObserverBase):
         needed = code_bits(len(table))
         if bits is not None and _checks.bits(bits) < needed:
             raise ValueError(f"{len(table)} levels need bits of at least {needed}, got {bits}")
+        self._gains_from_sign = _is_lopsided(table)
         super().__init__(needed, **options)
         self._table = table
 
-    def _place_levels(self, data: Distribution, signed: bool, pins: list[float]) -> np.ndarray:
-        return self._table.copy()
-
-    def _gains_from_sign(self) -> bool:
-        table = self._table
-        return table[0] < 0 < table[-1] and not np.array_equal(table, -table[::-1])
+    def place_levels(self, values: Tensor, weights: Tensor) -> Tensor:
+        return Request.of(self._quantizer.spec, values, weights).stretch(self._table.copy())
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "levels": self._table.tolist()}
 
     def extra_repr(self) -> str:
         return super().extra_repr().partition(", levels=")[0]
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__({"_gains_from_sign": _is_lopsided(attributes["_table"]), **attributes})
+
+
+def _is_lopsided(table: np.ndarray) -> bool:
+    return bool(table[0] < 0 < table[-1]) and not np.array_equal(table, -table[::-1])
 
 
 class ExponentialObserver(NonUniformObserverBase):
@@ -54,9 +58,11 @@ class ExponentialObserver(NonUniformObserverBase):
         tables.exponential(self.bits, base, self._options.signed is not False, bool(zero))
         self.base, self.zero = float(base), zero
 
-    def _place_levels(self, data: Distribution, signed: bool, pins: list[float]) -> np.ndarray:
-        zero = 0 in pins and self.bits > 1 if self.zero is None else self.zero
-        return tables.exponential(self.bits, self.base, signed, zero).numpy()
+    def place_levels(self, values: Tensor, weights: Tensor) -> Tensor:
+        request = Request.of(self._quantizer.spec, values, weights)
+        zero = request.has_many_zeros and self.bits > 1 if self.zero is None else self.zero
+        table = tables.exponential(self.bits, self.base, request.signed, zero)
+        return request.stretch(table.numpy())
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "base": self.base, "zero": self.zero}

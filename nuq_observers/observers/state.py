@@ -1,122 +1,268 @@
-"""Everything that an observer learns, and its form in a state_dict."""
+"""A quantizer's state in a state_dict, and the reading of every released version of it.
+
+The keys and the shapes never depend on the data, and all numbers are finite floats, so that tools
+which average two state_dicts can take these too. docs/format.md describes them.
+"""
 
 import dataclasses
 import json
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks, _ranks
-from nuq_observers.fit.channels import add_rows
-from nuq_observers.summary import Summary, merge_range
+from nuq_observers import _checks
+from nuq_observers.observers.activations import InputQuantizer
+from nuq_observers.observers.grid import BUFFERS, UNANCHORED, Fit, Status, padded
+from nuq_observers.observers.options import Spec
+from nuq_observers.observers.quantizer import Quantizer
+from nuq_observers.observers.sample import Sample, can_sample
+from nuq_observers.observers.statistics import Statistics
+from nuq_observers.observers.weights import WeightQuantizer
 
-FORMAT_VERSION = 1
-_NUMBERS = {
-    "role": (str, type(None)),
-    "steps": int,
-    "seen": int,
-    "left_out": int,
-    "stretch": float,
-    "calibrated": bool,
-    "adopted": bool,
-}
-_TENSORS = ("range", "unit", "channels", "levels", "scale", "fitted_scale", "fitted_reach")
-KEYS = ("header", "bins", "moments", "limits", *_TENSORS)
+FORMAT_VERSION = 2
+_HISTOGRAM = "bins", "moments", "limits"
+_STATISTICS = "range", "unit", "channels"
+OTHER_KEYS = ("header", "counters", *_HISTOGRAM, *_STATISTICS, "sample", "counts", "trained_scale")
+_TENSORS_OF_1 = (*_STATISTICS, "levels", "scale", "fitted_scale", "fitted_reach")
+_KEYS = {1: ("header", *_HISTOGRAM, *_TENSORS_OF_1), 2: (*BUFFERS, *OTHER_KEYS)}
+_OCTAVES = 64  # As many as the stored histogram has room for, counting both signs.
+
+
+class _Counters(NamedTuple):
+    steps: float
+    steps_squared: float  # A mean of several states fails to match it.
+    seen: float
+    left_out: float
+    is_weight: float
+    is_activation: float
+    is_stale: float
+    is_provisional: float
+    has_range: float
+    has_unit: float
+    has_trained_scale: float
 
 
 @dataclasses.dataclass
-class State:
-    """Kept outside the module's buffers, which `.half()` would round and DDP would overwrite."""
+class Saved:
+    """State that has been read and checked, so that restoring it cannot fail."""
 
-    summary: Summary
     role: str | None
-    steps: int = 0  # Training steps that a FakeQuantize has taken.
-    seen: int = 0
-    left_out: int = 0
-    range: Tensor | None = None  # The least and the greatest value, for each channel with `axis`.
-    unit: Tensor | None = None  # What each channel's values were divided by in the summary.
-    channels: Tensor | None = None  # The histogram of each channel, for `per_channel_levels`.
-    calibrated: bool = False  # Whether a weight's columns were weighted by their inputs.
-    adopted: bool = False  # Whether the fit came from a converted model, and is never replaced.
+    steps: int
+    left_out: int
+    statistics: Statistics
+    buffers: list[Tensor] | None
+    is_stale: bool
+    is_provisional: bool = False
+    sample: Sample | None = None
+    trained_scale: Tensor | None = None
 
-    # The fit in use. `stretch` takes the levels to the summary's units.
-    levels: Tensor | None = None
-    scale: Tensor | None = None
-    stretch: float = 1.0
-    # A weight's scales and largest magnitudes when it was last fitted.
-    fitted_scale: Tensor | None = None
-    fitted_reach: Tensor | None = None
+    def restore(self, quantizer: Quantizer) -> None:
+        stored = quantizer.stored
+        empty = [torch.zeros_like(stored.buffers[name]) for name in BUFFERS]
+        stored.replace(self.buffers or empty)
+        quantizer.steps, quantizer.left_out = self.steps, self.left_out
+        quantizer.statistics, quantizer.proposal = self.statistics, None
+        if isinstance(quantizer, WeightQuantizer):
+            quantizer.latest_scale = quantizer.trained_scale = self.trained_scale
+        if isinstance(quantizer, InputQuantizer):
+            quantizer.is_stale, quantizer.is_provisional = self.is_stale, self.is_provisional
+            quantizer.replace_sample(self.sample)
 
-    def move(self, device: torch.device) -> None:
-        self.summary.to(device)
-        for name in _TENSORS:
-            if name != "channels" and (tensor := getattr(self, name)) is not None:
-                setattr(self, name, tensor.to(device))
 
-    def to_tensors(self, settings: dict[str, Any]) -> dict[str, Tensor]:
-        """Always the same keys, and only tensors, so that strict loading and safetensors work."""
-        tensors = {name: getattr(self, name) for name in _TENSORS}
-        header = {
-            "version": FORMAT_VERSION,
-            "settings": settings,
-            "absent": [name for name, tensor in tensors.items() if tensor is None],
-            **{name: getattr(self, name) for name in _NUMBERS},
-        }
+class State:
+    """What a pickled observer of version 1 holds. Pickle finds it by this name."""
+
+
+def to_tensors(quantizer: Quantizer, settings: dict[str, Any]) -> dict[str, Tensor]:
+    """All but the buffers, as copies."""
+    quantizer.count_left_out()
+    spec, known, (levels, scale) = (
+        quantizer.spec,
+        quantizer.statistics,
+        quantizer.stored.padded()[:2],
+    )
+    trained_scale = quantizer.trained_scale if isinstance(quantizer, WeightQuantizer) else None
+    counters = _Counters(
+        *(quantizer.steps, quantizer.steps**2, known.seen, quantizer.left_out),
+        *(quantizer.role == "weight", quantizer.role == "activation", quantizer.is_stale),
+        isinstance(quantizer, InputQuantizer) and quantizer.is_provisional,
+        *(t is not None for t in (known.range, known.unit, trained_scale)),
+    )
+    channels = levels.shape[:-1] or scale.shape * spec.is_per_channel
+    channels = channels if known.range is None else known.range.shape[1:]
+    rows = 0 if spec.is_weight else math.prod(channels) * spec.bins_per_channel
+    sample = _sample(quantizer, math.prod(channels))
+    header = json.dumps({"version": FORMAT_VERSION, "settings": settings}).encode()
+    histogram = known.summary.state(limit := _OCTAVES << known.summary.mantissa_bits)
+    with torch.device("cpu"):
         return {
-            "header": torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8),
-            **self.summary.state(),
-            **{name: torch.empty(0) if t is None else t.clone() for name, t in tensors.items()},
+            "header": torch.tensor(list(header), dtype=torch.float32),
+            "counters": torch.tensor(counters, dtype=torch.float64),
+            "bins": _with_rows(histogram["bins"].float(), limit),
+            "moments": _with_rows(histogram["moments"], limit),
+            "limits": histogram["limits"].nan_to_num(),
+            "range": _copy(known.range, (2, *channels)).cpu(),
+            "unit": _copy(known.unit, tuple(channels) * spec.is_per_channel).cpu(),
+            "channels": _with_rows(
+                torch.zeros(0, 3, dtype=torch.float64)
+                if known.channels is None
+                else known.channels,
+                rows * spec.per_channel_levels,
+            ),
+            "sample": sample.values.nan_to_num(),
+            "counts": sample.counts.cpu().double()
+            if sample.counts.is_mps
+            else sample.counts.double(),
+            "trained_scale": _copy(trained_scale, scale.shape * spec.is_weight).to(scale.device),
         }
 
-    def merged_across_ranks(self, name: str, averages_units: bool) -> "State":
-        """A state that has seen every rank's data. This one keeps its own, so none counts twice."""
-        tensors = (None if t is None else t.cpu() for t in (self.range, self.unit, self.channels))
-        gathered = _ranks.gather(name, (self.summary, self.seen, *tensors))
-        summaries, counts, *parts = zip(*gathered, strict=True)
-        ranges, units, channels = ([t for t in part if t is not None] for part in parts)
-        merged = State(Summary(self.summary.mantissa_bits), self.role, seen=sum(counts))
-        for summary in summaries:
-            merged.summary.merge(summary)
-        if ranges:
-            merged.range = ranges[0]
-            for other in ranges[1:]:
-                merge_range(merged.range, other)
-            merged.range = merged.range.to(self.summary.ends.device)
-        if units:
-            merged.unit = (
-                torch.stack(units).mean(0) if averages_units else torch.stack(units).amax(0)
+
+def _sample(quantizer: Quantizer, channels: int) -> Sample:
+    if not isinstance(quantizer, InputQuantizer) or not quantizer.will_train:
+        return Sample(torch.zeros(0, device="cpu"), torch.zeros(2, dtype=torch.int64, device="cpu"))
+    spec, device = quantizer.spec, quantizer.stored.device
+    return quantizer.sample or Sample.between_refits(spec, channels, device)
+
+
+def _copy(tensor: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+    return (
+        torch.zeros(shape, dtype=torch.float32) if tensor is None else tensor.detach().nan_to_num()
+    )
+
+
+def _with_rows(tensor: Tensor, count: int) -> Tensor:
+    return torch.cat([tensor, tensor.new_zeros(count - len(tensor), *tensor.shape[1:])])
+
+
+def keys_of(tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
+    """Those of the version that the tensors have."""
+    return _KEYS[_header(tensors)["version"] if "header" in tensors else FORMAT_VERSION]
+
+
+def _header(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    header = json.loads(bytes(map(round, tensors["header"].tolist())))
+    _checks.version(header["version"], FORMAT_VERSION)
+    return header
+
+
+def from_tensors(tensors: Mapping[str, Tensor], own: Quantizer, settings: dict[str, Any]) -> Saved:
+    """An observer with the same settings must have saved them."""
+    header = _header(tensors)
+    for name, value in header["settings"].items():
+        if value != settings.get(name):
+            raise ValueError(
+                f"it has {name}={value!r}, but the observer has {settings.get(name)!r}"
             )
-        if channels:
-            merged.channels = add_rows(torch.cat(channels))
-        return merged
+    copies = {key: tensors[key].detach().cpu().clone() for key in _KEYS[header["version"]]}
+    saved = _read_1(header, copies, own) if header["version"] == 1 else _read_2(copies, own)
+    if None not in (own.role, saved.role) and own.role != saved.role:
+        raise ValueError(f"it has role={saved.role!r}, but the observer has {own.role!r}")
+    return saved
 
-    def restored(self, tensors: Mapping[str, Tensor], settings: dict[str, Any]) -> "State":
-        """A new state from `tensors`, which an observer with the same settings must have saved."""
-        header = json.loads(bytes(tensors["header"].tolist()))
-        _checks.version(header["version"], FORMAT_VERSION)
-        for name, saved in header["settings"].items():
-            if saved != settings.get(name):
-                raise ValueError(
-                    f"it has {name}={saved!r}, but the observer has {settings.get(name)!r}"
-                )
-        for name, kind in _NUMBERS.items():
-            if not isinstance(header[name], kind):  # type: ignore[arg-type]
-                raise ValueError(f"its {name} is {header[name]!r}")
-        if None not in (self.role, header["role"]) and self.role != header["role"]:
-            raise ValueError(f"it has role={header['role']!r}, but the observer has {self.role!r}")
 
-        state = State(
-            Summary(self.summary.mantissa_bits), **{name: header[name] for name in _NUMBERS}
-        )
-        state.role = state.role or self.role
-        state.summary.load_state(dict(tensors))
-        for name in set(_TENSORS).difference(header["absent"]):
-            _checks.float_tensor(name, tensors[name])
-            setattr(state, name, tensors[name].detach().clone())
-        if state.levels is not None:
-            state.levels = _checks.table(state.levels)
-        if state.channels is not None and state.channels.shape[1:] != (3,):
-            raise ValueError(f"its channels have the shape {tuple(state.channels.shape)}")
-        return state
+def _read_2(tensors: dict[str, Tensor], own: Quantizer) -> Saved:
+    for name, tensor in tensors.items():
+        _checks.float_tensor(name, tensor)
+    counters = _Counters(*tensors["counters"].tolist())
+    role = "weight" if counters.is_weight else "activation" if counters.is_activation else None
+    steps, left_out = round(counters.steps), round(counters.left_out)
+    buffers = _checked_buffers([tensors[name] for name in BUFFERS], own)
+    saved = Saved(role, steps, left_out, Statistics.empty(own.spec), buffers, False)
+    if not math.isclose(counters.steps_squared, steps**2, abs_tol=1e-3):
+        return saved  # A mean of histograms is of no use. The fit survives.
+    filled = tensors["moments"][:, 0] > 0
+    present = counters.has_range > 0.5, counters.has_unit > 0.5, bool(tensors["channels"].any())
+    tensors["bins"], tensors["moments"] = (
+        tensors["bins"][filled].round(),
+        tensors["moments"][filled],
+    )
+    tensors["range"], tensors["limits"][1:] = map(
+        _with_infinities, (tensors["range"], tensors["limits"][1:])
+    )
+    tensors["channels"] = tensors["channels"][tensors["channels"][:, 1] > 0]
+    tensors["channels"][:, 0].round_()
+    absent = [name for name, there in zip(_STATISTICS, present, strict=True) if not there]
+    saved.statistics = _statistics(tensors, absent, round(counters.seen), own.spec)
+    saved.is_stale, saved.is_provisional = counters.is_stale > 0.5, counters.is_provisional > 0.5
+    if counters.has_trained_scale > 0.5:
+        saved.trained_scale = tensors["trained_scale"]
+    counts = tensors["counts"].round().long()
+    if counts.shape != (2,) or (counts < 0).any():
+        raise ValueError(f"its counts are {counts.tolist()}")
+    if tensors["sample"].any():
+        saved.sample = Sample(tensors["sample"].float(), counts)
+        channels = math.prod(tensors["scale"].shape)
+        fresh = Sample.between_refits(own.spec, channels, torch.device("meta"))
+        if saved.sample.values.shape != fresh.values.shape or not can_sample(own.spec):
+            raise ValueError(f"its sample has the shape {tuple(tensors['sample'].shape)}")
+    return saved
+
+
+def _with_infinities(ends: Tensor) -> Tensor:
+    """An empty range is (inf, -inf), and was stored as the largest finite numbers."""
+    is_empty = ends[0] > ends[1]
+    return ends.where(~is_empty, ends * math.inf)
+
+
+def _checked_buffers(buffers: list[Tensor], own: Quantizer) -> list[Tensor] | None:
+    levels, scale, absmax, described = buffers
+    status = Status(*described.tolist())
+    if not status.mass:
+        return None
+    if levels.shape[-1:] != (own.stored.capacity,) or scale.shape != absmax.shape:
+        raise ValueError("its levels, scales and absmax disagree in size")
+    if len(described) != len(Status()) or not described.isfinite().all():
+        raise ValueError(f"its status is {described.tolist()}")
+    _checks.table_size(levels.shape)
+    if not status.is_averaged:
+        table = _checks.table(levels[..., : round(status.level_count)])
+        levels = padded(table, own.stored.capacity)
+    return [levels.float(), scale, absmax, described.float()]
+
+
+def _statistics(
+    tensors: Mapping[str, Tensor], absent: list[str], seen: int, spec: Spec
+) -> Statistics:
+    known = Statistics.empty(spec)
+    known.summary.load_state(dict(tensors))
+    known.seen = seen
+    for name in set(_STATISTICS).difference(absent):
+        _checks.float_tensor(name, tensors[name])
+        setattr(known, name, tensors[name])
+    if known.channels is not None and known.channels.shape[1:] != (3,):
+        raise ValueError(f"its channels have the shape {tuple(known.channels.shape)}")
+    return known
+
+
+def _read_1(header: dict[str, Any], tensors: dict[str, Tensor], own: Quantizer) -> Saved:
+    kinds = {"role": str | None, "steps": int, "seen": int, "left_out": int, "stretch": float}
+    for name, kind in kinds.items():
+        if not isinstance(header[name], kind):  # type: ignore[arg-type]
+            raise ValueError(f"its {name} is {header[name]!r}")
+    known = _statistics(tensors, header["absent"], header["seen"], own.spec)
+    is_weight = header["role"] == "weight"
+    if known.channels is not None:
+        rows, known.channels = known.channels, None
+        if not is_weight:
+            known.keep_channels(own.spec, rows)
+    levels, scale = (None if n in header["absent"] else tensors[n] for n in ("levels", "scale"))
+    buffers = None
+    if levels is not None:
+        if scale is not None:
+            _checks.float_tensor("scale", scale)
+        # The stored scale is the one that the model used, but its weight's absmax was not stored.
+        status = {"trained": header["steps"] > 0, "adopted": bool(header["adopted"])}
+        fit = Fit(_checks.table(levels), scale, None, header["stretch"])
+        buffers = own.stored.contents(fit, anchor=UNANCHORED * is_weight, **status)
+    is_stale = levels is None and not known.is_empty
+    return Saved(header["role"], header["steps"], header["left_out"], known, buffers, is_stale)
+
+
+def from_pickle(released: Any, own: Quantizer) -> Saved:
+    members = vars(released)
+    absent = [name for name in _TENSORS_OF_1 if members[name] is None]
+    tensors = {name: members[name].cpu() for name in _TENSORS_OF_1 if name not in absent}
+    return _read_1({**members, "absent": absent}, tensors | released.summary.state(), own)

@@ -16,7 +16,9 @@ from nuq_observers._ranks import merge_across
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.fit.record import record
 from nuq_observers.flows import config
-from nuq_observers.observers.base import as_matrix
+from nuq_observers.observers import fitter
+from nuq_observers.observers.base import quantizer_of
+from nuq_observers.observers.weights import as_matrix
 from nuq_observers.plot import canvas, pictures
 from nuq_observers.plot.canvas import BLUE, GREY, ORANGE
 from nuq_observers.qat import FakeQuantize
@@ -81,7 +83,9 @@ def _try(quantizer: Any, x: Tensor) -> tuple[np.ndarray, float]:
     error = float((rounded[ordinary] - exact).norm() / exact.norm()) if exact.any() else 0.0
     levels, scale = quantizer.calculate_levels()
     if scale is None:
-        scale = observer._scale_for(x, levels)
+        scale = fitter.scale_for(
+            spec := quantizer_of(observer).spec, x, levels, False, spec.stochastic
+        )
     place = scale.abs().flatten().argsort()[scale.numel() // 2]
     if levels.dim() == 2:
         channel = Blocks(x.shape, observer.axis, None).along_axis(

@@ -11,9 +11,9 @@ from nuq_observers._ranks import merge_across
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.flows.config import observer_of
 from nuq_observers.nn import ActivationQuantizer, PackedLayer
-from nuq_observers.observers.recorder import statistics_mode
+from nuq_observers.observers.base import quantizer_of
 from nuq_observers.packed import PackedTensor
-from nuq_observers.qat import FakeQuantize
+from nuq_observers.qat import grid_of
 
 
 @dataclasses.dataclass
@@ -62,17 +62,15 @@ def picture(source: Any) -> Picture:
             advice = "To see a weight or an activation, use plot.compare, or an observer of it."
             raise ValueError(f"this is not a table: {error}. {advice}") from None
 
-    with statistics_mode(), merge_across(None):  # Often one rank alone draws.
-        if isinstance(source, FakeQuantize):
-            table, stretch = source.calculate_levels()[0], observer._state.stretch
-        elif observer._is_weight:
-            table, stretch = observer._held()[0], observer._state.stretch
-        else:
-            table, _, stretch = observer._fit()
-    title, summary = f"{observer._name}, {observer.bits} bits", observer._state.summary
+    quantizer = quantizer_of(observer)
+    spec, summary = quantizer.spec, quantizer.statistics.summary
+    with merge_across(None):  # Often one rank alone draws.
+        table, scale, *_, stretch = grid_of(source)
+    stretch = float(scale) if spec.is_whole and scale is not None else stretch
+    title = f"{quantizer.name}, {observer.bits} bits"
     if summary.is_empty:  # It took its levels from a converted model.
         return Picture(rows(table), None, title, "value / scale")
     block = "group" if observer.group_size is not None else "channel"
-    end = "clip" if isinstance(observer._clip, float) else "largest value"
-    label = "value" if observer._is_whole else f"value / its {block}'s {end}"
+    end = "clip" if isinstance(spec.clip, float) else "largest value"
+    label = "value" if spec.is_whole else f"value / its {block}'s {end}"
     return Picture(rows(table, stretch), Distribution.of(summary), title, label)

@@ -13,6 +13,8 @@ from nuq_observers._kernels.blocks import Blocks, compute_dtype
 
 pytestmark = pytest.mark.parametrize("native", native_backends())
 SHAPES = [(), (7,), (33, 65), (5, 3, 3, 3), (3, 2500), (4, 64, 32), (40_001,), (1100, 2), (1, 90)]
+if EMULATOR:  # Each of its threads is a fiber, and a row of the sample takes a warp of them.
+    SHAPES = [(), (7,), (9, 65), (5, 3, 3, 3), (2, 40, 17), (130, 2), (1, 90), (3, 11, 35)]
 
 
 def random_step(rng, dtype):
@@ -74,7 +76,7 @@ def test_random_steps(native, dtype, seed):
 
 @pytest.mark.parametrize("blocks", [(None, None), (0, None), (1, None), (None, 50)], ids=str)
 def test_the_thread_count_changes_no_sum(native, blocks):
-    x, incoming = torch.randn(2, 150, 300 if EMULATOR else 3000)
+    x, incoming = torch.randn(2, *(60, 300) if EMULATOR else (150, 3000))
     scale, threads = torch.rand(Blocks(x.shape, *blocks).scale_shape) + 1, torch.get_num_threads()
     tables = torch.linspace(-1, 1, 16).repeat(2, 1)
 

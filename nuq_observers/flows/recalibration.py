@@ -1,0 +1,49 @@
+"""Fits the activations of a trained model to new batches."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from nuq_observers import qat
+from nuq_observers.flows.batches import each_batch, run_batch
+from nuq_observers.observers.activations import InputQuantizer
+from nuq_observers.observers.base import quantizer_of
+from nuq_observers.observers.modes import statistics_mode
+
+
+def recalibrate(model: nn.Module, batches: Iterable[Any]) -> None:
+    """Fits the levels and scales of a QAT model's activations to `batches` alone, in place.
+
+    The batches run in `eval()`, whatever the switches say. What an activation had learned is set
+    back to its new fit. Weights need no data, and stay as they are, as does a quantizer that no
+    batch reaches. On an error the model is unchanged.
+
+    Args:
+        batches: as for `quantize_model`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    quantizers = {
+        module: quantizer
+        for module in model.modules()
+        if isinstance(module, qat.FakeQuantize)
+        and isinstance(quantizer := quantizer_of(module.activation_post_process), InputQuantizer)
+    }
+    if not quantizers:
+        raise ValueError("the model has no FakeQuantize on an activation: call nuq.prepare_qat")
+    modes = {module: module.training for module in model.modules()}
+    with statistics_mode(), contextlib.ExitStack() as stack:
+        for quantizer in quantizers.values():
+            stack.enter_context(quantizer.recalibrating())
+        try:
+            model.eval()
+            for batch in each_batch(batches):
+                run_batch(model, *batch)
+        finally:
+            for module, training in modes.items():
+                module.training = training
+        for module, quantizer in quantizers.items():
+            for parameter in module.parameters() if quantizer.statistics.seen else ():
+                parameter.zero_()

@@ -1,0 +1,206 @@
+"""The quantizer of an activation: its statistics accumulate over batches and ranks."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nuq_observers import _ranks, ops
+from nuq_observers._kernels import step
+from nuq_observers._kernels.blocks import Blocks, compute_dtype
+from nuq_observers._kernels.tracing import is_capturing
+from nuq_observers.observers import fitter, teams
+from nuq_observers.observers.grid import BUFFERS, Fit, Grid
+from nuq_observers.observers.modes import Learned, Mode, statistics_mode
+from nuq_observers.observers.quantizer import Quantizer
+from nuq_observers.observers.sample import Sample, can_sample, drain
+from nuq_observers.observers.statistics import ChannelCountError, Statistics, merged
+
+
+class InputQuantizer(Quantizer):
+    """Calibration records every value, and training a sample.
+
+    Attributes:
+        sample: what training has seen since the last refit.
+        is_provisional: whether the statistics came from `eval()` batches alone. Those may have been
+            validation data, so training starts afresh.
+        will_train: whether a FakeQuantize holds it, so that its stored state has room for a sample.
+    """
+
+    sample: Sample | None = None
+    is_provisional = will_train = False
+
+    def expect(self, shape: Sequence[int]) -> None:
+        spec = self.spec
+        channels = () if spec.axis is None else Blocks(shape, spec.axis, None).scale_shape
+        self.stored.reshape(channels * spec.per_channel_levels, channels * spec.is_per_channel)
+
+    def observe(self, x: Tensor) -> None:
+        self._drain(compute_dtype(x.dtype))
+        self.record(x, self.statistics)
+        self.is_stale, self.is_provisional = True, False
+        self.count_left_out()
+
+    def observed_grid(self) -> Grid:
+        fit = self._unfinished
+        if fit is None:
+            with statistics_mode():
+                fit = self._fit(self._of_all_ranks())
+        device = self.stored.device
+        scale = None if fit.scale is None else fit.scale.to(device)
+        return self._grid_of(fit._replace(levels=fit.levels.to(device), scale=scale))
+
+    def settle(self, proposals: list[Any]) -> None:
+        fit = self._finished(self._fit(merged(self.spec, proposals), quick=True))
+        self._supersede(fit, trained=1)
+        self.is_stale = False
+
+    def count_left_out(self, more: int = 0) -> int:
+        return super().count_left_out(more) + (int(self.sample.counts[1]) if self.sample else 0)
+
+    def move(self, device: torch.device) -> None:
+        super().move(device)
+        if self.sample is not None:
+            with statistics_mode():
+                self.sample = Sample(*(tensor.to(device) for tensor in self.sample))
+
+    def replace_sample(self, sample: Sample | None) -> None:
+        """In place if it can be, as a CUDA graph may be writing there."""
+        if self.sample is None or sample is None or self.sample.values.shape != sample.values.shape:
+            self.sample = sample
+            self.move(self.stored.device)
+        else:
+            torch._foreach_copy_(self.sample, sample)
+
+    @contextlib.contextmanager
+    def recalibrating(self) -> Iterator[None]:
+        """Calls within this context calibrate from nothing. An error, or no call, undoes it."""
+        before, stored = dict(vars(self)), copy.copy(self.stored)
+        tensors = [stored.buffers[name].clone() for name in BUFFERS]
+        self.statistics, self.sample, self.is_recalibrating = (
+            Statistics.empty(self.spec),
+            None,
+            True,
+        )
+        try:
+            yield
+        except BaseException:
+            self.statistics.seen = 0
+            raise
+        finally:
+            self.is_recalibrating = self.is_provisional = False
+            if not self.statistics.seen:
+                self.stored.replace(tensors)
+                vars(self.stored).update(vars(stored))
+                vars(self).update(before)
+
+    def _of_all_ranks(self) -> Statistics:
+        """Each rank keeps its own statistics, so that no batch counts twice."""
+        own = self.statistics
+        if self.sample is not None and int(self.sample.counts[0]):
+            own, pending = (
+                copy.deepcopy(own),
+                Sample(self.sample.values, self.sample.counts.clone()),
+            )
+            drain(pending, self.spec, own, self.stored.padded()[1].dtype)
+        if not _ranks.are_several():
+            return own
+        return merged(self.spec, _ranks.gather(self.name, own.on_host()))
+
+    def _refit_if_stale(self) -> None:
+        if not self.is_stale:
+            return
+        with statistics_mode():
+            if teams.current.get() is not None:
+                self.stored.hold(self._finished(self._fit(self.statistics)))
+                return
+            fit = self._finished(self._fit(self._of_all_ranks()))
+            self.stored.write(fit, **{"trained": 1, "adopted": 0} if self.is_recalibrating else {})
+            self.is_stale = False
+
+    def _calibrate(self, x: Tensor) -> None:
+        is_provisional = self.is_provisional or not self.statistics.seen
+        self.observe(x)
+        self.is_provisional = is_provisional
+        if self.is_recalibrating:
+            self._refit_if_stale()
+
+    def _train(self, x: Tensor, mode: Mode, due: bool) -> Sample | None:
+        needs_fit = self.proposal is None and (self.is_stale or not self.stored.status.trained)
+        if not due and not needs_fit and self.sample is not None and mode.quantizing:
+            return self.sample
+        spec = self.spec
+        with statistics_mode():
+            if self.is_provisional:
+                self.statistics, self.is_provisional = Statistics.empty(spec), False
+            if not mode.quantizing:  # No training depends on the levels yet.
+                self.observe(x)
+            elif due or needs_fit:
+                self._refit_on(x)
+            elif not can_sample(spec):
+                self.record(x, self.statistics, wait=False)
+            else:
+                return self._new_sample(x)
+        return None
+
+    def _refit_on(self, x: Tensor) -> None:
+        if is_capturing(x):
+            raise RuntimeError("a CUDA graph cannot fit levels: train for a step before it")
+        spec, stored, real = self.spec, self.stored, compute_dtype(x.dtype)
+        if can_sample(spec):
+            self._drain(real)
+            sample, levels = Sample.at_a_refit(spec, x), x.new_ones(2, dtype=torch.float32)
+            levels[0] = 0
+            job = step.Step(levels, *[None] * 5, *sample, step.ABSMAX, real, False)  # type: ignore[arg-type, call-arg]
+            ops.step(x, *job, spec.axis, spec.group_size)
+            self._drain(real, sample)
+            self._new_sample(x)  # Now, as a CUDA graph may capture the next step.
+        else:
+            self.observe(x)
+        if teams.current.get() is not None:
+            self.proposal = self.statistics.on_host()
+            if self.is_stale or not stored.status.trained:
+                stored.hold(self._finished(self._fit(self.statistics)))
+            return
+        known = self.statistics
+        if _ranks.are_several():
+            known = merged(
+                spec, _ranks.gather(f"{self.name} in step {self.steps}", known.on_host())
+            )
+        stored.write(self._finished(self._fit(known, quick=True)), trained=1)
+        self.is_stale = False
+
+    def _new_sample(self, x: Tensor) -> Sample:
+        if self.sample is None:
+            channels = x.shape[self.spec.axis or 0] if self.spec.is_per_channel else 1
+            self.sample = Sample.between_refits(self.spec, channels, x.device)
+        return self.sample
+
+    def _drain(self, dtype: torch.dtype, sample: Sample | None = None) -> None:
+        if (sample := sample or self.sample) is None:
+            return
+        try:
+            self.count_left_out(drain(sample, self.spec, self.statistics, dtype))
+        except ChannelCountError as error:
+            raise ValueError(f"{self.name} {error}") from None
+
+    def _scale_rule(
+        self, x: Tensor | None, mode: Mode, learned: Learned
+    ) -> tuple[int, Tensor | None]:
+        spec = self.spec
+        if spec.group_size is None:
+            return step.GIVEN, None
+        cover = mode.training and spec.stochastic
+        if x is None or (spec.clip == "max" and spec.signed is not False):
+            return step.COVER if cover else step.ABSMAX, None
+        levels = self.stored.fit().levels
+        if learned.log_gaps is not None:
+            levels = step.learned_levels(levels, learned.log_gaps.detach())[0]
+        return step.GIVEN, fitter.scale_for(spec, x, levels, False, cover)
+
+    def _from_average(self, x: Tensor | None, learned: Learned) -> Fit:
+        fit = super()._from_average(x, learned)
+        return fit if self.spec.group_size is None else fit._replace(scale=None)

@@ -1,0 +1,160 @@
+"""A quantizer's call with its gradients: in eager mode, under torch.compile, and for exporters."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nuq_observers import ops
+from nuq_observers._kernels.tracing import is_transformed
+from nuq_observers.observers import tickets
+from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of, ticket_of
+from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase
+from nuq_observers.observers.quantizer import Quantizer, lsq_count
+from nuq_observers.observers.weights import WeightQuantizer
+from nuq_observers.ops.registry import LIBRARY
+from nuq_observers.ops.steps import step_results
+
+
+def call(observer: NonUniformObserverBase, x: Tensor, mode: Mode, learned: Learned) -> Tensor:
+    """Lets the quantizer see `x`, and rounds it. A weight comes as a matrix."""
+    quantizer = quantizer_of(observer)
+    stochastic = mode.training and mode.quantizing and quantizer.spec.stochastic
+    seed = ops.draw_seed(x) if stochastic else None
+    if torch.compiler.is_exporting() or is_transformed() or torch.jit.is_tracing():
+        return _traced(quantizer, x, mode, learned, seed)
+    if torch.compiler.is_compiling():
+        return _compiled(observer, x, mode, learned, seed)
+    if mode.quantizing and torch.is_grad_enabled():
+        if learned is NOTHING_LEARNED:
+            if x.requires_grad:
+                return _Step.apply(x, None, None, (quantizer, mode, learned, seed))
+        else:
+            return _Step.apply(x, *learned, (quantizer, mode, learned, seed))
+    with torch.no_grad():
+        result = quantizer.step(x, mode, learned, seed)
+    return x if result is None else result[0]
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, log_gain: Any, log_gaps: Any, others: Any) -> Tensor:
+        quantizer, mode, learned, seed = others
+        out, tables, scale = quantizer.step(x, mode, learned, seed)
+        _save(ctx, quantizer.spec, quantizer.masks(learned), x, learned, (tables, scale, seed))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, gradient), None
+
+
+def _save(ctx: Any, spec: Any, masks: bool, x: Tensor, learned: Learned, grid: Any) -> None:
+    gain, gaps = (None if p is None else p.shape for p in learned)
+    ctx.form = spec.axis, spec.group_size, spec.is_weight, masks, gain, gaps
+    if masks or gaps is not None:
+        ctx.save_for_backward(x, *grid)
+
+
+def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    axis, group_size, is_weight, masks, gain, gaps = ctx.form
+    if not masks and gaps is None:
+        return gradient, None, None
+    x, *grid = ctx.saved_tensors
+    wanted: Any = (
+        masks,
+        0 if gain is None else gain.numel(),
+        gaps is not None,
+        lsq_count(x, is_weight),
+    )
+    blocks: Any = *grid, axis, group_size
+    with torch.no_grad():
+        of_x, of_gain, of_gaps = ops.step_gradients(x, gradient, *blocks, *wanted)
+    if masks and torch.is_grad_enabled():  # A second derivative needs the mask itself.
+        passes = ops.step_gradients(x.detach(), torch.ones_like(x), *blocks, True, 0, False, 1)[0]
+        of_x = gradient.where(passes > 0, 0)
+    return (
+        of_x if masks else gradient,
+        None if gain is None else of_gain.view(gain),
+        None if gaps is None else of_gaps.view(gaps),
+    )
+
+
+# Under torch.compile the whole call is one operator, in which the schedule runs on the host. The
+# graph therefore depends on no step count. The ticket is declared as written to, so that the call
+# is never dropped, repeated or reordered.
+
+
+def _run_by_ticket(
+    x: Tensor, ticket: Tensor, log_gain: Any, log_gaps: Any, seed: Any, *others: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    *switches, is_weight, _, _, _ = others
+    quantizer = quantizer_of(tickets.holder(ticket), "weight" if is_weight else "activation")
+    learned = Learned(log_gain, log_gaps)
+    with torch.no_grad():
+        result = quantizer.step(
+            x, Mode(*switches), NOTHING_LEARNED if log_gain is log_gaps else learned, seed
+        )
+    return result or _results(x, ticket, log_gain, log_gaps, seed, *others)
+
+
+def _results(x: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    quantizing, _, _, table, axis, group_size = others[-6:]
+    return step_results(x, table, axis, group_size, quantizing)
+
+
+LIBRARY.define(
+    "quantizer_step(Tensor x, Tensor(a!) ticket, Tensor? log_gain, Tensor? log_gaps, Tensor? seed, "
+    "bool training, bool observing, bool quantizing, int? refit_every, bool is_weight, "
+    "SymInt[] table, int? axis, int? group_size) -> (Tensor, Tensor, Tensor)",
+    tags=(torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides),
+)
+LIBRARY.impl("quantizer_step", _run_by_ticket, "CompositeExplicitAutograd")
+torch.library.register_fake("nuq::quantizer_step", _results, lib=LIBRARY)
+
+
+class _Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, log_gain: Any, log_gaps: Any, out: Tensor, *others: Any
+    ) -> Any:
+        *grid, spec, masks = others
+        _save(ctx, spec, masks, x, Learned(log_gain, log_gaps), grid)
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, gradient), *[None] * 6
+
+
+def _compiled(
+    observer: NonUniformObserverBase, x: Tensor, mode: Mode, learned: Learned, seed: Tensor | None
+) -> Tensor:
+    quantizer = quantizer_of(observer)
+    spec = quantizer.spec
+    tables = [x.shape[spec.axis or 0]] if spec.per_channel_levels else []
+    out, *grid = torch.ops.nuq.quantizer_step(
+        *(x.detach(), ticket_of(observer), *(None if p is None else p.detach() for p in learned)),
+        *(seed, *mode, spec.is_weight, [*tables, 2**spec.bits], spec.axis, spec.group_size),
+    )
+    if not mode.quantizing:
+        return x
+    return _Attach.apply(x, *learned, out, *grid, seed, spec, quantizer.masks(learned))
+
+
+def _traced(
+    quantizer: Quantizer, x: Tensor, mode: Mode, learned: Learned, seed: Tensor | None
+) -> Tensor:
+    if quantizer.phase(mode, learned) in (Phase.CALIBRATING, Phase.TRAINING):
+        raise RuntimeError(
+            f"{quantizer.name} would record this batch, which an exporter, torch.func or "
+            "forward-mode differentiation cannot follow. Train or calibrate it, and then apply "
+            "torch.ao.quantization.disable_observer."
+        )
+    if not mode.quantizing:
+        return x
+    if isinstance(quantizer, WeightQuantizer) and not mode.training:
+        x = quantizer.as_trained(x)
+    levels, scale, axis, group_size, *_ = quantizer.traced_grid(x, mode, learned)
+    assert scale is not None
+    return ops.round_to_grid(x, levels, scale, axis, group_size, seed, quantizer.masks(learned))

@@ -1,0 +1,137 @@
+"""From statistics to levels and scales. Nothing here keeps state."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nuq_observers import ops
+from nuq_observers._kernels import scales
+from nuq_observers._kernels.blocks import Blocks
+from nuq_observers.fit import channels
+from nuq_observers.fit.distribution import Distribution
+from nuq_observers.observers import clipping
+from nuq_observers.observers.grid import Fit
+from nuq_observers.observers.options import Spec
+from nuq_observers.observers.placement import FITTED, FIXED, USERS, Hook, Placed, Request
+from nuq_observers.observers.statistics import Statistics
+
+_NEARLY_ALL = 0.99
+# The microscaling rule leaves a block's largest value between 1 and 2. Fitted levels end here.
+_TOP_OF_OCTAVE = 1.75
+
+
+class Outcome(NamedTuple):
+    fit: Fit
+    is_collapsed: bool  # Nearly all values are on one level.
+
+
+def fit(
+    spec: Spec,
+    known: Statistics,
+    hook: Hook,
+    previous: Fit | None = None,
+    weight: Tensor | None = None,
+    importance: Tensor | None = None,
+) -> Outcome:
+    """With `previous`, the fit is a quick one that starts there.
+
+    Args:
+        weight: what was recorded, if it was a weight.
+        importance: how much each of its values' errors counts.
+    """
+    assert known.range is not None
+    signed, is_collapsed = known.is_signed(spec), False
+    starts = None if previous is None else previous.levels.cpu().numpy() * previous.stretch
+    if known.channels is None:
+        recorded = Distribution.of(known.summary)
+        levels, stretch, source = _place(spec, recorded, signed, hook, starts)
+        is_collapsed = _is_collapsed(recorded, levels * np.float64(stretch))
+    else:
+        each = [
+            _place(spec, data, signed, hook, None if starts is None else starts[channel])
+            for channel, data in enumerate(
+                channels.distributions(known.channels, known.range.shape[1])
+            )
+        ]
+        tables = [
+            np.unique((t * np.float64(factor or 1)).astype(np.float32)) for t, factor, _ in each
+        ]
+        levels, stretch, source = channels.stack_tables(tables), 1.0, each[0].source
+    if spec.scale_dtype is scales.E8M0 and source is not FIXED and not spec.is_whole:
+        levels, stretch = levels * np.float32(_TOP_OF_OCTAVE), stretch / _TOP_OF_OCTAVE
+    table = torch.from_numpy(levels).to(known.range.device)
+    if weight is None:
+        scale = None if spec.group_size else _static_scale(spec, known, table, stretch, source)
+        return Outcome(Fit(table, scale, None, stretch), is_collapsed)
+
+    low, high = ops.block_range(weight, spec.axis, spec.group_size)
+    if spec.is_whole:
+        scale = _static_scale(spec, known, table, stretch, source)
+    elif source is USERS and spec.clip != "mse" and not spec.scales_by_rule:
+        blocks = Blocks(weight.shape, spec.axis, spec.group_size)
+        reachable = low.clamp(min=0) if spec.signed is False else low
+        unit = clipping.block_unit(weight, blocks, reachable, high, spec.clip, known.flips(spec))
+        scale = scales.round_scale(unit * stretch, spec.scale_dtype)
+    else:
+        scale = scale_for(spec, weight, table, known.flips(spec), spec.stochastic, importance)
+    return Outcome(Fit(table, scale, scales.magnitude(low, high), stretch), is_collapsed)
+
+
+def scale_for(
+    spec: Spec, x: Tensor, levels: Tensor, flip: bool, cover: bool, importance: Tensor | None = None
+) -> Tensor:
+    """Each block's scale, from its own values."""
+    blocks = Blocks(x.shape, spec.axis, spec.group_size)
+    options = {"signed": spec.signed is not False, "flip": flip, "cover": cover}
+    return clipping.choose_scale(
+        x, levels, blocks, spec.clip, spec.scale_dtype, importance=importance, **options
+    )
+
+
+def placed_again(spec: Spec, mean: Fit, hook: Hook) -> Fit:
+    """A mean of fits with its levels on the fixed table, if the observer has one."""
+    if mean.levels.dim() == 2:
+        return mean
+    points = mean.levels.cpu().double().numpy()
+    request = Request(spec, Distribution(points, np.ones(len(points))), -points[0] > points[-1] / 2)
+    placed = request.ask(hook)
+    return mean._replace(levels=torch.from_numpy(placed.table)) if placed.source is FIXED else mean
+
+
+def _place(
+    spec: Spec, data: Distribution, signed: bool, hook: Hook, previous: np.ndarray | None
+) -> Placed:
+    if spec.signed is False and data.low < 0:
+        data = data.clamped(0, math.inf)
+    if spec.clip != "mse" and not spec.is_whole:
+        data = data.clamped(-1, 1)
+    elif isinstance(spec.clip, float):
+        limit = data.magnitude_quantile(spec.clip / 100) or data.reach
+        data = data.clamped(-limit, limit)
+    return Request(spec, data, signed, previous).ask(hook)
+
+
+def _static_scale(
+    spec: Spec, known: Statistics, levels: Tensor, stretch: float, source: str
+) -> Tensor:
+    low, high = known.reachable_range(spec)
+    if spec.clip == "max" and (source is FIXED or (source is FITTED and not spec.is_whole)):
+        blocks = Blocks(low.shape, 0 if low.dim() else None, None)
+        return scales.scale_from_range(low, high, levels, blocks, spec.scale_dtype, spec.stochastic)
+    unit = torch.ones_like(low) if known.unit is None else known.unit.to(low)
+    return scales.round_scale(unit * stretch, spec.scale_dtype)
+
+
+def _is_collapsed(data: Distribution, levels: np.ndarray) -> bool:
+    if len(levels) == 2:
+        return False
+    counted = (data.points != 0) & (data.weights > 0)
+    levels = np.sort(levels)
+    cells = np.searchsorted((levels[:-1] + levels[1:]) / 2, data.points[counted])
+    mass = np.bincount(cells, data.weights[counted], len(levels))
+    return bool(
+        mass.max() > _NEARLY_ALL * mass.sum() and (cells == mass.argmax()).sum() > len(levels)
+    )

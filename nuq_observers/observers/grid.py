@@ -1,0 +1,199 @@
+"""A fit as a value, and as the buffers of a module."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nuq_observers.fit.channels import stack_tables
+from nuq_observers.observers.modes import statistics_mode
+
+BUFFERS = "levels", "scale", "absmax", "status"
+# A weight's scales follow its absmax; stay as they are; or stay until a weight gives that absmax.
+FOLLOWING, PINNED, UNANCHORED = range(3)
+NARROW_DTYPES = None, torch.float16, torch.bfloat16
+_STAMPS = 4096  # Their squares are exact in float32.
+
+
+class Grid(NamedTuple):
+    """What a quantizer rounds onto. The scale is None if each call computes its own.
+
+    Attributes:
+        stretch: takes the levels to the units of the histogram.
+    """
+
+    levels: Tensor
+    scale: Tensor | None
+    axis: int | None
+    group_size: int | None
+    scale_dtype: torch.dtype
+    stretch: float
+
+
+class Fit(NamedTuple):
+    """Levels and scales as they were fitted. A weight's has each block's absmax at that time."""
+
+    levels: Tensor
+    scale: Tensor | None
+    absmax: Tensor | None = None
+    stretch: float = 1.0
+
+
+class Status(NamedTuple):
+    """What the buffer `status` says of the others. Before the first fit all is zero.
+
+    Tools that average a model's weights average its buffers too, and a mean of fits is no fit. A
+    mean of several stamps never has the mean square, and `mass` is the share of fits in the mean.
+    """
+
+    mass: float = 0
+    stamp: float = 0
+    square: float = 0
+    level_count: float = 0
+    stretch: float = 0
+    stretch_size: float = 0
+    trained: float = 0
+    adopted: float = 0  # The fit came from a converted model, and is never replaced.
+    anchor: float = FOLLOWING
+    # In NARROW_DTYPES: what training saw of the weight and the parameters, if it was a cast copy.
+    narrow_weight: float = 0
+    narrow_parameters: float = 0
+
+    @property
+    def is_averaged(self) -> bool:
+        return self.mass > 0 and (
+            self.mass != 1 or self.stamp % 1 > 0 or self.square != self.stamp**2
+        )
+
+    def without_averaging(self) -> "Status":
+        mean = Status(*(value / self.mass for value in self))
+        whole = Status(*map(round, mean))
+        size = float(np.copysign(mean.stretch_size, mean.stretch))
+        return whole._replace(stretch=size, stretch_size=abs(size), trained=mean.trained > 0)
+
+
+class StoredFit:
+    """The fit in a module's buffers. Writes are in place, and the levels are padded to one length.
+
+    Attributes:
+        status: the host's copy, as of the last `read` or `write`.
+        aside: levels, scale and absmax that serve in place of the buffers', if any.
+    """
+
+    def __init__(self, buffers: dict[str, Tensor], capacity: int) -> None:
+        self.buffers, self.capacity = buffers, capacity
+        self.status, self.is_averaged = Status(), False
+        self.aside: tuple[Tensor, Tensor, Tensor] | None = None
+        self._as_read = Status()
+        self._version = -1
+
+    @property
+    def exists(self) -> bool:
+        return self.status.mass > 0
+
+    @property
+    def device(self) -> torch.device:
+        return self.buffers["levels"].device
+
+    @property
+    def was_written_to(self) -> bool:
+        return self.buffers["status"]._version != self._version
+
+    def padded(self) -> tuple[Tensor, Tensor, Tensor]:
+        buffers = self.buffers
+        return self.aside or (buffers["levels"], buffers["scale"], buffers["absmax"])
+
+    def fit(self) -> Fit:
+        levels, scale, absmax = self.padded()
+        return Fit(levels[..., : int(self.status.level_count)], scale, absmax, self.status.stretch)
+
+    def read(self) -> bool:
+        """Looks at the buffers again. Returns whether someone else has changed the fit."""
+        buffers = self.buffers
+        was_cast = buffers["status"].dtype is not torch.float32
+        if was_cast:  # Through `.data`, as FSDP and PEFT do.
+            with statistics_mode():
+                buffers.update({name: buffers[name].float() for name in BUFFERS})
+        found, self._version = Status(*buffers["status"].tolist()), buffers["status"]._version
+        if found == self._as_read and not was_cast:
+            return False
+        self.is_averaged = found.is_averaged or (was_cast and found.mass > 0)
+        self.status = found.without_averaging() if self.is_averaged else found
+        self.aside, self._as_read = None, found
+        return True
+
+    def write(self, fit: Fit, **status: float) -> None:
+        """Replaces the fit, and those members of the status. An interrupt leaves old or new."""
+        self.replace(self.contents(fit, **status))
+
+    def contents(self, fit: Fit, **status: float) -> list[Tensor]:
+        """What `write` puts into the `BUFFERS`."""
+        stamp = (self.status.stamp + 1) % _STAMPS
+        described = self._describe(fit)._replace(stamp=stamp, square=stamp**2, **status)
+        return [*self._padded(fit), torch.tensor(described, dtype=torch.float32, device="cpu")]
+
+    def mark(self, **status: float) -> None:
+        """Changes members of the status, if they differ."""
+        if (wanted := self.status._replace(**status)) == self.status:
+            return
+        if self.aside is None and self.exists:
+            self.write(self.fit(), **status)
+        else:
+            self.status = wanted
+
+    def replace(self, tensors: list[Tensor]) -> None:
+        """Takes the contents of all `BUFFERS`. They change shape only if they must."""
+        found, buffers = Status(*tensors[-1].tolist()), self.buffers
+        with statistics_mode():
+            for name, tensor in zip(BUFFERS, tensors, strict=True):
+                if (buffers[name].shape, buffers[name].dtype) != (tensor.shape, tensor.dtype):
+                    buffers[name] = buffers[name].new_zeros(tensor.shape, dtype=tensor.dtype)
+            self._version = -1
+            torch._foreach_copy_([buffers[name] for name in BUFFERS], tensors)
+        self.is_averaged, self.aside = found.is_averaged, None
+        self.status = found.without_averaging() if self.is_averaged else found
+        self._as_read, self._version = found, buffers["status"]._version
+
+    def hold(self, fit: Fit) -> None:
+        """Uses `fit` until the buffers change, and leaves them as they are."""
+        with statistics_mode():
+            levels, scale, absmax = (t.to(self.device).contiguous() for t in self._padded(fit))
+        self.status, self.aside = self._describe(fit), (levels, scale, absmax)
+
+    def mean(self) -> Fit:
+        """Averaged buffers as a fit: sorted levels, and scales of the size that the fits had."""
+        mass, found = self._as_read.mass, self._as_read
+        levels, scale, absmax = (self.buffers[name] / mass for name in BUFFERS[:3])
+        tables = [np.unique(table) for table in np.atleast_2d(levels.cpu().numpy())]
+        tables = stack_tables(tables).reshape(*levels.shape[:-1], -1)
+        shrinkage = abs(found.stretch) / found.stretch_size if found.stretch else 1
+        return Fit(torch.from_numpy(tables), scale / shrinkage, absmax, self.status.stretch)
+
+    def reshape(self, tables: tuple[int, ...], scale: tuple[int, ...]) -> None:
+        """Gives the buffers their final shapes, if there is no fit yet."""
+        shapes = (*tables, self.capacity), scale, scale, (len(Status()),)
+        if not self.exists and shapes != tuple(self.buffers[name].shape for name in BUFFERS):
+            self.replace([torch.zeros(s, dtype=torch.float32, device="cpu") for s in shapes])
+
+    def move(self, device: torch.device) -> None:
+        with statistics_mode():
+            self.buffers.update({name: self.buffers[name].to(device) for name in BUFFERS})
+            if self.aside is not None:
+                levels, scale, absmax = (tensor.to(device) for tensor in self.aside)
+                self.aside = levels, scale, absmax
+
+    def _describe(self, fit: Fit) -> Status:
+        sizes = {"stretch": fit.stretch, "stretch_size": abs(fit.stretch)}
+        return self.status._replace(mass=1, level_count=fit.levels.shape[-1], **sizes)
+
+    def _padded(self, fit: Fit) -> tuple[Tensor, Tensor, Tensor]:
+        scale = fit.levels.new_zeros(()) if fit.scale is None else fit.scale
+        absmax = torch.zeros_like(scale) if fit.absmax is None else fit.absmax.to(scale)
+        return padded(fit.levels, self.capacity), scale, absmax
+
+
+def padded(levels: Tensor, capacity: int) -> Tensor:
+    """`levels`, with the last repeated."""
+    last = levels[..., -1:].expand(*levels.shape[:-1], capacity - levels.shape[-1])
+    return torch.cat([levels, last], -1)

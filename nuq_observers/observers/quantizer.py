@@ -1,0 +1,402 @@
+"""The owner of everything that an observer or a FakeQuantize learns."""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nuq_observers import _checks, ops
+from nuq_observers._kernels import scales, step
+from nuq_observers._kernels.blocks import Blocks, compute_dtype
+from nuq_observers._kernels.tracing import is_capturing, is_recomputing
+from nuq_observers.fit.schedule import is_due
+from nuq_observers.observers import fitter, teams
+from nuq_observers.observers.grid import BUFFERS, NARROW_DTYPES, Fit, Grid, StoredFit
+from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase, statistics_mode
+from nuq_observers.observers.options import Spec
+from nuq_observers.observers.sample import Sample
+from nuq_observers.observers.statistics import ChannelCountError, Statistics
+
+_EVALUATING = Mode(training=False, observing=True, quantizing=True, refit_every=None)
+
+
+class Quantizer:
+    """A spec, statistics and a fit, and the phase that decides what a call does to them.
+
+    `WeightQuantizer` and `InputQuantizer` add what differs between the two roles.
+
+    Attributes:
+        role: None until the first tensor or a flow tells.
+        steps: calls in training.
+        is_stale: whether the statistics hold batches that the next use must fit.
+        proposal: a refit that waits for the other ranks.
+    """
+
+    def __init__(self, observer: Any, spec: Spec, role: str | None, stored: StoredFit) -> None:
+        self.spec, self.role, self.stored = spec, role, stored
+        self.statistics = Statistics.empty(spec)
+        self.layer: str | None = None
+        self.steps = self.left_out = 0
+        self.is_stale = self.is_recalibrating = self.warned_of_collapse = False
+        self.proposal: Any = None
+        self._was_training: bool | None = None
+        self._superseded: tuple[Tensor, Tensor, Tensor] | None = None
+        self._unfinished: Fit | None = None
+        self.belong_to(observer)
+
+    def belong_to(self, observer: Any) -> None:
+        # In a cycle, each of a large model's observers would hold its scales for too long.
+        self._observer, self._lock = weakref.ref(observer), threading.RLock()
+        self._class_name = type(observer).__name__
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_observer": None, "_lock": None}
+
+    @property
+    def observer(self) -> Any:
+        return self._observer and self._observer()
+
+    # What each role provides
+
+    def observe(self, x: Tensor) -> None:
+        """Takes in every value of `x`."""
+        raise NotImplementedError
+
+    def expect(self, shape: Sequence[int]) -> None:
+        """Gives the state its final shapes, for tensors of this one."""
+        raise NotImplementedError
+
+    def observed_grid(self) -> Grid:
+        """What the observer's `calculate_levels` returns."""
+        raise NotImplementedError
+
+    def settle(self, proposals: list[Any]) -> None:
+        """Refits from what the ranks have proposed."""
+        raise NotImplementedError
+
+    def _calibrate(self, x: Tensor) -> None:
+        raise NotImplementedError
+
+    def _train(self, x: Tensor, mode: Mode, due: bool) -> Sample | None:
+        """Does a training step's work on the host, and returns the sample that it is to add to."""
+        raise NotImplementedError
+
+    def _scale_rule(
+        self, x: Tensor | None, mode: Mode, learned: Learned
+    ) -> tuple[int, Tensor | None]:
+        """A rule of the step, and the scales if they are given and not the fitted ones."""
+        raise NotImplementedError
+
+    def _from_average(self, x: Tensor | None, learned: Learned) -> Fit:
+        return fitter.placed_again(self.spec, self.stored.mean(), self.observer.place_levels)
+
+    def _refit_if_stale(self) -> None:
+        pass
+
+    def _before_rounding(self, x: Tensor, mode: Mode, learned: Learned) -> Tensor:
+        return x
+
+    def _after_rounding(self, scale: Tensor, mode: Mode) -> None:
+        pass
+
+    # A call
+
+    @property
+    def is_trained(self) -> bool:
+        return self.steps > 0 or self.stored.status.trained > 0
+
+    def phase(self, mode: Mode, learned: Learned) -> Phase:
+        if self.is_recalibrating:
+            return Phase.CALIBRATING
+        if not mode.observing or (not mode.training and self.is_trained):
+            return Phase.FROZEN
+        status = self.stored.status
+        learns = learned.log_gain is not None or learned.log_gaps is not None
+        if status.adopted or (learns and status.trained):
+            return Phase.LEARNING
+        return Phase.TRAINING if mode.training else Phase.CALIBRATING
+
+    def masks(self, learned: Learned) -> bool:
+        """Whether clipped values get no gradient."""
+        spec = self.spec
+        return learned.log_gain is not None if spec.is_weight else spec.group_size is None
+
+    def step(
+        self, x: Tensor, mode: Mode, learned: Learned, seed: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        """One call, without gradients: what `ops.step` returns, or None if it does not round."""
+        stored = self.stored
+        if x.device != stored.device:
+            self.move(x.device)
+        if is_recomputing():  # Activation checkpointing must meet the same levels again.
+            return self._round(x, mode, learned, seed, None, self._superseded)
+        if self._must_look(mode) and not is_capturing(x):
+            self.refresh()
+        self._was_training, self._superseded = mode.training, None
+        if stored.is_averaged and (stored.aside is None or mode.training):
+            with statistics_mode():
+                (stored.write if mode.training else stored.hold)(self._from_average(x, learned))
+        phase, sample = self.phase(mode, learned), None
+        if phase is Phase.CALIBRATING:
+            with self._lock:
+                with statistics_mode():
+                    self._calibrate(x)
+                return self._round(x, mode, learned, seed, None)
+        if phase is Phase.TRAINING:
+            team = teams.current.get()
+            due = (
+                is_due(self.steps, mode.refit_every)
+                if team is None
+                else mode.refit_every in team.due
+            )
+            sample = self._train(x, mode, due and not is_capturing(x))
+        if mode.training and mode.observing:
+            self.steps += 1
+        return self._round(x, mode, learned, seed, sample)
+
+    def _must_look(self, mode: Mode) -> bool:
+        """Whether the buffers may hold another's fit. Looking makes the host wait for a GPU."""
+        stored = self.stored
+        if mode.training != self._was_training or stored.padded()[0].dtype is not torch.float32:
+            return True
+        if not mode.training:
+            return mode.observing or stored.was_written_to
+        team = teams.current.get()
+        return stored.was_written_to if team is None else team.rereads
+
+    def _round(
+        self,
+        x: Tensor,
+        mode: Mode,
+        learned: Learned,
+        seed: Tensor | None,
+        sample: Sample | None,
+        fit: tuple[Tensor, Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        if not mode.quantizing:
+            return None
+        if self.is_stale and self.proposal is None:
+            self._refit_if_stale()
+        if not self.stored.exists:
+            raise self.too_early()
+        if learned is not NOTHING_LEARNED:  # What was learned belongs to the fit that is replaced.
+            learned = NOTHING_LEARNED if self.is_recalibrating else self._as_trained(learned, mode)
+        x, spec = self._before_rounding(x, mode, learned), self.spec
+        (levels, scale, absmax), real = fit or self.stored.padded(), compute_dtype(x.dtype)
+        rule, given = self._scale_rule(x, mode, learned)
+        scale = scale if given is None else given
+        if scale.dtype is not real:
+            scale, absmax = scale.to(real), absmax.to(real)
+        result = ops.step(
+            *(x, levels, scale if rule <= step.FOLLOW else None),
+            *(absmax if rule == step.FOLLOW else None, *learned, seed, *(sample or (None, None))),
+            *(rule, _rounded_to(spec, rule, learned), True, spec.axis, spec.group_size),
+        )
+        self._after_rounding(result[2], mode)
+        return result
+
+    def _as_trained(self, learned: Learned, mode: Mode | None = None) -> Learned:
+        """Float32 parameters, rounded as they were in training, where FSDP2 may cast them."""
+        if mode is not None and mode.training:
+            dtype = next(p.dtype for p in learned if p is not None)
+            self.stored.mark(narrow_parameters=narrowness(dtype))
+        dtype = NARROW_DTYPES[int(self.stored.status.narrow_parameters)] or torch.float32
+        return Learned(
+            *(
+                p if p is None or p.dtype is dtype is torch.float32 else p.to(dtype).float()
+                for p in learned
+            )
+        )
+
+    # The grid in use
+
+    def grid(self, learned: Learned = NOTHING_LEARNED, x: Tensor | None = None) -> Grid:
+        """A copy of what `eval()` rounds onto. A weight's scales are for `x`, or the last seen."""
+        with statistics_mode():
+            self.refresh()
+            if self.stored.is_averaged and (x is not None or self.stored.aside is None):
+                self.stored.hold(self._from_average(x, learned))
+            self._refit_if_stale()
+            if x is not None and x.device != self.stored.device:
+                self.move(x.device)
+            grid = self.traced_grid(x, _EVALUATING, learned)
+            if x is None and self.stored.is_averaged and self.spec.is_weight:
+                self.stored.aside = None  # The weight itself will give a better one.
+            scale = None if grid.scale is None else grid.scale.clone()
+            return grid._replace(levels=grid.levels.clone(), scale=scale)
+
+    def traced_grid(self, x: Tensor | None, mode: Mode, learned: Learned) -> Grid:
+        """The same in operators that can be traced and differentiated. It changes nothing."""
+        stored, spec = self.stored, self.spec
+        if not stored.exists:
+            raise self.too_early()
+        if stored.is_averaged and stored.aside is None:
+            raise RuntimeError(f"{self.name} has averaged buffers: run one batch before tracing it")
+        levels, scale, absmax, stretch = stored.fit()
+        assert scale is not None and absmax is not None
+        log_gain, log_gaps = learned = self._as_trained(learned)
+        if log_gaps is not None:
+            levels = step.learned_levels(levels, log_gaps.to(levels.device))[0]
+        rule, given = self._scale_rule(x, mode, learned)
+        scale = scale if given is None else given
+        if x is not None:
+            scale, absmax = (t.to(compute_dtype(x.dtype)) for t in (scale, absmax))
+        if rule != step.GIVEN and x is not None:
+            job = step.Step(levels, scale, absmax, *[None] * 5, rule, spec.scale_dtype, False)  # type: ignore[arg-type, call-arg]
+            ranges = ops.block_range(x.detach(), spec.axis, spec.group_size)
+            blocks = Blocks(x.shape, spec.axis, spec.group_size)
+            scale = step.measured_scale(job, *ranges, levels.detach(), blocks)
+        elif log_gain is not None:
+            log_gain = log_gain.to(scale.device)
+            scale = self._gained(x, levels.detach(), scale, log_gain)
+            stretch = stretch if x is not None else stretch * float(log_gain.median().exp())
+        is_dynamic = rule != step.GIVEN and x is None
+        return self._grid_of(Fit(levels, None if is_dynamic else scale, None, stretch))
+
+    def _gained(self, x: Tensor | None, levels: Tensor, scale: Tensor, log_gain: Tensor) -> Tensor:
+        if x is not None and log_gain.requires_grad and torch.is_grad_enabled():
+            fixed, blocks = log_gain.detach(), Blocks(x.shape, self.spec.axis, self.spec.group_size)
+            used = scales.round_scale(step.gained(scale, fixed), self.spec.scale_dtype)
+            each = lsq_count(x, self.spec.is_weight) / fixed.numel()
+            factor = step.lsq_factor(levels, used, blocks, fixed.numel(), each)
+            log_gain = fixed + (log_gain - fixed) * factor.float()
+        return scales.round_scale_through(step.gained(scale, log_gain), self.spec.scale_dtype)
+
+    def _grid_of(self, fit: Fit) -> Grid:
+        spec = self.spec
+        return Grid(
+            fit.levels, fit.scale, spec.axis, spec.group_size, spec.scale_dtype, fit.stretch
+        )
+
+    # Changing the fit
+
+    def adopt(self, levels: Tensor, scale: Tensor | None, weight: Tensor | None = None) -> None:
+        """Takes over the fit of a converted model, and never refits."""
+        spec, absmax = self.spec, None
+        if weight is not None:
+            absmax = scales.magnitude(*ops.block_range(weight, spec.axis, spec.group_size))
+        self.stored.write(Fit(levels, scale, absmax), adopted=1)
+
+    def follow(self, steps: int, buffers: list[Tensor]) -> None:
+        """Takes over the fit and the place in the schedule of another rank."""
+        self.steps = steps
+        pairs = zip(buffers, map(self.stored.buffers.__getitem__, BUFFERS), strict=True)
+        if not all(theirs.equal(own.cpu()) for theirs, own in pairs):
+            self.stored.replace(buffers)
+            self._forget_own_fit()
+
+    def refresh(self) -> None:
+        """Takes note of a fit that was copied or averaged into the buffers."""
+        with self._lock:
+            if self.stored.read():
+                self._forget_own_fit()
+
+    def _forget_own_fit(self) -> None:
+        self.is_stale = not self.stored.exists and not self.statistics.is_empty
+
+    def switch(self, mode: Mode) -> None:
+        """A frozen module must have its levels before it is compiled or exported."""
+        self.refresh()
+        if mode.quantizing and not mode.observing and self.spec.bits <= _checks.MAX_BITS:
+            self._refit_if_stale()
+
+    def _fit(self, known: Statistics, quick: bool = False, **weight: Any) -> Fit:
+        if known.is_empty:
+            raise self.too_early(known)
+        stored = self.stored
+        previous = (
+            stored.fit() if quick and stored.status.trained and stored.aside is None else None
+        )
+        fit, is_collapsed = fitter.fit(
+            self.spec, known, self.observer.place_levels, previous, **weight
+        )
+        if is_collapsed and not self.warned_of_collapse:
+            self.warned_of_collapse = True
+            self.warn(
+                "puts nearly all values on one level, most likely because of outliers. "
+                "Try a percentile clip, groups, or OptimalObserver."
+            )
+        return fit
+
+    def _finished(self, fit: Fit) -> Fit:
+        """`fit` as a subclass's own `calculate_levels` wants it. Its `super()` gets `fit`."""
+        if not self.spec.is_overridden:
+            return fit
+        self._unfinished = fit
+        try:
+            levels, scale = self.observer.calculate_levels()
+        finally:
+            self._unfinished = None
+        levels, most = _checks.table(levels).detach(), self.stored.capacity
+        if levels.shape[-1] > most or (scale is None) != (fit.scale is None):
+            raise ValueError(
+                f"calculate_levels of {self.name} must return at most {most} levels, and "
+                + ("None for the scales of groups" if fit.scale is None else "a scale")
+            )
+        if fit.scale is not None:
+            scale = torch.as_tensor(scale).detach().to(fit.scale)
+            scale = scales.round_scale(
+                scale.reshape(()) if scale.numel() == 1 else scale, self.spec.scale_dtype
+            )
+            scale = scale.expand(fit.scale.shape)
+        return fit._replace(levels=levels, scale=scale)
+
+    def _supersede(self, fit: Fit, **status: float) -> None:
+        """Writes a fit between a forward pass and its backward pass."""
+        if self.stored.exists:
+            levels, scale, absmax = (tensor.clone() for tensor in self.stored.padded())
+            self._superseded = levels, scale, absmax
+        self.stored.write(fit, **status)
+
+    # Bookkeeping
+
+    def record(self, x: Tensor, known: Statistics, **options: Any) -> None:
+        if x.device != self.stored.device and not x.is_meta:
+            self.move(x.device)
+        try:
+            known.record(self.spec, x.detach(), **options)
+        except ChannelCountError as error:
+            raise ValueError(f"{self.name} {error}") from None
+
+    def count_left_out(self, more: int = 0) -> int:
+        """Collects the count of left-out values from the device, and warns of the first."""
+        more += self.statistics.summary.take_left_out()
+        self.left_out += more
+        if more and self.left_out == more:
+            self.warn(f"left {more} NaN, infinite or mask values out of its statistics")
+        return self.left_out
+
+    def move(self, device: torch.device) -> None:
+        self.stored.move(device)
+
+    @property
+    def name(self) -> str:
+        return self._class_name + ("" if self.layer is None else f" of layer {self.layer!r}")
+
+    def warn(self, message: str) -> None:
+        warnings.warn(f"{self.name} {message}", stacklevel=2)
+
+    def too_early(self, known: Statistics | None = None) -> RuntimeError:
+        what = "only NaN, infinite or mask values" if (known or self.statistics).seen else "no data"
+        return RuntimeError(
+            f"{self.name} has seen {what}. Run calibration or training batches through it with "
+            "its observer enabled, or leave the layer float with skip=."
+        )
+
+
+def narrowness(dtype: torch.dtype) -> int:
+    return NARROW_DTYPES.index(dtype) if dtype.itemsize == 2 else 0
+
+
+def lsq_count(x: Tensor, is_weight: bool) -> int:
+    """LSQ counts the values of a weight, or the features of one sample."""
+    return x.numel() if is_weight or x.dim() < 2 else x.numel() // x.shape[0]
+
+
+def _rounded_to(spec: Spec, rule: int, learned: Learned) -> torch.dtype:
+    """Given scales have been rounded already."""
+    return torch.float32 if rule == step.GIVEN and learned.log_gain is None else spec.scale_dtype

@@ -1,0 +1,134 @@
+"""What a quantizer remembers of the values that it has seen."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from nuq_observers import ops
+from nuq_observers._kernels.blocks import Blocks
+from nuq_observers.fit.channels import add_rows, bounded, record_channels
+from nuq_observers.fit.record import record
+from nuq_observers.observers import clipping
+from nuq_observers.observers.options import Spec
+from nuq_observers.summary import MANTISSA_BITS, Summary, merge_range
+
+
+@dataclasses.dataclass
+class Statistics:
+    """Kept outside the module's buffers, which DDP would overwrite with those of rank 0."""
+
+    summary: Summary
+    seen: int = 0
+    range: Tensor | None = None  # The least and the greatest value, for each channel with `axis`.
+    unit: Tensor | None = None  # What each channel's values were divided by in the summary.
+    channels: Tensor | None = None  # The histogram of each channel, for `per_channel_levels`.
+
+    @classmethod
+    def empty(cls, spec: Spec) -> "Statistics":
+        return cls(Summary(max(MANTISSA_BITS, min(spec.bits, 8) + 1)))
+
+    @property
+    def is_empty(self) -> bool:
+        return self.range is None or self.summary.is_empty
+
+    def is_signed(self, spec: Spec) -> bool:
+        if spec.signed is not None:
+            return spec.signed
+        return self.range is not None and bool((self.range[0] < 0).any())
+
+    def flips(self, spec: Spec) -> bool:
+        """Whether scales may be negative, which spares the table one of its two ends."""
+        return spec.may_flip and self.is_signed(spec)
+
+    def reachable_range(self, spec: Spec) -> tuple[Tensor, Tensor]:
+        assert self.range is not None
+        low, high = self.range
+        return low.clamp(min=0) if spec.signed is False else low, high
+
+    def record(
+        self, spec: Spec, x: Tensor, wait: bool = True, importance: Tensor | None = None
+    ) -> None:
+        """Adds every value. Without `wait`, nothing here makes the host wait for the device."""
+        blocks = Blocks(x.shape, spec.axis, spec.group_size)
+        if spec.per_channel_levels:
+            blocks.check((x.shape[blocks.axis or 0], 2))
+        low, high = ranges = ops.block_range(x, spec.axis, spec.group_size)
+        if spec.signed is False:
+            low = low.clamp(min=0)
+        if spec.group_size is None:
+            batch = torch.stack(ranges)
+        else:
+            batch = torch.stack([ranges[0].min(), ranges[1].max()])
+            if spec.per_channel_levels:  # The range then remembers the number of tables.
+                batch = batch[:, None].repeat(1, x.shape[spec.axis or 0])
+        self.check_channels(spec, batch)
+        if self.range is None:
+            self.range = batch
+        else:
+            self.range = self.range.to(batch)
+            merge_range(self.range, batch, spec.momentum)
+
+        unit = None
+        if not spec.is_whole:
+            if spec.is_per_channel and not isinstance(spec.clip, float):
+                low, high = self.reachable_range(spec)
+            flip = spec.is_weight and self.flips(spec)
+            unit = clipping.block_unit(x, blocks, low, high, spec.clip, flip)
+            if spec.is_per_channel:
+                unit = self._merged_unit(spec, unit, x.numel())
+                self.unit = unit if self.unit is None else self.unit.to(unit).copy_(unit)
+        options = {"weight": importance, "momentum": spec.momentum}
+        record(self.summary, x, blocks=blocks, unit=unit, ranges=ranges, wait=wait, **options)  # type: ignore[arg-type]
+        if spec.per_channel_levels and unit is not None:
+            self.keep_channels(
+                spec, record_channels(self.channels, x, blocks, unit, importance, spec.momentum)
+            )
+        self.seen += x.numel()
+
+    def keep_channels(self, spec: Spec, rows: Tensor) -> None:
+        assert self.range is not None
+        limit = self.range.shape[1] * spec.bins_per_channel
+        self.channels = rows if spec.is_weight else bounded(rows, limit)
+
+    def check_channels(self, spec: Spec, batch: Tensor) -> None:
+        if self.range is not None and self.range.shape != batch.shape:
+            raise ChannelCountError(
+                f"has seen {self.range.shape[-1]} channels along axis {spec.axis}, "
+                f"and now gets {batch.shape[-1]}"
+            )
+
+    def on_host(self) -> "Statistics":
+        """The same, to be sent or fitted. It shares the summary."""
+        ranges, unit = (None if t is None else t.cpu() for t in (self.range, self.unit))
+        return dataclasses.replace(self, range=ranges, unit=unit)
+
+    def _merged_unit(self, spec: Spec, unit: Tensor, count: int) -> Tensor:
+        """Percentiles of batches cannot be merged, so each channel keeps their running mean."""
+        if self.unit is None or not isinstance(spec.clip, float):
+            return unit
+        old, share = self.unit.to(unit), spec.momentum or count / (self.seen + count)
+        return torch.where((old == 0) | (unit == 0), old + unit, old.lerp(unit, share))
+
+
+class ChannelCountError(ValueError):
+    """Its message continues the name of a quantizer."""
+
+
+def merged(spec: Spec, parts: Sequence[Statistics]) -> Statistics:
+    """Statistics that have seen the data of all the parts. Those stay as they are."""
+    total = Statistics.empty(spec)
+    for part in parts:
+        total.summary.merge(part.summary)
+        total.seen += part.seen
+        if part.range is not None and total.range is not None:
+            merge_range(total.range, part.range)
+        elif part.range is not None:
+            total.range = part.range.clone()
+    if units := [part.unit for part in parts if part.unit is not None]:
+        stacked = torch.stack(units)
+        total.unit = stacked.mean(0) if isinstance(spec.clip, float) else stacked.amax(0)
+    if channels := [part.channels for part in parts if part.channels is not None]:
+        total.channels = add_rows(torch.cat(channels))
+    return total

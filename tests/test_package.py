@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import run_python
 
 import nuq_observers as nuq
@@ -34,6 +35,35 @@ def test_imports_point_upwards():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("nuq_observers"):
                 for name in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
                     assert row_of(name) <= own, f"{path} imports {name}"
+
+
+def test_only_the_observers_package_touches_its_private_members():
+    """Other modules may use one of those names only for a member of their own."""
+
+    def attributes(paths):
+        for path in paths:
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.Attribute):
+                    yield path, node.attr, getattr(node.value, "id", None), node.ctx
+                elif isinstance(node, ast.FunctionDef):
+                    yield path, node.name, "self", ast.Store()
+                elif isinstance(node, ast.ImportFrom):
+                    yield from ((path, alias.name, None, None) for alias in node.names)
+
+    inside = set(PACKAGE.glob("observers/*.py"))
+    private = {
+        name
+        for _, name, owner, use in attributes(inside)
+        if re.match("_[a-z]", name) and owner == "self" and isinstance(use, ast.Store)
+    } - set(dir(torch.nn.Module()))
+    assert {"_quantizer", "_options", "_settings"} <= private
+    outside = list(attributes(set(PACKAGE.rglob("*.py")) - inside))
+    own = {(path, name) for path, name, owner, _ in outside if owner == "self"}
+    assert not {
+        (path.name, name)
+        for path, name, *_ in outside
+        if name in private and (path, name) not in own
+    }
 
 
 def test_importing_loads_nothing_heavy():

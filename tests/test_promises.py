@@ -3,13 +3,15 @@
 data/api.txt may gain lines and optional keywords. No line of it, and no file beside it, may go.
 """
 
+import gzip
 import inspect
 import re
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 import torch
-from helpers import assert_same_bits, mlp
+from helpers import assert_same_bits, mlp, optimal, train
 
 import nuq_observers as nuq
 from nuq_observers import bfp, compress
@@ -63,6 +65,36 @@ def test_checkpoints_and_observer_state_of_version_1():
     training.load_state_dict(safetensors.torch.load_file(DATA / "training-v1.safetensors"))
     for each in (model, training):
         torch.testing.assert_close(each(expected["input"]), expected["output"])
+
+
+LEARNED = nuq.FakeQuantize.with_args(learn_scale=True, learn_levels=True)
+TABLES = optimal(per_channel_levels=True, bits=2)
+TRAINED = {
+    "learned": nuq.qconfig(LEARNED.with_args(axis=0), LEARNED),
+    "tables": nuq.qconfig(TABLES, TABLES.with_args(axis=-1)),
+}
+
+
+@pytest.mark.parametrize("file", ["learned-v1", "learned-v2"])
+@pytest.mark.parametrize("name", TRAINED)
+def test_training_goes_on_from_stored_state(file, name):
+    saved = safetensors.torch.load(gzip.decompress((DATA / f"{file}.safetensors.gz").read_bytes()))
+    state = {k.removeprefix(f"{name}/"): t for k, t in saved.items() if k.startswith(name)}
+    x, expected = saved["input"], state.pop("output")
+    model, again = (nuq.prepare_qat(mlp(4), TRAINED[name]).eval() for _ in range(2))
+    model.load_state_dict(state)
+    again.load_state_dict(model.state_dict())
+    for each in (nuq.convert(model), model, again):
+        torch.testing.assert_close(each(x), expected)
+    assert train(model.train(), [x] * 4).eval()(x).square().sum() < expected.square().sum()
+
+
+def test_a_qat_model_pickled_whole_under_version_1():
+    model, x, expected = torch.load(DATA / "pickled-v1.pt", weights_only=False)
+    for each in (nuq.convert(model), model, model):
+        torch.testing.assert_close(each(x), expected)
+    trained = train(model.train(), [x] * 4).eval()
+    assert_same_bits(nuq.convert(trained)(x), trained(x))
 
 
 def test_rotated_weights_with_scales_of_8_bits_of_version_1():

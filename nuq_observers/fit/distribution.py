@@ -57,15 +57,21 @@ class Distribution:
         """
         if len(self.points) <= count:
             return self
-        # Optimal levels follow the cube root of the density.
-        shares = np.cbrt(self.weights * np.gradient(self.points) ** 2).cumsum()
-        cells = (shares / shares[-1] * count).astype(np.int64) * 3 + np.sign(self.points).astype(
+        cells = (self.level_shares() * count).astype(np.int64) * 3 + np.sign(self.points).astype(
             int
         )
         cells -= cells[0]
         mass, totals = (np.bincount(cells, w) for w in (self.weights, self.weights * self.points))
         means = (totals[mass > 0] / mass[mass > 0]).clip(self.low, self.high)
         return Distribution(np.r_[means, self.low, self.high], np.r_[mass[mass > 0], 0, 0])
+
+    def level_shares(self) -> np.ndarray:
+        """About what share of many optimal levels lies up to each point.
+
+        Their density is the cube root of the data's (Panter and Dite).
+        """
+        shares = np.cbrt(self.weights * np.gradient(self.points) ** 2).cumsum()
+        return shares / shares[-1]
 
     def mirrored(self) -> "Distribution":
         """With half of each point's weight on its negative."""

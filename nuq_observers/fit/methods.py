@@ -10,7 +10,7 @@ import torch
 from nuq_observers._kernels.loader import kernels_for
 from nuq_observers.fit.distribution import Distribution
 
-_MAX_SWEEPS, _SWEEPS_OF_A_REFIT = 1000, 16
+_MAX_SWEEPS, _SWEEPS_OF_A_REFIT = 1000, 32
 _POINTS_A_LEVEL = 24
 _RATE_CHANGES = 0, -0.04, 0.04, -0.25, 0.25
 # Clips to try, as shares of the largest magnitude. They reach far down, for data with outliers.
@@ -114,9 +114,10 @@ def _alq(
         _with_pins(np.linspace(data.low, data.high, count), pins),
         _with_pins(_powers(0.5, count, data.low, data.high, zero=count % 2 == 1), pins),
     )
-    if start is not None and len(start := np.unique(start.clip(data.low, data.high))) == count:
+    if start is not None and len(start := np.unique(start)) == count:
         # A level that the data has left behind would never move again, so one fresh start stays.
-        starts, sweeps = (_with_pins(start, pins), starts[0]), _SWEEPS_OF_A_REFIT
+        fresh = np.interp((np.arange(count) + 0.5) / count, data.level_shares(), data.points)
+        starts, sweeps = (_with_pins(start, pins), _with_pins(fresh, pins)), _SWEEPS_OF_A_REFIT
     sweep = _variance_sweep if stochastic else _lloyd_sweep
     ends = []
     for levels in map(kept_symmetric, starts):

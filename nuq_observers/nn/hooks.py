@@ -1,6 +1,7 @@
 """Attaches what watches or rounds a layer's activations, without changing its class."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from nuq_observers.nn.inputs import InputEnergy
 from nuq_observers.nn.kinds import kind_of, weight_view
 from nuq_observers.nn.layers import float_class
-from nuq_observers.nn.rounding import keep_calling, stop_rounding
+from nuq_observers.nn.rounding import keep_calling, round_weights, stop_rounding
 
 # torch.ao's name, so that its tools find our modules too.
 ACTIVATION = "activation_post_process"
@@ -72,10 +73,18 @@ def remove_hooks(layer: nn.Module) -> None:
     _reveal_qconfig(layer, ())
     stop_rounding(layer)
     ours = _reveal_qconfig, _measure_input, _quantize_input, _quantize_output, keep_calling
+    _unhook(
+        layer, lambda hook: hook in (*ours, _shadow_weights, _restore_weights) or _is_stock(hook)
+    )
+
+
+def _unhook(layer: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
     for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
-        for key in [key for key, hook in hooks.items() if hook in ours or _is_stock(hook)]:
+        for key in [key for key, hook in hooks.items() if is_unwanted(hook)]:
             del hooks[key]
             layer._forward_pre_hooks_with_kwargs.pop(key, None)
+            layer._forward_hooks_with_kwargs.pop(key, None)
+            layer._forward_hooks_always_called.pop(key, None)
 
 
 def keep_tensors_dense(model: nn.Module) -> None:
@@ -139,3 +148,22 @@ def map_inputs(
 
 def _quantize_output(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
     return getattr(layer, ACTIVATION)(output)
+
+
+# A QAT model that was pickled whole under format version 1 names these two hooks.
+
+
+def _shadow_weights(layer: nn.Module, args: Any) -> None:
+    _unhook(layer, lambda hook: hook in (_shadow_weights, _restore_weights))
+    round_weights(layer, type(layer).__name__)
+    # This call has looked up the float forward already, so it runs again.
+    layer.register_forward_hook(_run_again, with_kwargs=True, prepend=True)
+
+
+def _restore_weights(layer: nn.Module, args: Any, output: Any) -> None:
+    pass
+
+
+def _run_again(layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+    _unhook(layer, lambda hook: hook is _run_again)
+    return layer.forward(*args, **kwargs)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nuq_observers._kernels import scales, step
+from nuq_observers._kernels import step
 from nuq_observers._kernels.blocks import Blocks
 from nuq_observers.fit.channels import add_values
 from nuq_observers.fit.record import block_weights, check_size, record
@@ -83,12 +83,18 @@ def drain(sample: Sample, spec: Spec, into: Statistics, dtype: torch.dtype) -> i
         check_size(float(low.min()), float(high.max()))
     # A ring that has gone round has lost batches, and the others stand in for them.
     momentum = spec.momentum and 1 - (1 - spec.momentum) ** (batches / kept)
-    into.check_channels(spec, batch := torch.from_numpy(np.stack([low[0], high[0]])))
-    into.range = _merged_range(into.range, low, high, momentum)[0].to(batch.device, dtype)
+    into.check_channels(spec, torch.from_numpy(np.stack([low[0], high[0]])))
+    ranges = _running_range(into.range, low, high, momentum)
+    into.range = torch.from_numpy(ranges[-1]).to(dtype)
     into.seen += int((length * share.astype(np.float64)).sum() * batches / kept)
 
     values, weights = _weighted_values(ring)
-    unit = _units(spec, into, own_low, own_high)
+    unit = None
+    if spec.is_per_channel:
+        unit = _absmax(spec, ranges[:, 0], ranges[:, 1])
+        into.unit = torch.from_numpy(unit[-1]).to(dtype)
+    elif not spec.is_whole:
+        unit = _absmax(spec, own_low, own_high)
     if unit is not None:
         divisor = np.where(unit == 0, 1, unit).astype(np.float32)
         with np.errstate(over="ignore"):
@@ -99,14 +105,18 @@ def drain(sample: Sample, spec: Spec, into: Statistics, dtype: torch.dtype) -> i
             )
         weights *= block_weights(torch.from_numpy(unit)).numpy()[..., None]
     summary = into.summary.to(torch.device("cpu"))
-    ends, faded, shares = _merged_range(summary.ends, own_low.min(1), own_high.max(1), momentum)
-    weights *= shares[:, None, None] * (1 if momentum else batches / kept)
-    counted = weights > 0
-    if momentum:
+    ends = _running_range(summary.ends, own_low.min(1), own_high.max(1), momentum)
+    faded, shares = 1.0, np.full(kept, batches / kept)
+    if momentum:  # As in `record`, a batch without ordinary values fades nothing.
+        so_far = np.r_[not summary.is_empty, own_low.min(1) <= own_high.max(1)].cumsum()
+        shares = (1 - momentum) ** (so_far[-1] - so_far) * np.where(so_far > 1, momentum, 1)
+        faded, shares = shares[0], shares[1:]
         summary.bins.mul_(faded)
+    weights *= shares[:, None, None]
+    counted = weights > 0
     present = torch.from_numpy(values[counted]), torch.from_numpy(weights[counted])
     record(summary, present[0], weight=present[1])
-    summary.ends.copy_(ends)
+    summary.ends.copy_(torch.from_numpy(ends[-1]))
     if spec.per_channel_levels:
         channels = torch.from_numpy(counted.nonzero()[1])
         into.keep_channels(spec, add_values(into.channels, channels, *present, faded))
@@ -128,32 +138,19 @@ def _weighted_values(ring: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return values, weights * share
 
 
-def _units(spec: Spec, into: Statistics, low: np.ndarray, high: np.ndarray) -> np.ndarray | None:
-    """What each row's values are divided by."""
-    if spec.is_per_channel:
-        into.unit = scales.magnitude(*into.reachable_range(spec))
-        return into.unit.numpy()
-    if spec.is_whole:
-        return None
+def _absmax(spec: Spec, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return np.maximum(0 if spec.signed is False else -low, high).clip(0)
 
 
-def _merged_range(
+def _running_range(
     known: Tensor | None, low: np.ndarray, high: np.ndarray, momentum: float | None
-) -> tuple[Tensor, float, np.ndarray]:
-    """`merge_range` for batch after batch, with the weight left to the past, and each batch's."""
-    before = np.full((2, *low.shape[1:]), np.inf)
-    before[1] = -np.inf
-    before = before if known is None else known.cpu().numpy()
-    ends = np.stack([np.r_[before[:1], low], np.r_[before[1:], high]]).astype(np.float64)
-    widest = np.stack([ends[0].min(0), ends[1].max(0)])
-    if not momentum:
-        return torch.from_numpy(widest), 1.0, np.ones(len(low))
-    # The first batch has all the weight, and a batch without ordinary values fades nothing.
-    has_values = ends[0] <= ends[1]
-    so_far = has_values.cumsum(0)
-    shares = (
-        (1 - momentum) ** (so_far[-1] - so_far) * np.where(so_far == 1, 1, momentum) * has_values
-    )
-    mean = (np.where(has_values, ends, 0) * shares).sum(1)
-    return torch.from_numpy(np.where(so_far[-1] > 0, mean, widest)), shares[0].max(), shares[1:]
+) -> np.ndarray:
+    """What `merge_range` gives after each batch."""
+    ranges = np.stack([-low, high], 1).astype(np.float64)
+    signs = np.array([-1, 1]).reshape(2, *[1] * (low.ndim - 1))
+    last = ranges[0] if known is None else known.cpu().numpy() * signs
+    for batch in ranges:
+        widest = np.maximum(last, batch)
+        mean = widest if momentum is None else last * max(1 - momentum, 1e-300) + batch * momentum
+        last = batch[:] = np.where(np.isfinite(mean), mean, widest)
+    return ranges * signs

@@ -104,7 +104,8 @@ def like(x: Tensor, result: Tensor, blocks: Blocks, in_order: bool) -> Tensor:
     """A result from `laid_out` tensors, in the shape and the memory format of `x`."""
     if in_order or blocks.group_size is not None:
         return torch.empty_like(x).copy_(result)
-    return result.as_strided(x.shape, torch.empty_like(x, device="meta").stride())
+    # Autograd would forbid changing a view in place.
+    return result.as_strided(x.shape, torch.empty_like(x, device="meta").stride()).detach()
 
 
 def _memory_order(x: Tensor) -> list[int]:

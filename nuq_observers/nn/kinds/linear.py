@@ -10,6 +10,7 @@ from nuq_observers.nn.layers import PACKED_SUFFIX
 
 # A weight this small is quick to dequantize, and its layer then gives the float layer's very bits.
 _SMALL = 2**16
+_FEATURES = -1, 1  # With more than two dimensions the second is wrong, and the first call mends it.
 
 
 class _FromCodes(nn.Module):
@@ -26,10 +27,10 @@ class Linear(OneWeight):
     has_input_rows = is_dense = True
 
     def input_channels(self, layer: Any, axis: int) -> int | None:
-        return layer.weight.shape[1 - self.transposed_groups(layer)] if axis == -1 else None
+        return layer.weight.shape[1 - self.transposed_groups(layer)] if axis in _FEATURES else None
 
     def output_channels(self, layer: Any, axis: int) -> int | None:
-        return layer.weight.shape[self.transposed_groups(layer)] if axis == -1 else None
+        return layer.weight.shape[self.transposed_groups(layer)] if axis in _FEATURES else None
 
     def packed_mixin(self, cls: Any) -> type | None:
         return _FromCodes if is_plain(cls) else None

@@ -1,0 +1,153 @@
+"""What each rank of test_replicas.py runs: loops in which the ranks do not do the same."""
+
+import copy
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from helpers import assert_same_bits, mlp, optimal, train
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
+
+import nuq_observers as nuq
+
+dist.init_process_group("gloo")
+RANK = dist.get_rank()
+torch.manual_seed(0)
+MODEL, PROBE = mlp(), torch.randn(32, 16)
+OWN = torch.randn(2, 40, 32, 16)[RANK] * (1 + 3 * RANK)
+LEARNED = nuq.FakeQuantize.with_args(learn_scale=True)
+QCONFIGS = [
+    nuq.qconfig(optimal(axis=0), optimal(axis=1)),
+    nuq.qconfig(LEARNED.with_args(axis=0), LEARNED),
+]
+
+
+def assert_equal_models(ddp):
+    converted = nuq.convert(ddp)
+    dist.all_gather_object(states := [None, None], converted.state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert_same_bits(ddp.module.eval()(PROBE), converted(PROBE))
+    ddp.train()
+
+
+def check_a_state_that_one_rank_loads(qconfig):
+    with nuq.merge_across(None):
+        state = train(nuq.prepare_qat(MODEL, qconfig), OWN[:7], 0.01).state_dict()
+    model = nuq.prepare_qat(MODEL, qconfig)
+    if RANK == 0:
+        model.load_state_dict(state)
+    assert_equal_models(ddp := DDP(model))
+    for batches in OWN[:12].split(3):
+        assert_equal_models(train(ddp, batches, 0.01))
+
+
+def check_resuming(qconfig):
+    unbroken = train(DDP(nuq.prepare_qat(MODEL, qconfig)), OWN[:6], 0.01)
+    resumed = DDP(nuq.prepare_qat(MODEL, qconfig))
+    resumed.load_state_dict(unbroken.state_dict())
+    states = (train(ddp, OWN[6:18], 0.01).state_dict() for ddp in (resumed, unbroken))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def check_join(qconfig):
+    ddp = DDP(nuq.prepare_qat(MODEL, qconfig))
+    for counts in ((3, 7), (9, 2)):
+        with ddp.join():
+            train(ddp, OWN[: counts[RANK]], 0.01)
+        assert_equal_models(ddp)
+    assert_equal_models(train(ddp, OWN[:5], 0.01))
+
+
+def check_join_without_buffers():
+    ddp = DDP(nuq.prepare_qat(MODEL, QCONFIGS[0]))
+    ddp.broadcast_buffers = False
+    with pytest.raises(RuntimeError, match="only if DDP broadcasts its buffers"), ddp.join():
+        ddp(PROBE)
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(copy.deepcopy(MODEL) for _ in range(3))
+
+    def forward(self, x, chosen=(0, 1, 2)):
+        return sum(self.experts[i](x) for i in chosen)
+
+
+def check_branches(qconfig):
+    ddp = DDP(nuq.prepare_qat(Branches(), qconfig), find_unused_parameters=True)
+    optimizer = torch.optim.SGD(ddp.parameters(), 0.01)
+    for step, batch in enumerate(OWN[:12]):
+        optimizer.zero_grad()
+        # The last expert runs first in a step that no schedule knows of, and on one rank.
+        ddp(batch, [2, 2] if (step, RANK) == (5, 1) else [RANK]).square().mean().backward()
+        optimizer.step()
+    assert_equal_models(ddp)
+
+
+def check_validation_on_one_rank():
+    ddp = DDP(nuq.prepare_qat(MODEL, QCONFIGS[0]))
+    with torch.no_grad():
+        for batch in OWN[: 1 + 2 * RANK]:
+            ddp.eval()(batch * 10)
+    checked = nuq.convert(train(ddp.train(), OWN[:3], 0.01))
+    plain = nuq.convert(train(DDP(nuq.prepare_qat(MODEL, QCONFIGS[0])), OWN[:3], 0.01))
+    assert_same_bits(checked(PROBE), plain(PROBE))
+
+
+class Recomputed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def check_checkpointing_and_compiling():
+    plain = train(DDP(nuq.prepare_qat(MODEL, QCONFIGS[0])), OWN[:5], 0.01)
+    recomputed = DDP(nuq.prepare_qat(Recomputed(*MODEL), QCONFIGS[0]))
+    compiled = torch.compile(DDP(nuq.prepare_qat(MODEL, QCONFIGS[0])), backend="aot_eager")
+    for other in (recomputed, compiled):
+        assert_same_bits(nuq.convert(train(other, OWN[:5], 0.01))(PROBE), nuq.convert(plain)(PROBE))
+
+
+def sharded(qconfig, **options):
+    return fully_shard(
+        nuq.prepare_qat(MODEL, qconfig), mesh=init_device_mesh("cpu", (2,)), **options
+    )
+
+
+def check_mixed_precision(qconfig):
+    model = sharded(qconfig, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    converted, rounded = nuq.convert(train(model, OWN[:6], 0.01)), []
+    model[0].weight_fake_quant.register_forward_hook(lambda *call: rounded.append(call[2]))
+    with torch.no_grad():
+        expected = model.eval()(PROBE)
+    assert_same_bits(converted[0].weight.bfloat16(), rounded[0])
+    assert_same_bits(converted.bfloat16()(PROBE.bfloat16()), expected)
+
+
+def check_a_sharded_checkpoint(folder):
+    trained, fresh = train(sharded(QCONFIGS[0]), OWN[:6], 0.01), sharded(QCONFIGS[0])
+    dcp.save(get_model_state_dict(trained), checkpoint_id=folder)
+    dcp.load(state := get_model_state_dict(fresh), checkpoint_id=folder)
+    set_model_state_dict(fresh, state)
+    assert_same_bits(nuq.convert(fresh)(PROBE), nuq.convert(trained)(PROBE))
+
+
+for each in QCONFIGS:
+    check_a_state_that_one_rank_loads(each)
+    check_resuming(each)
+    check_join(each)
+    check_branches(each)
+    check_mixed_precision(each)
+check_validation_on_one_rank()
+check_checkpointing_and_compiling()
+check_a_sharded_checkpoint(sys.argv[1])
+check_join_without_buffers()
+print("agreed", flush=True)
+dist.destroy_process_group()

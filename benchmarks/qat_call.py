@@ -38,7 +38,7 @@ class Operators(TorchDispatchMode):
 
 
 def torchs(options: dict[str, Any]) -> nn.Module:
-    """It has no groups and learns nothing, so those rows meet its module for channels or tensors."""
+    """It has no groups and learns nothing, so groups meet its module for channels."""
     if "axis" in options or "group_size" in options:
         return ao.default_fused_per_channel_wt_fake_quant()
     return ao.default_fused_act_fake_quant()
@@ -102,7 +102,7 @@ def graphs() -> int:
     model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4))
     observer, compiled = nuq.OptimalObserver, []
     model = nuq.prepare_qat(model, nuq.qconfig(observer.with_args(axis=0), observer))
-    model.compile(backend=lambda graph, inputs: compiled.append(graph) or graph)
+    model = torch.compile(model, backend=lambda graph, inputs: compiled.append(graph) or graph)
     for _ in range(70):
         model(torch.randn(8, 16)).sum().backward()
     return len(compiled)

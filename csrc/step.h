@@ -95,11 +95,10 @@ NUQ_INLINE void learn_table(const nuq_step& step, int64_t tables, int capacity, 
 
 template <class Real>
 NUQ_INLINE Real round_signed_scale(Real scale, int64_t dtype) {
-  if (scale != scale) return scale;
   Real size = scale < 0 ? -scale : scale;
   if (dtype == NUQ_BFLOAT16) size = round_scale<BFloat16>(size, false);
   if (dtype == NUQ_FLOAT16) size = round_scale<Half>(size, false);
-  return copysign(lesser(size, Format<Real>::kLargest), scale);
+  return scale != scale ? scale : copysign(lesser(size, Format<Real>::kLargest), scale);
 }
 
 template <class Real>
@@ -111,6 +110,14 @@ NUQ_INLINE Real given_scale(const nuq_step& step, int64_t i) {
   return round_signed_scale(scale, step.scale_dtype);
 }
 
+template <class Real>
+NUQ_INLINE Real followed_scale(Real fitted, Real before, Real low, Real high, Real extent,
+                               int64_t dtype) {
+  const Real absmax = greater<Real>(greater(-low, high), 0);
+  const Real ratio = absmax / (before > 0 ? before : extent);
+  return round_signed_scale((before > 0 ? fitted : 1) * ratio, dtype);
+}
+
 // Scale `i`, by any rule but NUQ_GIVEN, for values from `low` to `high`.
 template <class Real>
 NUQ_INLINE Real measured_scale(const nuq_step& step, int64_t i, Real low, Real high, Real bottom,
@@ -119,11 +126,9 @@ NUQ_INLINE Real measured_scale(const nuq_step& step, int64_t i, Real low, Real h
     return scale_from_range(low, high, bottom, top, static_cast<int>(step.scale_dtype),
                             step.rule == NUQ_COVER);
   }
-  const Real absmax = greater<Real>(greater(-low, high), 0);
-  const Real fitted = static_cast<const Real*>(step.fitted_scale)[i];
-  const Real before = static_cast<const Real*>(step.fitted_absmax)[i];
-  return round_signed_scale(
-      before > 0 ? fitted * (absmax / before) : absmax / greater(-bottom, top), step.scale_dtype);
+  return followed_scale(static_cast<const Real*>(step.fitted_scale)[i],
+                        static_cast<const Real*>(step.fitted_absmax)[i], low, high,
+                        greater(-bottom, top), step.scale_dtype);
 }
 
 // The sample

@@ -31,12 +31,14 @@ class Learner(nn.Module):
         )
 
     def _learned(self, device: torch.device | None = None) -> Learned:
-        gain, gaps = self.log_gain, self.log_gaps
+        if not (parameters := self._parameters):
+            return NOTHING_LEARNED
+        gain, gaps = parameters.get("log_gain"), parameters.get("log_gaps")
         if gain is None and gaps is None:
             return NOTHING_LEARNED
-        return Learned(
-            *(p if p is None or device in (None, p.device) else p.to(device) for p in (gain, gaps))
-        )
+        if device is not None and device != (gaps if gain is None else gain).device:  # type: ignore[union-attr]
+            gain, gaps = (None if p is None else p.to(device) for p in (gain, gaps))  # type: ignore[assignment]
+        return Learned(gain, gaps)
 
     def _size_parameters(self) -> None:
         """Gives the parameters their shapes in place, as an optimizer may already hold them."""

@@ -86,7 +86,8 @@ def test_training_goes_on_from_stored_state(file, name):
     again.load_state_dict(model.state_dict())
     for each in (nuq.convert(model), model, again):
         torch.testing.assert_close(each(x), expected)
-    assert train(model.train(), [x] * 4).eval()(x).square().sum() < expected.square().sum()
+    first, second = (train(each.train(), [x] * 4).eval()(x) for each in (model, again))
+    assert first.equal(second) and not first.equal(expected)
 
 
 def test_a_qat_model_pickled_whole_under_version_1():

@@ -34,7 +34,8 @@ class ByteSearch {
   // decline(begin, end, scale) for the rest. Three short loops overlap far better than one long
   // one.
   template <class Out, class Decline>
-  NUQ_METHOD void round(const Tile<float>& tile, const float* x, Out* out, Decline decline) const {
+  NUQ_METHOD void round(const Tile<float>& tile, const float* x, int64_t ahead, Out* out,
+                        Decline decline) const {
     Block blocks[kTile / kBlock];
     tile.scales.for_each_run([&](int begin, int end, float scale) {
       const __m256 multiplier = _mm256_set1_ps(gain_ / scale);
@@ -46,7 +47,7 @@ class ByteSearch {
     for (; done + 4 <= count; done += 4) {
       // The search touches no memory of its own, so the traffic of the other two loops goes here.
       for (int i = done * kBlock; i < (done + 4) * kBlock; i += 16) {
-        __builtin_prefetch(x + tile.count + i);
+        prefetch(x + i, ahead);
         __builtin_prefetch(out + i, 1);
       }
       search<4>(blocks + done);

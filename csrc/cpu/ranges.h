@@ -13,7 +13,7 @@ class RangeReader {
 
  public:
   RangeReader(const nuq_grid& grid, const void* x, int64_t run) : grid_(grid), x_(x) {
-    begin_ = run_begin(grid, run);
+    first_ = begin_ = run_begin(grid, run);
     column_ = begin_ % grid.row;
   }
 
@@ -21,30 +21,35 @@ class RangeReader {
   int64_t position() const { return begin_; }
 
   // How many values so far were not ordinary.
-  int64_t left_out() const { return left_out_; }
+  int64_t left_out() const {
+    int64_t count = begin_ - first_;
+    for (int lane = 0; lane < Lanes<Real>::kCount; ++lane) count -= ordinary_[lane];
+    return count;
+  }
 
   // The least and greatest ordinary value of the next run, or (inf, -inf) if it has none.
   NUQ_METHOD void next(Real& low, Real& high) {
     const int64_t length = lesser(grid_.run, grid_.row - column_);
     // The comparisons skip NaN by themselves. Infinities and masks are rare, and show at the ends.
-    int64_t skipped = scan<false>(length, low, high);
-    if (__builtin_expect(!(is_ordinary<Stored>(low) & is_ordinary<Stored>(high)), false)) {
-      skipped = scan<true>(length, low, high);
+    Real least, most;
+    Indices<Real> ordinary = scan<false>(length, least, most);
+    if (__builtin_expect(!is_ordinary<Stored>(least) || !is_ordinary<Stored>(most), false)) {
+      ordinary = scan<true>(length, least, most);
     }
-    left_out_ += skipped;
+    low = least, high = most;
+    if constexpr (kCountsLeftOut) ordinary_ += ordinary;
     begin_ += length;
     column_ = column_ + length == grid_.row ? 0 : column_ + length;
   }
 
  private:
   template <bool kCareful>
-  NUQ_METHOD int64_t scan(int64_t length, Real& low, Real& high) {
+  NUQ_METHOD Indices<Real> scan(int64_t length, Real& low, Real& high) {
     V lows = broadcast<Real>(INFINITY), highs = -lows;
-    int64_t skipped = 0;
+    Indices<Real> numbers{};
     for (int64_t done = 0; done < length; done += kTile) {
       const int count = static_cast<int>(lesser<int64_t>(kTile, length - done));
       const Real* values = input_.read(x_, begin_ + done, count);
-      Indices<Real> numbers{};
       for (int i = 0; i < count; i += Lanes<Real>::kCount) {
         V value = load<V>(values + i);
         if constexpr (kCareful) value = is_ordinary<Stored>(value) ? value : broadcast<Real>(NAN);
@@ -52,20 +57,18 @@ class RangeReader {
         highs = greater(value, highs);
         if constexpr (kCountsLeftOut) numbers -= value == value;
       }
-      if constexpr (kCountsLeftOut) {
-        const auto sum = [](auto a, auto b) { return a + b; };
-        skipped += count - reduce_lanes<typename Lanes<Real>::Index>(numbers, sum);
-      }
     }
-    // Adding zero turns -0 into +0, so the order of the values does not show.
-    low = reduce_lanes<Real>(lows, [](auto a, auto b) { return lesser(a, b); }) + 0;
-    high = reduce_lanes<Real>(highs, [](auto a, auto b) { return greater(a, b); }) + 0;
-    return skipped;
+    // Adding zero turns -0 into +0, so the order of the values does not show. It also makes copies:
+    // given the vectors themselves, GCC keeps them in memory throughout the loop.
+    low = reduce_lanes<Real>(lows + 0, [](auto a, auto b) { return lesser(a, b); });
+    high = reduce_lanes<Real>(highs + 0, [](auto a, auto b) { return greater(a, b); });
+    return numbers;
   }
 
   const nuq_grid& grid_;
   const void* x_;
-  int64_t begin_, column_, left_out_ = 0;
+  int64_t first_, begin_, column_;
+  Indices<Real> ordinary_{};  // How many values each lane has counted.
   Staging<Stored> input_;
 };
 

@@ -33,7 +33,9 @@ class Rounder {
 
  public:
   Rounder(const nuq_grid& grid, int64_t size)
-      : grid_(grid), table_values_(lesser(size, grid.table_run)) {}
+      : grid_(grid),
+        table_values_(lesser(size, grid.table_run)),
+        ahead_(grid.run > kTile && grid.run <= 16 * kTile ? grid.run : kTile) {}
 
   // Writes the chosen level times the scale if `out` holds reals, and otherwise the code.
   template <class Out>
@@ -47,7 +49,11 @@ class Rounder {
       if (use_shortcut_) return round_by_shortcut(tile, x, out);
     }
     round_with(
-        tile, out, [x](int i, V scale) { return load<V>(x + i) / divisor(scale); },
+        tile, out,
+        [x, ahead = ahead_](int i, V scale) {
+          prefetch(x + i, ahead);
+          return load<V>(x + i) / divisor(scale);
+        },
         [this](int, V scaled) { return table_.nearest(scaled); },
         [this](int, V scaled, V draw) { return table_.stochastic(scaled, draw); });
   }
@@ -74,7 +80,7 @@ class Rounder {
   template <class Out>
   __attribute__((noinline, flatten)) void round_by_bytes(const Tile<Real>& tile, const Real* x,
                                                          Out* __restrict out) const {
-    bytes_.round(tile, x, out, [&](int begin, int end, Real number) {
+    bytes_.round(tile, x, ahead_, out, [&](int begin, int end, Real number) {
       const V scale = broadcast(number);
       for (int i = begin; i < end; i += kLanes) {
         const V scaled = load<V>(x + i) / divisor(scale);
@@ -120,6 +126,9 @@ class Rounder {
 
   const nuq_grid& grid_;
   const int64_t table_values_;
+  // A run may be measured before it is rounded. That pass would only wait for memory, so the
+  // rounding of one run fetches the next.
+  const int64_t ahead_;
   const float* levels_ = nullptr;
   bool use_bytes_ = false, use_shortcut_ = false;
   Table<Real, kDepth> table_;

@@ -79,6 +79,13 @@ NUQ_INLINE Reals<float> multiply_add(Reals<float> a, Reals<float> b, Reals<float
 #endif
 }
 
+// The address may lie beyond the tensor, as nothing is read.
+template <class T>
+NUQ_INLINE void prefetch(const T* from, int64_t ahead) {
+  __builtin_prefetch(
+      reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + ahead * sizeof(T)));
+}
+
 // Reduces the lanes of a vector with `combine`, by halves.
 template <class Real, class V, class Combine>
 NUQ_INLINE Real reduce_lanes(V vector, Combine combine) {

@@ -21,16 +21,34 @@ class RunMeasurer {
   void measure_until(int64_t stop) {
     const int64_t first = run_;
     for (; reader_.position() < stop; ++run_) reader_.next(ranges_.low[run_], ranges_.high[run_]);
-    if (step_.rule == NUQ_GIVEN || !ranges_.are_blocks) return;
-    for (int64_t run = first; run < run_; ++run) {
-      const float* levels = levels_of_run(grid_, run);
-      static_cast<Real*>(grid_.scale)[run] =
-          measured_scale<Real>(step_, run, ranges_.low[run], ranges_.high[run], levels[0],
-                               levels[grid_.level_count - 1]);
+    if (step_.rule == NUQ_GIVEN || !ranges_.are_blocks || first == run_) return;
+    if (grid_.table_count == 1 && step_.rule == NUQ_FOLLOW) {
+      write_followed(first, run_);
+    } else if (step_.rule != NUQ_FOLLOW) {
+      write_scales(grid_, static_cast<int>(step_.scale_dtype), step_.rule == NUQ_COVER, first,
+                   run_ - first, ranges_.low + first, ranges_.high + first);
+    } else {
+      for (int64_t run = first; run < run_; ++run) write_followed(run, run + 1);
     }
   }
 
  private:
+  // For runs that share a table. With its operands in locals, the loop becomes vector code.
+  void write_followed(int64_t first, int64_t end) const {
+    const float* levels = levels_of_run(grid_, first);
+    const Real extent = greater(-levels[0], levels[grid_.level_count - 1]);
+    const Real *low = ranges_.low, *high = ranges_.high;
+    const auto *fitted = static_cast<const Real*>(step_.fitted_scale),
+               *before = static_cast<const Real*>(step_.fitted_absmax);
+    Real* __restrict scale = static_cast<Real*>(grid_.scale);
+    const auto write = [&](int64_t dtype) {
+      for (int64_t i = first; i < end; ++i) {
+        scale[i] = followed_scale(fitted[i], before[i], low[i], high[i], extent, dtype);
+      }
+    };
+    step_.scale_dtype == NUQ_BFLOAT16 ? write(NUQ_BFLOAT16) : write(step_.scale_dtype);
+  }
+
   const nuq_grid& grid_;
   const nuq_step& step_;
   const PartialRanges<Real> ranges_;

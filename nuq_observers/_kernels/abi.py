@@ -24,7 +24,7 @@ BAD_LEVELS, NO_MEMORY, DEVICE_ERROR = 2, 3, 4
 
 TARGET, HISTOGRAM, PRODUCT, SWEEP = map(struct.Struct, ("qP", "PqdPPP", "PPPq", "5q6P"))
 ROTATION, BLOCK_FLOAT = struct.Struct("4qP"), struct.Struct("6q2P")
-STEP, BACKWARD = struct.Struct("4q9P4q"), struct.Struct("6P2qd")
+STEP_HEAD, STEP_MEMORY, SAMPLE, BACKWARD = map(struct.Struct, ("4q5P", "2P", "2P4q", "6P2qd"))
 _GRID_SIZES, _GRID_ADDRESSES = struct.Struct("8q"), struct.Struct("3P")
 _SHORTEST_RUN, _SLAB_LINES, _TABLE_PART = 16, 64, 16384
 

@@ -1,6 +1,7 @@
 """The reference's methods, on a native library."""
 
 import ctypes
+import functools
 import math
 from typing import Any
 
@@ -18,7 +19,7 @@ from nuq_observers._kernels.blocks import (
     packed_size,
 )
 from nuq_observers._kernels.reference_step import Kernels
-from nuq_observers._kernels.step import Step
+from nuq_observers._kernels.step import Prepared, Step
 
 _NO_SAMPLE = 0, 0, step.SAMPLE_HEADER
 
@@ -180,30 +181,43 @@ class Native(Kernels):
         grid = abi.grid(blocks, x.dtype, None, scale)
         self._check(self._call(self._library.nuq_accumulate, grid, x.data_ptr(), into))
 
-    def step(self, x: Tensor, blocks: Blocks, job: Step) -> tuple[Tensor, Tensor, Tensor]:
-        levels, fitted, absmax, log_gain, log_gaps, seed, sample, counts, rule, narrow, rounds = job
-        if narrow not in abi.DTYPES:  # The 8-bit rules run in PyTorch, on native ranges.
-            scale = self.step_scale(x, blocks, job)
-            given = {"rule": step.GIVEN, "scale_dtype": scale.dtype, "log_gain": None}
-            return self.step(x, blocks, job._replace(scale=scale, **given))  # type: ignore[arg-type]
-        layout, real = abi.step_layout(blocks, x.dtype, levels.shape), compute_dtype(x.dtype)
-        out = torch.empty_like(x) if rounds else x.new_empty(0)
-        tables, scale = (
-            levels.new_empty((2, *levels.shape)),
-            x.new_empty(layout.scale_shape, dtype=real),
-        )
-        scratch = scale.new_empty(2 * layout.partial_ranges)
+    def prepare_step(self, dtype: torch.dtype, blocks: Blocks, job: Step) -> Prepared:
+        levels, fitted, absmax, log_gain, log_gaps, _, sample, counts, rule, narrow, rounds = job
+        if narrow not in abi.DTYPES:
+            return functools.partial(self._step_with_8_bit_scales, blocks, job)
+        layout, real = abi.step_layout(blocks, dtype, levels.shape), compute_dtype(dtype)
+        room = 2 * layout.partial_ranges * (rule != step.GIVEN or sample is not None)
         slots, rows, width = _NO_SAMPLE if sample is None else sample.shape
-        tensors = levels, fitted, absmax, log_gain, log_gaps, tables, scratch, sample, counts
-        arguments = abi.STEP.pack(
-            *(rule, abi.DTYPES[narrow], 0 if log_gain is None else log_gain.numel()),
-            *(2 * layout.partial_ranges, *map(abi.address, tensors)),
-            *(slots, rows, width - step.SAMPLE_HEADER, blocks.group_size is not None),
+        head = abi.STEP_HEAD.pack(
+            *(rule, abi.DTYPES[narrow], 0 if log_gain is None else log_gain.numel(), room),
+            *map(abi.address, (levels, fitted, absmax, log_gain, log_gaps)),
         )
-        addresses = x.data_ptr(), out.data_ptr() if rounds else None
-        grid = layout.grid(tables, scale, seed)
-        self._check(self._call(self._library.nuq_step_forward, grid, arguments, *addresses), levels)
-        return out, tables, scale
+        tail = abi.SAMPLE.pack(
+            *(abi.address(sample), abi.address(counts), slots, rows),
+            *(width - step.SAMPLE_HEADER, blocks.group_size is not None),
+        )
+        device, table, function = levels.device, (2, *levels.shape), self._library.nuq_step_forward
+
+        def run(x: Tensor, seed: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+            out = torch.empty_like(x) if rounds else x.new_empty(0)
+            tables = torch.empty(table, dtype=torch.float32, device=device)
+            scale = torch.empty(layout.scale_shape, dtype=real, device=device)
+            scratch = torch.empty(room, dtype=real, device=device) if room else None
+            arguments = head + abi.STEP_MEMORY.pack(tables.data_ptr(), abi.address(scratch)) + tail
+            grid, destination = layout.grid(tables, scale, seed), out.data_ptr() if rounds else None
+            if status := self._call(function, grid, arguments, x.data_ptr(), destination):
+                self._check(status, levels)
+            return out, tables, scale
+
+        return run
+
+    def _step_with_8_bit_scales(
+        self, blocks: Blocks, job: Step, x: Tensor, seed: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Their rules run in PyTorch, on native ranges."""
+        scale = self.step_scale(x, blocks, job)
+        given = job._replace(scale=scale, rule=step.GIVEN, scale_dtype=scale.dtype, log_gain=None)
+        return self.prepare_step(x.dtype, blocks, given)(x, seed)
 
     def step_gradients(
         self,

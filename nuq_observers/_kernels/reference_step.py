@@ -8,14 +8,20 @@ from torch.nn import functional as F
 
 from nuq_observers._kernels import reference, scales, step
 from nuq_observers._kernels.blocks import Blocks
-from nuq_observers._kernels.step import Step
+from nuq_observers._kernels.step import Prepared, Step
 
 
 class Kernels(reference.Reference):
     """All that a backend does. The gradients' sums may differ between them in their last bits."""
 
     def step(self, x: Tensor, blocks: Blocks, job: Step) -> tuple[Tensor, Tensor, Tensor]:
-        """The rounded values, the padded tables stacked on their slopes, and the scales."""
+        return self.prepare_step(x.dtype, blocks, job)(x, job.seed)
+
+    def prepare_step(self, dtype: torch.dtype, blocks: Blocks, job: Step) -> Prepared:
+        """It holds for as long as the job's tensors stay where they are in memory."""
+        return lambda x, seed: self._step(x, blocks, job._replace(seed=seed))
+
+    def _step(self, x: Tensor, blocks: Blocks, job: Step) -> tuple[Tensor, Tensor, Tensor]:
         levels = fitted = _without_padding(job.levels)
         slopes = torch.zeros_like(fitted)
         if job.log_gaps is not None:

@@ -1,6 +1,7 @@
 """What every backend's training step shares: its rules, its runs and the rows of its sample."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -45,6 +46,11 @@ class Step(NamedTuple):
     rule: int
     scale_dtype: torch.dtype
     rounds: bool
+
+
+# A step with all but its values and its seed. It gives the rounded values, the padded tables
+# stacked on their slopes, and the scales.
+Prepared = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor, Tensor]]
 
 
 def runs(blocks: Blocks) -> tuple[int, int]:

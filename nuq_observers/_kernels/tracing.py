@@ -9,6 +9,11 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_tracing() -> bool:
+    """Whether torch.jit.trace is recording."""
+    return torch._C._is_tracing()
+
+
 def is_recomputing() -> bool:
     """Whether this runs inside a backward pass, as under activation checkpointing."""
     return torch._C._current_graph_task_id() != -1

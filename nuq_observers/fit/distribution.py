@@ -1,5 +1,6 @@
 """A summary as weighted points, with the partial moments that price any table in O(K log n)."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,7 +19,18 @@ class Distribution:
         distinct, inverse = np.unique(points.astype(np.float32), return_inverse=True)
         self.points = distinct.astype(np.float64) + 0.0
         self.weights = np.bincount(inverse, weights / weights.sum())
-        self.centre, self.sums = running_moments(self.points, self.weights)
+
+    @functools.cached_property
+    def _moments(self) -> tuple[float, np.ndarray]:
+        return running_moments(self.points, self.weights)
+
+    @property
+    def centre(self) -> float:
+        return self._moments[0]
+
+    @property
+    def sums(self) -> np.ndarray:
+        return self._moments[1]
 
     @classmethod
     def of(cls, summary: Summary) -> "Distribution":

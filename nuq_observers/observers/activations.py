@@ -19,6 +19,9 @@ from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.sample import Sample, can_sample, drain
 from nuq_observers.observers.statistics import ChannelCountError, Statistics, merged
 
+# With fewer in the sample, a refit takes many more values from its own batch.
+_ENOUGH_BATCHES = 15
+
 
 class InputQuantizer(Quantizer):
     """Calibration records every value, and training a sample.
@@ -151,13 +154,14 @@ class InputQuantizer(Quantizer):
             raise RuntimeError("a CUDA graph cannot fit levels: train for a step before it")
         spec, stored, real = self.spec, self.stored, compute_dtype(x.dtype)
         if can_sample(spec):
-            self._drain(real)
-            sample, levels = Sample.at_a_refit(spec, x), x.new_ones(2, dtype=torch.float32)
-            levels[0] = 0
+            sample = ring = self._new_sample(x)
+            if not _ENOUGH_BATCHES <= int(ring.counts[0]) < len(ring.values):
+                self._drain(real)
+                sample = Sample.of_one_batch(spec, x)
+            levels = torch.arange(2, dtype=torch.float32, device=x.device)
             job = step.Step(levels, *[None] * 5, *sample, step.ABSMAX, real, False)  # type: ignore[arg-type, call-arg]
             ops.step(x, *job, spec.axis, spec.group_size)
             self._drain(real, sample)
-            self._new_sample(x)  # Now, as a CUDA graph may capture the next step.
         else:
             self.observe(x)
         if teams.current.get() is not None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers import ops
-from nuq_observers._kernels.tracing import is_transformed
+from nuq_observers._kernels.tracing import is_tracing, is_transformed
 from nuq_observers.observers import tickets
 from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of, ticket_of
 from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase
@@ -21,16 +21,14 @@ def call(observer: NonUniformObserverBase, x: Tensor, mode: Mode, learned: Learn
     quantizer = quantizer_of(observer)
     stochastic = mode.training and mode.quantizing and quantizer.spec.stochastic
     seed = ops.draw_seed(x) if stochastic else None
-    if torch.compiler.is_exporting() or is_transformed() or torch.jit.is_tracing():
+    is_compiling = torch.compiler.is_compiling()
+    if is_transformed() or (torch.compiler.is_exporting() if is_compiling else is_tracing()):
         return _traced(quantizer, x, mode, learned, seed)
-    if torch.compiler.is_compiling():
+    if is_compiling:
         return _compiled(observer, x, mode, learned, seed)
-    if mode.quantizing and torch.is_grad_enabled():
-        if learned is NOTHING_LEARNED:
-            if x.requires_grad:
-                return _Step.apply(x, None, None, (quantizer, mode, learned, seed))
-        else:
-            return _Step.apply(x, *learned, (quantizer, mode, learned, seed))
+    needs_gradient = x.requires_grad or learned is not NOTHING_LEARNED
+    if needs_gradient and mode.quantizing and torch.is_grad_enabled():
+        return _apply_step(x, *learned, (quantizer, mode, learned, seed))
     with torch.no_grad():
         result = quantizer.step(x, mode, learned, seed)
     return x if result is None else result[0]
@@ -49,8 +47,16 @@ class _Step(torch.autograd.Function):
         return *_gradients(ctx, gradient), None
 
 
+# `Function.apply` first prepares for torch.func, which never gets here.
+_apply_step = super(torch.autograd.Function, _Step).apply  # type: ignore[misc]
+
+
 def _save(ctx: Any, spec: Any, masks: bool, x: Tensor, learned: Learned, grid: Any) -> None:
-    gain, gaps = (None if p is None else p.shape for p in learned)
+    log_gain, log_gaps = learned
+    gain, gaps = (
+        None if log_gain is None else log_gain.shape,
+        None if log_gaps is None else log_gaps.shape,
+    )
     ctx.form = spec.axis, spec.group_size, spec.is_weight, masks, gain, gaps
     if masks or gaps is not None:
         ctx.save_for_backward(x, *grid)

@@ -46,6 +46,7 @@ class Quantizer:
         self._was_training: bool | None = None
         self._superseded: tuple[Tensor, Tensor, Tensor] | None = None
         self._unfinished: Fit | None = None
+        self._step = ops.RepeatedStep()
         self.belong_to(observer)
 
     def belong_to(self, observer: Any) -> None:
@@ -184,33 +185,39 @@ class Quantizer:
         if not self.stored.exists:
             raise self.too_early()
         if learned is not NOTHING_LEARNED:  # What was learned belongs to the fit that is replaced.
-            learned = NOTHING_LEARNED if self.is_recalibrating else self._as_trained(learned, mode)
+            learned = (
+                NOTHING_LEARNED
+                if self.is_recalibrating
+                else self._as_trained(learned, mode.training)
+            )
         x, spec = self._before_rounding(x, mode, learned), self.spec
         (levels, scale, absmax), real = fit or self.stored.padded(), compute_dtype(x.dtype)
         rule, given = self._scale_rule(x, mode, learned)
         scale = scale if given is None else given
         if scale.dtype is not real:
             scale, absmax = scale.to(real), absmax.to(real)
-        result = ops.step(
-            *(x, levels, scale if rule <= step.FOLLOW else None),
-            *(absmax if rule == step.FOLLOW else None, *learned, seed, *(sample or (None, None))),
-            *(rule, _rounded_to(spec, rule, learned), True, spec.axis, spec.group_size),
+        # Given scales have been rounded already.
+        rounded_to = real if rule == step.GIVEN and learned.log_gain is None else spec.scale_dtype
+        fitted = scale if rule <= step.FOLLOW else None, absmax if rule == step.FOLLOW else None
+        job = step.Step(
+            levels, *fitted, *learned, seed, *sample or (None, None), rule, rounded_to, True
         )
+        result = self._step(x, job, spec.axis, spec.group_size)
         self._after_rounding(result[2], mode)
         return result
 
-    def _as_trained(self, learned: Learned, mode: Mode | None = None) -> Learned:
+    def _as_trained(self, learned: Learned, training: bool = False) -> Learned:
         """Float32 parameters, rounded as they were in training, where FSDP2 may cast them."""
-        if mode is not None and mode.training:
-            dtype = next(p.dtype for p in learned if p is not None)
-            self.stored.mark(narrow_parameters=narrowness(dtype))
-        dtype = NARROW_DTYPES[int(self.stored.status.narrow_parameters)] or torch.float32
-        return Learned(
-            *(
-                p if p is None or p.dtype is dtype is torch.float32 else p.to(dtype).float()
-                for p in learned
-            )
-        )
+        gain, gaps = learned
+        given, stored = (gaps if gain is None else gain), self.stored
+        if given is None:
+            return learned
+        if training and stored.status.narrow_parameters != narrowness(given.dtype):
+            stored.mark(narrow_parameters=narrowness(given.dtype))
+        dtype = NARROW_DTYPES[int(stored.status.narrow_parameters)] or torch.float32
+        if given.dtype is dtype is torch.float32:
+            return learned
+        return Learned(*(None if p is None else p.to(dtype).float() for p in learned))
 
     # The grid in use
 
@@ -372,6 +379,7 @@ class Quantizer:
 
     def move(self, device: torch.device) -> None:
         self.stored.move(device)
+        self._step = ops.RepeatedStep()
 
     @property
     def name(self) -> str:
@@ -395,8 +403,3 @@ def narrowness(dtype: torch.dtype) -> int:
 def lsq_count(x: Tensor, is_weight: bool) -> int:
     """LSQ counts the values of a weight, or the features of one sample."""
     return x.numel() if is_weight or x.dim() < 2 else x.numel() // x.shape[0]
-
-
-def _rounded_to(spec: Spec, rule: int, learned: Learned) -> torch.dtype:
-    """Given scales have been rounded already."""
-    return torch.float32 if rule == step.GIVEN and learned.log_gain is None else spec.scale_dtype

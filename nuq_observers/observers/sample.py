@@ -15,7 +15,7 @@ from nuq_observers.observers.options import Spec
 from nuq_observers.observers.statistics import Statistics
 
 _BATCHES, _VALUES_A_BATCH = 32, 1024
-_NARROWEST_ROW, _WIDEST_GROUP = 8, 128
+_WIDEST_GROUP = 128
 
 
 class Sample(NamedTuple):
@@ -29,7 +29,7 @@ class Sample(NamedTuple):
         return cls._zeros(_BATCHES, *_rows(spec, channels, _VALUES_A_BATCH), device)
 
     @classmethod
-    def at_a_refit(cls, spec: Spec, x: Tensor) -> "Sample":
+    def of_one_batch(cls, spec: Spec, x: Tensor) -> "Sample":
         """One batch, with enough values for a fit of its own."""
         blocks = Blocks(x.shape, spec.axis, spec.group_size)
         channels, runs = math.prod(blocks.scale_shape), step.run_count(blocks)
@@ -57,9 +57,9 @@ def can_sample(spec: Spec) -> bool:
 def _rows(spec: Spec, channels: int, values: int) -> tuple[int, int]:
     if spec.group_size is not None:
         width = min(spec.group_size, _WIDEST_GROUP)
-        return values // max(width, _NARROWEST_ROW), width
+        return values // max(width, step.SAMPLE_HEADER), width
     rows = channels if spec.is_per_channel else step.STRIPES
-    return rows, max(values // rows, _NARROWEST_ROW)
+    return rows, max(values // rows, 2 << spec.bits if spec.per_channel_levels else 1)
 
 
 def drain(sample: Sample, spec: Spec, into: Statistics, dtype: torch.dtype) -> int:
@@ -111,7 +111,7 @@ def drain(sample: Sample, spec: Spec, into: Statistics, dtype: torch.dtype) -> i
         so_far = np.r_[not summary.is_empty, own_low.min(1) <= own_high.max(1)].cumsum()
         shares = (1 - momentum) ** (so_far[-1] - so_far) * np.where(so_far > 1, momentum, 1)
         faded, shares = shares[0], shares[1:]
-        summary.bins.mul_(faded)
+        summary.bins.numpy()[:] *= faded
     weights *= shares[:, None, None]
     counted = weights > 0
     present = torch.from_numpy(values[counted]), torch.from_numpy(weights[counted])

@@ -16,9 +16,10 @@ from nuq_observers.ops.operators import (
     unpack,
 )
 from nuq_observers.ops.product import linear
-from nuq_observers.ops.steps import step, step_gradients
+from nuq_observers.ops.steps import RepeatedStep, step, step_gradients
 
 __all__ = [
+    "RepeatedStep",
     "block_float",
     "block_float_gradient",
     "block_float_into",

@@ -26,7 +26,7 @@ def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Kernel], Kernel
 
         @functools.wraps(kernel)
         def call(*arguments: Any) -> Any:
-            if torch.compiler.is_compiling() or _needs_dispatcher(arguments):
+            if torch.compiler.is_compiling() or needs_dispatcher(arguments):
                 if exports_to_onnx():
                     return kernel(*arguments)
                 if name in _UNDER_TRANSFORMS and is_transformed():
@@ -75,7 +75,7 @@ def differentiate(
     )
 
 
-def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
+def needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
     """Whether autograd, a tracer, a mode or a tensor subclass must see the call.
 
     The way through the dispatcher and back into Python costs as much as rounding 100,000 values.

@@ -10,9 +10,9 @@ from torch import Tensor
 from nuq_observers import _checks
 from nuq_observers._kernels.blocks import Blocks, compute_dtype
 from nuq_observers._kernels.loader import kernels_for
-from nuq_observers._kernels.step import ABSMAX, COVER, FOLLOW, GIVEN, SAMPLE_HEADER, Step
+from nuq_observers._kernels.step import ABSMAX, COVER, FOLLOW, GIVEN, SAMPLE_HEADER, Prepared, Step
 from nuq_observers.ops.operators import laid_out, like
-from nuq_observers.ops.registry import operator
+from nuq_observers.ops.registry import needs_dispatcher, operator
 
 Form = tuple[torch.Size, torch.dtype, torch.device] | None
 Three = tuple[Tensor, Tensor, Tensor]
@@ -91,16 +91,47 @@ def step(x: Tensor, *arguments: Any) -> Three:
     It takes the members of a `Step`, then the axis and the group size. It returns the rounded
     values, the tables stacked on their slopes, and the scales.
     """
-    *tensors, rule, scale_dtype, rounds, axis, group_size = arguments
-    blocks = _checked_step(_forms(x, *tensors), rule, axis, group_size, scale_dtype)
-    if not all(t is None or t.is_contiguous() for t in tensors):
-        raise ValueError("a step's levels, scales, parameters and sample must be contiguous")
-    job, run = Step._make(arguments[:-2]), kernels_for(x.device).step
+    job = Step._make(arguments[:-2])
+    blocks, run = _checked(x, job, *arguments[-2:]), kernels_for(x.device).step
     if x.is_contiguous():
         return run(x, blocks, job)
     (ordered,), blocks = laid_out(blocks, in_order := job.seed is not None, x)
     out, tables, scale = run(ordered, blocks, job)
-    return like(x, out, blocks, in_order) if rounds else out, tables, scale
+    return like(x, out, blocks, in_order) if job.rounds else out, tables, scale
+
+
+def _checked(x: Tensor, job: Step, axis: int | None, group_size: int | None) -> Blocks:
+    tensors = job[:-3]
+    if not all(t is None or t.is_contiguous() for t in tensors):
+        raise ValueError("a step's levels, scales, parameters and sample must be contiguous")
+    return _checked_step(_forms(x, *tensors), job.rule, axis, group_size, job.scale_dtype)
+
+
+class RepeatedStep:
+    """`step`, for a caller whose tensors stay the same. It checks and packs their addresses once.
+
+    On a small tensor that work would take longer than the kernel.
+    """
+
+    _last: tuple[Any, Prepared, list[Any]] | None = None
+
+    def __call__(self, x: Tensor, job: Step, axis: int | None, group_size: int | None) -> Three:
+        if needs_dispatcher((x,)) or not x.is_contiguous():
+            return step(x, *job, axis, group_size)
+        kernels, last = kernels_for(x.device), self._last
+        tensors = [t for t in (*job[:5], job.sample, job.counts) if t is not None]
+        key = x.shape, x.dtype, x.device, kernels, job[-3:], [t.data_ptr() for t in tensors]
+        if last is None or last[0] != key:
+            blocks = _checked(x, job, axis, group_size)
+            if needs_dispatcher(job):
+                return step(x, *job, axis, group_size)
+            # While their memory is held, no other tensor can come to have one of these addresses.
+            memory = [t.untyped_storage() for t in tensors]
+            last = self._last = key, kernels.prepare_step(x.dtype, blocks, job), memory
+        return last[1](x, job.seed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RepeatedStep, ()
 
 
 @functools.lru_cache(maxsize=1024)

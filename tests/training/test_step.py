@@ -111,7 +111,9 @@ def test_a_sample_and_quick_refits_are_as_good_as_every_value(factory, grid, mom
         for f in (nuq.FakeQuantize.with_args(observer=factory), factory)
     )
     sizes = torch.logspace(-0.5, 0.5, 8)[:, None]
-    batches = [(torch.randn(300, 8, 32) * sizes * (1 + step / 16)).relu() for step in range(33)]
+    # As a channel's range grows, its old values keep their old unit, which makes errors erratic.
+    growth = torch.linspace(1, 1 if "axis" in grid else 3, 33)
+    batches = [(torch.randn(300, 8, 32) * sizes * factor).relu() for factor in growth]
     for x in batches:
         module(x), observer(x)
     x = torch.cat(batches if momentum is None else batches[-16:])

@@ -45,19 +45,12 @@ lint: $(INSTALLED)
 
 # For a machine with a GPU, which may be offline. It uses that machine's own Python environment,
 # which needs torch, pytest, scikit-build-core and the package's dependencies.
-GPU_TESTS := $(PYTHON) -m pytest -q -k 'cuda or test_gpu' tests/kernels/test_parity.py
 gpu-check: export PYTHONPATH := $(CURDIR)/build/gpu:$(PYTHONPATH)
 gpu-check: export NUQ_BACKEND := cuda
 gpu-check:
 	NUQ_CUDA=ON $(PYTHON) -m pip install --quiet --no-build-isolation --no-index --no-deps \
 	    --upgrade --target build/gpu .
-	$(PYTHON) -c 'import nuq_observers as nuq; print(nuq.backend("cuda"))'
-	$(GPU_TESTS) tests/kernels/test_gpu.py
-	for tool in memcheck racecheck synccheck; do \
-	    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --kernel-name kns=nuq $(GPU_TESTS) -k 'cuda and (first_use or unaligned or products)' \
-	    || exit 1; done
-	$(PYTHON) benchmarks/gpu.py
+	$(PYTHON) tests/device/check.py
 
 clean:
 	rm -rf $(VENV) build demo-output

@@ -30,6 +30,57 @@ def resnet18() -> nn.Sequential:
     return nn.Sequential(layers)
 
 
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            *(*_convolution(inputs, width, 1, 1), nn.ReLU()),
+            *(*_convolution(width, width, 3, stride), nn.ReLU()),
+            *_convolution(width, 4 * width, 1, 1),
+        )
+        reshapes = stride > 1 or inputs != 4 * width
+        self.shortcut = nn.Sequential(
+            *_convolution(inputs, 4 * width, 1, stride) if reshapes else ()
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.body(x) + self.shortcut(x)).relu()
+
+
+def resnet50(tiny: bool = False) -> nn.Sequential:
+    inputs = width = 8 if tiny else 64
+    layers = [*_convolution(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    for stage, depth in enumerate((1, 1) if tiny else (3, 4, 6, 3)):
+        for block in range(depth):
+            layers.append(Bottleneck(inputs, width << stage, 2 if stage and not block else 1))
+            inputs = 4 * width << stage
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))
+
+
+class LlamaBlock(nn.Module):
+    """Its layers and their sizes, without the rotary embedding, which has no weights."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norms = nn.ModuleList(nn.RMSNorm(width) for _ in range(2))
+        self.q, self.k, self.v, self.o = (nn.Linear(width, width, False) for _ in range(4))
+        self.gate, self.up = (nn.Linear(width, width * 11 // 4, False) for _ in range(2))
+        self.down = nn.Linear(width * 11 // 4, width, False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.norms[0](x)
+        heads = (f(h).unflatten(-1, (16, -1)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        h = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+        h = self.norms[1](x := x + self.o(h.transpose(1, 2).flatten(2)))
+        return x + self.down(nn.functional.silu(self.gate(h)) * self.up(h))
+
+
+def llama(width: int, depth: int) -> nn.Sequential:
+    blocks = (LlamaBlock(width) for _ in range(depth))
+    head = nn.RMSNorm(width), nn.Linear(width, 1000, False)
+    return nn.Sequential(nn.Embedding(1000, width), *blocks, *head)
+
+
 def small_resnet() -> nn.Sequential:
     """For 28 x 28 grey images."""
     conv1, bn1 = _convolution(1, 16, 5, 2)

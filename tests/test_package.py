@@ -2,6 +2,7 @@ import ast
 import doctest
 import importlib
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,12 @@ for page in sys.argv[1:]:
 """
     run_python(code, ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), cwd=tmp_path)
     assert (tmp_path / "log").read_text().count("ran") >= 6
+
+
+def test_the_tutorial_of_a_users_observer(capsys):
+    runpy.run_path(str(ROOT / "tutorials/own_observer.py"), run_name="__main__")
+    errors = re.findall(r"off by ([\d.]+)%", capsys.readouterr().out)
+    assert len(errors) == 2 and max(map(float, errors)) < 25
 
 
 def test_the_qat_tutorial_learns(tmp_path):

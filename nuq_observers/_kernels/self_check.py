@@ -52,9 +52,7 @@ def _results(
 
     sample = torch.zeros(2, step.STRIPES, step.SAMPLE_HEADER + _GROUP).to(device)
     counts, log_gaps = torch.zeros(2, dtype=torch.int64).to(device), levels[1:] / 4
-    job = step.Step(
-        levels, None, None, None, log_gaps, None, sample, counts, step.ABSMAX, dtype, True
-    )
+    job = step.Step(levels, log_gaps=log_gaps, sample=sample, counts=counts, scale_dtype=dtype)
     for cut in (blocks, Blocks(_SHAPE, None, None), Blocks(_SHAPE, 1, None)):
         own = job if cut.axis is None else job._replace(sample=None)
         yield from (("step", result) for result in kernels.step(x, cut, own))

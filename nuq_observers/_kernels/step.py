@@ -36,16 +36,16 @@ class Step(NamedTuple):
     """
 
     levels: Tensor
-    scale: Tensor | None
-    absmax: Tensor | None
-    log_gain: Tensor | None
-    log_gaps: Tensor | None
-    seed: Tensor | None
-    sample: Tensor | None
-    counts: Tensor | None
-    rule: int
-    scale_dtype: torch.dtype
-    rounds: bool
+    scale: Tensor | None = None
+    absmax: Tensor | None = None
+    log_gain: Tensor | None = None
+    log_gaps: Tensor | None = None
+    seed: Tensor | None = None
+    sample: Tensor | None = None
+    counts: Tensor | None = None
+    rule: int = ABSMAX
+    scale_dtype: torch.dtype = torch.float32
+    rounds: bool = True
 
 
 # A step with all but its values and its seed. It gives the rounded values, the padded tables

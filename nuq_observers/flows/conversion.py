@@ -106,7 +106,7 @@ def _switched_off(model: nn.Module) -> set[nn.Module]:
     With all of them off, they were used to calibrate, and that is no choice among layers.
     """
     modules = [m for m in model.modules() if isinstance(m, _ao.FakeQuantizeBase)]
-    off = set(filter(config.is_switched_off, modules))
+    off: set[nn.Module] = set(filter(config.is_switched_off, modules))
     if len(off) < len(modules):
         return off
     if any(quantizer_of(observer).steps for observer in filter(None, map(config.observer_of, off))):

@@ -159,7 +159,7 @@ class InputQuantizer(Quantizer):
                 self._drain(real)
                 sample = Sample.of_one_batch(spec, x)
             levels = torch.arange(2, dtype=torch.float32, device=x.device)
-            job = step.Step(levels, *[None] * 5, *sample, step.ABSMAX, real, False)  # type: ignore[arg-type, call-arg]
+            job = step.Step(levels, sample=sample.values, counts=sample.counts, rounds=False)
             ops.step(x, *job, spec.axis, spec.group_size)
             self._drain(real, sample)
         else:

@@ -174,10 +174,11 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         released = attributes.pop("_state", None)
+        layer = attributes.pop("_layer", None)
         super().__setstate__(attributes)
         if released is not None:
             self._start(released.role)
-            self._quantizer.layer = vars(self).pop("_layer")
+            self._quantizer.layer = layer
             self._restore(state.from_pickle(released, self._quantizer))
         elif self._quantizer.observer is None:  # A shallow copy shares its original's.
             self._quantizer.belong_to(self)

@@ -9,8 +9,9 @@ from nuq_observers import ops
 from nuq_observers._kernels.tracing import is_tracing, is_transformed
 from nuq_observers.observers import tickets
 from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of, ticket_of
+from nuq_observers.observers.gains import lsq_count
 from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase
-from nuq_observers.observers.quantizer import Quantizer, lsq_count
+from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.weights import WeightQuantizer
 from nuq_observers.ops.registry import LIBRARY
 from nuq_observers.ops.steps import step_results
@@ -48,7 +49,7 @@ class _Step(torch.autograd.Function):
 
 
 # `Function.apply` first prepares for torch.func, which never gets here.
-_apply_step = super(torch.autograd.Function, _Step).apply  # type: ignore[misc]
+_apply_step = super(torch.autograd.Function, _Step).apply
 
 
 def _save(ctx: Any, spec: Any, masks: bool, x: Tensor, learned: Learned, grid: Any) -> None:
@@ -74,10 +75,11 @@ def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         lsq_count(x, is_weight),
     )
     blocks: Any = *grid, axis, group_size
+    only_the_mask: Any = True, 0, False, 1
     with torch.no_grad():
         of_x, of_gain, of_gaps = ops.step_gradients(x, gradient, *blocks, *wanted)
     if masks and torch.is_grad_enabled():  # A second derivative needs the mask itself.
-        passes = ops.step_gradients(x.detach(), torch.ones_like(x), *blocks, True, 0, False, 1)[0]
+        passes = ops.step_gradients(x.detach(), torch.ones_like(x), *blocks, *only_the_mask)[0]
         of_x = gradient.where(passes > 0, 0)
     return (
         of_x if masks else gradient,

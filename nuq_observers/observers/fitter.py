@@ -1,13 +1,13 @@
 """From statistics to levels and scales. Nothing here keeps state."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nuq_observers import ops
+from nuq_observers import _checks, ops
 from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import Blocks
 from nuq_observers.fit import channels
@@ -99,6 +99,20 @@ def placed_again(spec: Spec, mean: Fit, hook: Hook) -> Fit:
     request = Request(spec, Distribution(points, np.ones(len(points))), -points[0] > points[-1] / 2)
     placed = request.ask(hook)
     return mean._replace(levels=torch.from_numpy(placed.table)) if placed.source is FIXED else mean
+
+
+def overridden(spec: Spec, fit: Fit, levels: Any, scale: Any, name: str) -> Fit:
+    """`fit`, with what a subclass's `calculate_levels` returned."""
+    levels = _checks.table(levels).detach()
+    if levels.shape[-1] > 2**spec.bits or (scale is None) != (fit.scale is None):
+        raise ValueError(
+            f"calculate_levels of {name} must return at most {2**spec.bits} levels, and "
+            + ("None for the scales of groups" if fit.scale is None else "a scale")
+        )
+    if fit.scale is not None:
+        scale = scales.round_scale(torch.as_tensor(scale).detach().to(fit.scale), spec.scale_dtype)
+        scale = (scale.reshape(()) if scale.numel() == 1 else scale).expand(fit.scale.shape)
+    return fit._replace(levels=levels, scale=scale)
 
 
 def _place(

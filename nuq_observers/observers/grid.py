@@ -166,9 +166,9 @@ class StoredFit:
         mass, found = self._as_read.mass, self._as_read
         levels, scale, absmax = (self.buffers[name] / mass for name in BUFFERS[:3])
         tables = [np.unique(table) for table in np.atleast_2d(levels.cpu().numpy())]
-        tables = stack_tables(tables).reshape(*levels.shape[:-1], -1)
+        stacked = stack_tables(tables).reshape(*levels.shape[:-1], -1)
         shrinkage = abs(found.stretch) / found.stretch_size if found.stretch else 1
-        return Fit(torch.from_numpy(tables), scale / shrinkage, absmax, self.status.stretch)
+        return Fit(torch.from_numpy(stacked), scale / shrinkage, absmax, self.status.stretch)
 
     def reshape(self, tables: tuple[int, ...], scale: tuple[int, ...]) -> None:
         """Gives the buffers their final shapes, if there is no fit yet."""
@@ -191,6 +191,10 @@ class StoredFit:
         scale = fit.levels.new_zeros(()) if fit.scale is None else fit.scale
         absmax = torch.zeros_like(scale) if fit.absmax is None else fit.absmax.to(scale)
         return padded(fit.levels, self.capacity), scale, absmax
+
+
+def narrowness(dtype: torch.dtype) -> int:
+    return NARROW_DTYPES.index(dtype) if dtype.itemsize == 2 else 0
 
 
 def padded(levels: Tensor, capacity: int) -> Tensor:

@@ -70,7 +70,7 @@ class Options:
             clip = "max" if is_weight and not is_whole and self.bits >= 3 else clip_with_data
         assert clip is not None and clip_with_data is not None
         is_free = self.clip is None and not stochastic and self.scale_dtype is not scales.E8M0
-        shared = vars(self) | {"clip": clip}
+        shared: dict[str, Any] = vars(self) | {"clip": clip}
         del shared["rounding"]
         return Spec(
             **shared,

@@ -14,8 +14,8 @@ from nuq_observers._kernels import scales, step
 from nuq_observers._kernels.blocks import Blocks, compute_dtype
 from nuq_observers._kernels.tracing import is_capturing, is_recomputing
 from nuq_observers.fit.schedule import is_due
-from nuq_observers.observers import fitter, teams
-from nuq_observers.observers.grid import BUFFERS, NARROW_DTYPES, Fit, Grid, StoredFit
+from nuq_observers.observers import fitter, gains, teams
+from nuq_observers.observers.grid import BUFFERS, NARROW_DTYPES, Fit, Grid, StoredFit, narrowness
 from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase, statistics_mode
 from nuq_observers.observers.options import Spec
 from nuq_observers.observers.sample import Sample
@@ -199,9 +199,8 @@ class Quantizer:
         # Given scales have been rounded already.
         rounded_to = real if rule == step.GIVEN and learned.log_gain is None else spec.scale_dtype
         fitted = scale if rule <= step.FOLLOW else None, absmax if rule == step.FOLLOW else None
-        job = step.Step(
-            levels, *fitted, *learned, seed, *sample or (None, None), rule, rounded_to, True
-        )
+        values, counts = sample or (None, None)
+        job = step.Step(levels, *fitted, *learned, seed, values, counts, rule, rounded_to)
         result = self._step(x, job, spec.axis, spec.group_size)
         self._after_rounding(result[2], mode)
         return result
@@ -253,25 +252,16 @@ class Quantizer:
         if x is not None:
             scale, absmax = (t.to(compute_dtype(x.dtype)) for t in (scale, absmax))
         if rule != step.GIVEN and x is not None:
-            job = step.Step(levels, scale, absmax, *[None] * 5, rule, spec.scale_dtype, False)  # type: ignore[arg-type, call-arg]
+            job = step.Step(levels, scale, absmax, rule=rule, scale_dtype=spec.scale_dtype)
             ranges = ops.block_range(x.detach(), spec.axis, spec.group_size)
             blocks = Blocks(x.shape, spec.axis, spec.group_size)
             scale = step.measured_scale(job, *ranges, levels.detach(), blocks)
         elif log_gain is not None:
             log_gain = log_gain.to(scale.device)
-            scale = self._gained(x, levels.detach(), scale, log_gain)
+            scale = gains.learned_scale(spec, x, levels.detach(), scale, log_gain)
             stretch = stretch if x is not None else stretch * float(log_gain.median().exp())
         is_dynamic = rule != step.GIVEN and x is None
         return self._grid_of(Fit(levels, None if is_dynamic else scale, None, stretch))
-
-    def _gained(self, x: Tensor | None, levels: Tensor, scale: Tensor, log_gain: Tensor) -> Tensor:
-        if x is not None and log_gain.requires_grad and torch.is_grad_enabled():
-            fixed, blocks = log_gain.detach(), Blocks(x.shape, self.spec.axis, self.spec.group_size)
-            used = scales.round_scale(step.gained(scale, fixed), self.spec.scale_dtype)
-            each = lsq_count(x, self.spec.is_weight) / fixed.numel()
-            factor = step.lsq_factor(levels, used, blocks, fixed.numel(), each)
-            log_gain = fixed + (log_gain - fixed) * factor.float()
-        return scales.round_scale_through(step.gained(scale, log_gain), self.spec.scale_dtype)
 
     def _grid_of(self, fit: Fit) -> Grid:
         spec = self.spec
@@ -338,19 +328,7 @@ class Quantizer:
             levels, scale = self.observer.calculate_levels()
         finally:
             self._unfinished = None
-        levels, most = _checks.table(levels).detach(), self.stored.capacity
-        if levels.shape[-1] > most or (scale is None) != (fit.scale is None):
-            raise ValueError(
-                f"calculate_levels of {self.name} must return at most {most} levels, and "
-                + ("None for the scales of groups" if fit.scale is None else "a scale")
-            )
-        if fit.scale is not None:
-            scale = torch.as_tensor(scale).detach().to(fit.scale)
-            scale = scales.round_scale(
-                scale.reshape(()) if scale.numel() == 1 else scale, self.spec.scale_dtype
-            )
-            scale = scale.expand(fit.scale.shape)
-        return fit._replace(levels=levels, scale=scale)
+        return fitter.overridden(self.spec, fit, levels, scale, self.name)
 
     def _supersede(self, fit: Fit, **status: float) -> None:
         """Writes a fit between a forward pass and its backward pass."""
@@ -394,12 +372,3 @@ class Quantizer:
             f"{self.name} has seen {what}. Run calibration or training batches through it with "
             "its observer enabled, or leave the layer float with skip=."
         )
-
-
-def narrowness(dtype: torch.dtype) -> int:
-    return NARROW_DTYPES.index(dtype) if dtype.itemsize == 2 else 0
-
-
-def lsq_count(x: Tensor, is_weight: bool) -> int:
-    """LSQ counts the values of a weight, or the features of one sample."""
-    return x.numel() if is_weight or x.dim() < 2 else x.numel() // x.shape[0]

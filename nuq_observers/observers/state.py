@@ -240,7 +240,7 @@ def _statistics(
 def _read_1(header: dict[str, Any], tensors: dict[str, Tensor], own: Quantizer) -> Saved:
     kinds = {"role": str | None, "steps": int, "seen": int, "left_out": int, "stretch": float}
     for name, kind in kinds.items():
-        if not isinstance(header[name], kind):  # type: ignore[arg-type]
+        if not isinstance(header[name], kind):
             raise ValueError(f"its {name} is {header[name]!r}")
     known = _statistics(tensors, header["absent"], header["seen"], own.spec)
     is_weight = header["role"] == "weight"

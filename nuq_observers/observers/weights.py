@@ -11,9 +11,17 @@ from nuq_observers._kernels import scales, step
 from nuq_observers._kernels.blocks import Blocks
 from nuq_observers._kernels.tracing import is_capturing, is_recomputing
 from nuq_observers.observers import fitter, teams
-from nuq_observers.observers.grid import FOLLOWING, NARROW_DTYPES, PINNED, UNANCHORED, Fit, Grid
+from nuq_observers.observers.grid import (
+    FOLLOWING,
+    NARROW_DTYPES,
+    PINNED,
+    UNANCHORED,
+    Fit,
+    Grid,
+    narrowness,
+)
 from nuq_observers.observers.modes import Learned, Mode, statistics_mode
-from nuq_observers.observers.quantizer import Quantizer, narrowness
+from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.statistics import Statistics
 
 

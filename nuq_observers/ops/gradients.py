@@ -69,7 +69,7 @@ differentiate("fake_quantize", _straight_through, _tangent, _save_grid)
 differentiate(
     "mask_gradient",
     _mask_again,
-    lambda inputs, tangents: mask_gradient(*inputs[:5], tangents[5]),
+    lambda inputs, tangents: mask_gradient(*[*inputs[:5], tangents[5]]),
     _save_mask,
 )
 differentiate(

@@ -83,7 +83,7 @@ def step_results(
     "step(Tensor x, Tensor levels, Tensor? scale, Tensor? absmax, Tensor? log_gain, "
     "Tensor? log_gaps, Tensor? seed, Tensor(a!)? sample, Tensor(b!)? counts, int rule, "
     "ScalarType scale_dtype, bool rounds, int? axis, int? group_size) -> (Tensor, Tensor, Tensor)",
-    lambda x, levels, *others: step_results(x, levels.shape, *others[-2:], others[-3]),
+    lambda x, levels, *others: step_results(x, levels.shape, others[-2], others[-1], others[-3]),
 )
 def step(x: Tensor, *arguments: Any) -> Three:
     """Records a sample, finds the levels and scales in use, and rounds onto them.
@@ -187,8 +187,8 @@ def step_gradients(
     forms = _forms(x, gradient, tables, scale, seed)
     blocks = _checked_gradients(forms, axis, group_size, masks, gain_count)
     run, in_order = kernels_for(x.device).step_gradients, seed is not None
-    wanted = masks, gain_count, of_gaps, values / max(gain_count, 1)
-    grid = tables.contiguous(), scale.contiguous(), seed
+    wanted: Any = masks, gain_count, of_gaps, values / max(gain_count, 1)
+    grid: Any = tables.contiguous(), scale.contiguous(), seed
     if x.is_contiguous():
         return run(x, gradient.contiguous(), blocks, *grid, *wanted)
     (gradient, ordered), blocks = laid_out(blocks, in_order, gradient, x)

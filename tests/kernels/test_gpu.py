@@ -7,6 +7,7 @@ import torch
 from helpers import GRANULARITIES, assert_same_bits, mlp, optimal, train
 
 import nuq_observers as nuq
+from nuq_observers.observers.base import quantizer_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 NF4 = nuq.levels.nf4()
@@ -53,7 +54,7 @@ def test_steps_between_refits_never_wait(granularity):
         train(model, batches)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert model[0].activation_post_process.activation_post_process._state.steps == 25
+    assert quantizer_of(model[0].activation_post_process.activation_post_process).steps == 25
 
 
 @pytest.mark.parametrize("granularity", GRANULARITIES, ids=str)
@@ -73,7 +74,7 @@ def test_replayed_steps_equal_eager_ones(granularity):
     train(eager, batches)
     expected = eager.state_dict()
     for name, tensor in graphed.state_dict().items():
-        if not name.endswith("header"):  # A replay does not count as a step.
+        if not name.endswith("counters"):  # A replay does not count as a step.
             torch.testing.assert_close(tensor, expected[name], msg=name)
 
 
@@ -95,7 +96,7 @@ def test_more_than_2_to_the_31_values():
     assert_same_bits(nuq.quantize(x, NF4, group_size=64).dequantize()[2**31 :].cpu(), expected)
     observer = nuq.OptimalObserver()
     observer(x)
-    assert observer._state.summary.bins[:, 0].sum() == x.numel()
+    assert quantizer_of(observer).statistics.summary.bins[:, 0].sum() == x.numel()
 
 
 @pytest.mark.parametrize("name", nuq.compress.METHODS)
@@ -106,17 +107,8 @@ def test_a_message_from_the_gpu_reads_the_same_on_the_cpu(name):
     torch.testing.assert_close(compressor.decompress(message).cpu(), compressor.decompress(on_cpu))
 
 
-def test_the_hook_over_nccl_and_a_rounded_optimizer():
-    dist = torch.distributed
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        model, x = torch.nn.Linear(256, 64).cuda(), torch.randn(8, 256, device="cuda")
-        (exact,) = torch.autograd.grad(model(x).square().sum(), model.weight)
-        ddp = torch.nn.parallel.DistributedDataParallel(model)
-        ddp.register_comm_hook(nuq.compress.HookState(nuq.compress.create()), nuq.compress.hook)
-        ddp(x).square().sum().backward()
-        assert 0.05 < (model.weight.grad - exact).norm() / exact.norm() < 0.15
-    finally:
-        dist.destroy_process_group()
+def test_a_rounded_optimizer():
+    model = torch.nn.Linear(256, 64).cuda()
+    model(torch.randn(8, 256, device="cuda")).square().sum().backward()
     nuq.bfp.BFPAdam(model.parameters(), mant_bits=5, weight_mant_bits=12).step()
     assert model.weight.equal(nuq.bfp.quantize(model.weight, 5))

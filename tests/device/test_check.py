@@ -1,0 +1,21 @@
+"""The script of `make gpu-check`, on the CPU."""
+
+import runpy
+import sys
+from pathlib import Path
+
+from helpers import run_python
+
+SCRIPT = Path(__file__).with_name("check.py")
+
+
+def test_every_stage_passes_at_a_tiny_size():
+    printed = run_python(None, SCRIPT, "--device=cpu").stdout
+    assert printed.count("\npassed") == 6 and "SKIPPED" not in printed
+
+
+def test_a_failure_or_a_hang_stops_nothing_else():
+    programs = {"crash": "import os; os.abort()", "hang": "import time; time.sleep(99)", "fine": ""}
+    stages = [(name, (sys.executable, "-c", code)) for name, code in programs.items()]
+    summary = runpy.run_path(str(SCRIPT))["run_all"](stages, 3, "cpu", 1)
+    assert [line[:9].strip() for line in summary] == ["FAILED", "TIMED OUT", "passed"]

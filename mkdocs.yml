@@ -8,6 +8,7 @@ nav:
   - index.md
   - choosing.md
   - flows.md
+  - training.md
   - accuracy.md
   - plots.md
   - compression.md

@@ -120,6 +120,11 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
             return out.view(x.shape)
         return torch.empty_like(x).copy_(out.reshape(x.shape))
 
+    def train(self, mode: bool = True) -> "FakeQuantize":
+        if not mode:  # An exporter may come next, and cannot look at the buffers.
+            quantizer_of(self.activation_post_process).refresh()
+        return super().train(mode)
+
     def _shipped(self, weight: Tensor) -> tuple[Tensor, Grid]:
         quantizer = quantizer_of(self.activation_post_process)
         if not isinstance(quantizer, WeightQuantizer):
@@ -133,6 +138,13 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
             )
         weight = quantizer.as_trained(weight)
         return weight, quantizer.grid(self._learned(), weight)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # A tool that averages buffers may have rounded a mean of ones down to zero.
+        switches = {"observer_enabled": self._observing, "fake_quant_enabled": self._quantizing}
+        for name, is_on in switches.items():
+            destination[prefix + name] = torch.full_like(destination[prefix + name], is_on)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *args)

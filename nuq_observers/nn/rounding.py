@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-from nuq_observers.nn.kinds import kind_of, weight_view
+from nuq_observers.nn.kinds import Kind, kind_of
 from nuq_observers.nn.layers import shallow_copy
 
 WEIGHT_SUFFIX = "_fake_quant"  # torch.ao's name, so that its tools find our modules too.
@@ -25,12 +25,13 @@ class RoundedForward:
     def __init__(self, layer: nn.Module, name: str, own: Callable[..., Any] | None) -> None:
         # In a cycle, a deleted model would hold its memory until the next garbage collection.
         self.layer, self.name, self.own = weakref.ref(layer), name, own
+        self.kind = kind_of(layer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layer = self.layer()
         if layer is None:
             raise RuntimeError(f"layer {self.name!r} is gone: copy it with copy.deepcopy")
-        twin, forward = self._rounded(layer), self.own or type(layer).forward
+        twin, forward = self._rounded(layer, self.kind), self.own or type(layer).forward
         if forward.__module__.startswith("torch.nn."):
             return forward(twin, *args, **kwargs)
         before = dict(vars(twin))
@@ -46,8 +47,8 @@ class RoundedForward:
     def __reduce__(self) -> tuple[Any, ...]:
         return RoundedForward, (self.layer(), self.name, self.own)
 
-    def _rounded(self, layer: nn.Module) -> nn.Module:
-        kind, twin, weights = kind_of(layer), shallow_copy(layer), {}
+    def _rounded(self, layer: nn.Module, kind: Kind) -> nn.Module:
+        twin, weights = shallow_copy(layer), {}
         for key in kind.weight_names(layer):
             if (quantizer := layer._modules.get(key + WEIGHT_SUFFIX)) is None:
                 continue
@@ -56,11 +57,12 @@ class RoundedForward:
                     f"{key} of layer {self.name!r} got a parametrization, such as weight_norm, "
                     "after prepare_qat. It cannot be packed: remove the parametrization."
                 )
-            view = weight_view(layer, weight := getattr(layer, key))
+            view = kind.view(layer, weight := getattr(layer, key))
             weights[key] = view.from_matrix(quantizer(view.to_matrix(weight)))
         kind.replace_weights(twin, weights)
         if kind.inner_layers:
-            inner = {key: self._rounded(getattr(layer, key)) for key in kind.inner_layers}
+            inner = {key: getattr(layer, key) for key in kind.inner_layers}
+            inner = {key: self._rounded(child, kind_of(child)) for key, child in inner.items()}
             vars(twin)["_modules"] = {**layer._modules, **inner}
         return twin
 

@@ -45,7 +45,7 @@ class InputQuantizer(Quantizer):
         self._drain(compute_dtype(x.dtype))
         self.record(x, self.statistics)
         self.is_stale, self.is_provisional = True, False
-        self.count_left_out()
+        self.collect_left_out()
 
     def observed_grid(self) -> Grid:
         fit = self._unfinished
@@ -61,8 +61,8 @@ class InputQuantizer(Quantizer):
         self._supersede(fit, trained=1)
         self.is_stale = False
 
-    def count_left_out(self, more: int = 0) -> int:
-        return super().count_left_out(more) + (int(self.sample.counts[1]) if self.sample else 0)
+    def count_left_out(self) -> int:
+        return super().count_left_out() + (int(self.sample.counts[1]) if self.sample else 0)
 
     def move(self, device: torch.device) -> None:
         super().move(device)
@@ -187,7 +187,7 @@ class InputQuantizer(Quantizer):
         if (sample := sample or self.sample) is None:
             return
         try:
-            self.count_left_out(drain(sample, self.spec, self.statistics, dtype))
+            self.collect_left_out(drain(sample, self.spec, self.statistics, dtype))
         except ChannelCountError as error:
             raise ValueError(f"{self.name} {error}") from None
 

@@ -347,12 +347,15 @@ class Quantizer:
         except ChannelCountError as error:
             raise ValueError(f"{self.name} {error}") from None
 
-    def count_left_out(self, more: int = 0) -> int:
-        """Collects the count of left-out values from the device, and warns of the first."""
+    def collect_left_out(self, more: int = 0) -> None:
+        """Adds up the values that were left out, and warns of the first."""
         more += self.statistics.summary.take_left_out()
         self.left_out += more
         if more and self.left_out == more:
             self.warn(f"left {more} NaN, infinite or mask values out of its statistics")
+
+    def count_left_out(self) -> int:
+        self.collect_left_out()
         return self.left_out
 
     def move(self, device: torch.device) -> None:

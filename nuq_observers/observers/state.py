@@ -78,7 +78,7 @@ class State:
 
 def to_tensors(quantizer: Quantizer, settings: dict[str, Any]) -> dict[str, Tensor]:
     """All but the buffers, as copies."""
-    quantizer.count_left_out()
+    quantizer.collect_left_out()
     spec, known, (levels, scale) = (
         quantizer.spec,
         quantizer.statistics,

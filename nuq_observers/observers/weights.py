@@ -48,7 +48,7 @@ class WeightQuantizer(Quantizer):
         """`importance` says how much each value's error counts."""
         if self.spec.bits > _checks.MAX_BITS:  # Only the range is of use, and a fit would refuse.
             self.record(x, self.statistics)
-            self.count_left_out()
+            self.collect_left_out()
             return
         if importance is not None:
             self.spec = self.spec.with_data()
@@ -82,7 +82,7 @@ class WeightQuantizer(Quantizer):
     def _fit_to(self, weight: Tensor, quick: bool = False, importance: Tensor | None = None) -> Fit:
         weight, known = weight.detach(), Statistics.empty(self.spec)
         self.record(weight, known, importance=importance)
-        self.count_left_out(known.summary.take_left_out())
+        self.collect_left_out(known.summary.take_left_out())
         known.summary.to(torch.device("cpu"))
         fit = self._fit(known, quick, weight=weight, importance=importance)
         known.channels = None

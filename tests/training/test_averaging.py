@@ -94,6 +94,20 @@ def test_an_average_of_apot_tables_is_an_apot_table():
     assert_same_bits(converted[2].activation_post_process.levels, nuq.levels.apot(4, signed=False))
 
 
+def test_an_average_keeps_its_switches():
+    average = AveragedModel(
+        live := nuq.prepare_qat(mlp(), QCONFIGS["optimal"]),
+        use_buffers=True,
+        avg_fn=lambda old, new, _: old * 0.9 + new * 0.0999,
+    )
+    for _ in steps(live, 3):
+        average.update_parameters(live)
+    (loaded := nuq.prepare_qat(mlp(), QCONFIGS["optimal"])).load_state_dict(
+        average.module.state_dict()
+    )
+    assert_same_bits(loaded.eval()(x := torch.randn(8, 16)), nuq.convert(average.module)(x))
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 def test_scales_belong_to_the_weight_that_is_converted(frozen):
     model = nuq.prepare_qat(nn.Linear(16, 8), nuq.qconfig(optimal(axis=0)))

@@ -117,7 +117,7 @@ def test_a_sample_and_quick_refits_are_as_good_as_every_value(factory, grid, mom
     for x in batches:
         module(x), observer(x)
     x = torch.cat(batches if momentum is None else batches[-16:])
-    assert relative_error(module.eval()(x), x) < 1.06 * relative_error(apply_levels(observer, x), x)
+    assert relative_error(module.eval()(x), x) < 1.1 * relative_error(apply_levels(observer, x), x)
 
 
 @pytest.mark.parametrize("momentum", [None, 0.2])

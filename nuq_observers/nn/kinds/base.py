@@ -39,6 +39,9 @@ class Kind:
         """See `WeightView`."""
         return 0
 
+    def view(self, layer: Any, weight: Tensor) -> WeightView:
+        return WeightView(tuple(weight.shape), self.transposed_groups(layer))
+
     def input_channels(self, layer: Any, axis: int) -> int | None:
         """The input's length along `axis`, if the layer decides it."""
         return None
@@ -102,7 +105,7 @@ def weight_names(layer: nn.Module) -> list[str]:
 
 
 def weight_view(layer: nn.Module, weight: Tensor) -> WeightView:
-    return WeightView(tuple(weight.shape), kind_of(layer).transposed_groups(layer))
+    return kind_of(layer).view(layer, weight)
 
 
 def never_called(model: nn.Module) -> set[nn.Module]:

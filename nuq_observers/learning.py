@@ -52,6 +52,8 @@ class Learner(nn.Module):
                     parameter.data, parameter.grad = parameter.new_zeros(shape), None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Learner":
+        stored = quantizer_of(self.activation_post_process).stored
+        stored.expect_dtype(fn(stored.padded()[1].new_empty(0)).dtype)
         return super()._apply(keeping_dtype(fn), recurse)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:

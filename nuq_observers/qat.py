@@ -109,6 +109,8 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
                 quantizer = torch.compiler.disable(bind)(self, "weight", shape=as_matrix(x).shape)
         elif not quantizer.stored.exists or quantizer.role is None:
             quantizer = bind(self, role_for(x), like=x)
+        if not (self._quantizing or self.training or torch.compiler.is_compiling()):
+            refresh_switch(self)
         mode, learned = mode_of(self), self._learned(x.device)
         if not quantizer.spec.is_weight:
             return calls.call(observer, x, mode, learned)  # type: ignore[arg-type]
@@ -123,6 +125,7 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
     def train(self, mode: bool = True) -> "FakeQuantize":
         if not mode:  # An exporter may come next, and cannot look at the buffers.
             quantizer_of(self.activation_post_process).refresh()
+            refresh_switch(self)
         return super().train(mode)
 
     def _shipped(self, weight: Tensor) -> tuple[Tensor, Grid]:
@@ -142,7 +145,7 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # A tool that averages buffers may have rounded a mean of ones down to zero.
-        switches = {"observer_enabled": self._observing, "fake_quant_enabled": self._quantizing}
+        switches = {"observer_enabled": self._observing, "fake_quant_enabled": refresh_switch(self)}
         for name, is_on in switches.items():
             destination[prefix + name] = torch.full_like(destination[prefix + name], is_on)
 
@@ -155,6 +158,13 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
         bind(self, None)
+
+
+def refresh_switch(module: FakeQuantize) -> bool:
+    """Whether `module` rounds. A copy that gets a live model's buffers is switched on too."""
+    if not module._quantizing and not module.fake_quant_enabled.is_meta:
+        module._quantizing = bool(module.fake_quant_enabled)
+    return module._quantizing
 
 
 def mode_of(module: FakeQuantize) -> Mode:
@@ -195,10 +205,14 @@ def adopt(
 
 
 def follow(
-    module: FakeQuantize, mode: Mode, role: str | None, steps: int, buffers: list[Tensor]
+    module: FakeQuantize,
+    mode: Mode,
+    role: str | None,
+    counts: tuple[int, int],
+    buffers: list[Tensor],
 ) -> None:
     """Has `module` go on from where its replica on another rank is."""
-    bind(module, role).follow(steps, buffers)
+    bind(module, role).follow(counts, buffers)
     module._size_parameters()
     module._observing, module._quantizing = mode.observing, mode.quantizing
     module.observer_enabled = torch.full_like(module.observer_enabled, mode.observing)

@@ -8,7 +8,7 @@ from torch import nn
 from nuq_observers import _ao, _checks
 from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of
 from nuq_observers.observers.factory import Factory, FloatObserver
-from nuq_observers.qat import FakeQuantize, bind, mode_of
+from nuq_observers.qat import FakeQuantize, bind, refresh_switch
 
 Constructor = Callable[..., nn.Module]
 USE_OURS = "use an observer of nuq_observers, such as FixedLevelsObserver with nuq.levels.uniform()"
@@ -75,7 +75,7 @@ def observer_of(module: object) -> NonUniformObserverBase | None:
 def is_switched_off(module: object) -> bool:
     """Whether this is a FakeQuantize, ours or torch's, under `disable_fake_quant`."""
     if isinstance(module, FakeQuantize):
-        return not mode_of(module).quantizing
+        return not refresh_switch(module)
     return isinstance(module, _ao.FakeQuantizeBase) and not module.fake_quant_enabled.any()
 
 

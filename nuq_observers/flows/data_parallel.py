@@ -31,8 +31,7 @@ _SCHEDULE = "_nuq_schedule"
 @dataclasses.dataclass
 class _Schedule:
     modules: list[qat.FakeQuantize]
-    passes: int | None = None  # Those in training. None before the first.
-    switches: list[tuple[bool, bool]] | None = None
+    switches: list[Any] | None = None  # Those of the last pass.
     exchanges: bool = False
 
     @property
@@ -49,7 +48,7 @@ def attach(ddp: Any, model: Any) -> None:
     with _among_replicas(ddp, model):
         _follow_first_rank(schedule)
     ddp.register_forward_pre_hook(_before)
-    ddp.register_forward_hook(_after, always_call=True)
+    ddp.register_forward_hook(_after)
 
 
 def _before(ddp: nn.Module, args: Any) -> None:
@@ -63,32 +62,36 @@ def _after(ddp: nn.Module, args: Any, output: Any) -> None:
 
 def _begin(ddp: Any) -> None:
     schedule: _Schedule = vars(ddp)[_SCHEDULE]
-    schedule.exchanges = False
+    schedule.exchanges, vars(ddp)[teams.PASS] = False, None
     with _among_replicas(ddp, ddp.module):
         if not _ranks.are_several():
             return
-        has_joined = ddp._join_config.enable and not ddp._join_config.throw_on_early_termination
-        if not torch.is_grad_enabled() or not any(m.training for m in schedule.modules):
-            teams.current.set(teams.Pass())  # Validation may run on one rank, or unevenly.
+        if not torch.is_grad_enabled():
+            vars(ddp)[teams.PASS] = teams.Pass()
             return
+        has_joined = ddp._join_config.enable and not ddp._join_config.throw_on_early_termination
         if has_joined:
             _refit_alone(ddp, schedule)
-        elif schedule.passes is None:  # A checkpoint may have been loaded since the wrapping.
+        elif schedule.switches is None:  # A checkpoint may have been loaded since the wrapping.
             _follow_first_rank(schedule)
-    if schedule.passes is None:
-        schedule.passes = min((q.steps for q in schedule.quantizers if q.steps), default=0)
-    modes = list(map(qat.mode_of, schedule.modules))
-    due = frozenset(m.refit_every for m in modes if is_due(schedule.passes, m.refit_every))
-    switches = [(mode.observing, mode.quantizing) for mode in modes]
+    modes, quantizers = list(map(qat.mode_of, schedule.modules)), schedule.quantizers
+    # The count is part of the stored state. Training without DDP has counted only steps.
+    passes = quantizers[0].passes or min((q.steps for q in quantizers if q.steps), default=0)
+    trains = any(mode.training for mode in modes)
+    due = frozenset(m.refit_every for m in modes if trains and is_due(passes, m.refit_every))
+    quantizers[0].passes = passes + trains
+    switches = [mode[:3] for mode in modes]
+    calibrates = any(
+        mode.observing and not mode.training and not quantizer.stored.status.trained
+        for mode, quantizer in zip(modes, quantizers, strict=True)
+    )
     # A layer's first call needs a fit, and with unused parameters it can come in any pass.
-    needed = bool(due) or ddp.find_unused_parameters or switches != schedule.switches
-    schedule.exchanges = needed and not has_joined and any(mode.observing for mode in modes)
-    schedule.passes, schedule.switches = schedule.passes + 1, switches
-    teams.current.set(teams.Pass(due, rereads=has_joined))
+    needed = due or calibrates or ddp.find_unused_parameters or switches != schedule.switches
+    schedule.exchanges = bool(needed) and not has_joined and any(m.observing for m in modes)
+    schedule.switches, vars(ddp)[teams.PASS] = switches, teams.Pass(True, due, has_joined)
 
 
 def _finish(ddp: Any) -> None:
-    teams.current.set(None)
     schedule: _Schedule = vars(ddp)[_SCHEDULE]
     if schedule.exchanges:
         schedule.exchanges = False
@@ -133,12 +136,17 @@ def _follow_first_rank(schedule: _Schedule) -> None:
     if not _ranks.are_several():
         return
     own = [
-        (qat.mode_of(module), quantizer.role, quantizer.steps, quantizer.stored.buffers)
+        (
+            qat.mode_of(module),
+            quantizer.role,
+            (quantizer.steps, quantizer.passes),
+            quantizer.stored.buffers,
+        )
         for module, quantizer in zip(schedule.modules, schedule.quantizers, strict=True)
     ]
     first = _ranks.broadcast(_on_host(own), 0)
-    for module, (mode, role, steps, buffers) in zip(schedule.modules, first, strict=True):
-        qat.follow(module, mode, role, steps, [buffers[name] for name in BUFFERS])
+    for module, (mode, role, counts, buffers) in zip(schedule.modules, first, strict=True):
+        qat.follow(module, mode, role, counts, [buffers[name] for name in BUFFERS])
 
 
 def _on_host(item: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
 from nuq_observers.flows import binding, config, selection, warm_start
@@ -137,8 +138,10 @@ def _layers_that_round(model: nn.Module, quantizers: dict[str, Any]) -> list[str
 
 
 def _beside(layer: nn.Module, quantizer: nn.Module) -> nn.Module:
-    device = next(layer.parameters()).device
-    return quantizer if device.type == "meta" else quantizer.to(device)
+    parameter = next(layer.parameters())
+    if parameter.dtype is torch.float64 and config.observer_of(quantizer):
+        quantizer.double()
+    return quantizer if parameter.is_meta else quantizer.to(parameter.device)
 
 
 def _weight_quantizers(

@@ -44,6 +44,9 @@ def recalibrate(model: nn.Module, batches: Iterable[Any]) -> None:
         finally:
             for module, training in modes.items():
                 module.training = training
-        for module, quantizer in quantizers.items():
-            for parameter in module.parameters() if quantizer.statistics.seen else ():
-                parameter.zero_()
+        fits = {module: quantizer.recalibrated_fit() for module, quantizer in quantizers.items()}
+        for module, fit in fits.items():
+            if fit is not None:
+                quantizers[module].keep(fit)
+                for parameter in module.parameters():
+                    parameter.zero_()

@@ -13,7 +13,7 @@ from nuq_observers._kernels import step
 from nuq_observers._kernels.blocks import Blocks, compute_dtype
 from nuq_observers._kernels.tracing import is_capturing
 from nuq_observers.observers import fitter, teams
-from nuq_observers.observers.grid import BUFFERS, Fit, Grid
+from nuq_observers.observers.grid import Fit, Grid
 from nuq_observers.observers.modes import Learned, Mode, statistics_mode
 from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.sample import Sample, can_sample, drain
@@ -34,7 +34,7 @@ class InputQuantizer(Quantizer):
     """
 
     sample: Sample | None = None
-    is_provisional = will_train = False
+    is_provisional = will_train = _saw_float = False
 
     def expect(self, shape: Sequence[int]) -> None:
         spec = self.spec
@@ -57,9 +57,16 @@ class InputQuantizer(Quantizer):
         return self._grid_of(fit._replace(levels=fit.levels.to(device), scale=scale))
 
     def settle(self, proposals: list[Any]) -> None:
-        fit = self._finished(self._fit(merged(self.spec, proposals), quick=True))
-        self._supersede(fit, trained=1)
+        parts, in_training = zip(*proposals, strict=True)
+        self._supersede()
+        fit = self._finished(self._fit(merged(self.spec, parts), quick=True))
+        self.stored.write(fit, trained=max(self.stored.status.trained, *in_training))
         self.is_stale = False
+
+    def switch(self, mode: Mode) -> None:
+        super().switch(mode)
+        # Batches that ran before the rounding was switched on were meant to calibrate.
+        self.is_provisional &= not (mode.quantizing and self._saw_float)
 
     def count_left_out(self) -> int:
         return super().count_left_out() + (int(self.sample.counts[1]) if self.sample else 0)
@@ -80,25 +87,28 @@ class InputQuantizer(Quantizer):
 
     @contextlib.contextmanager
     def recalibrating(self) -> Iterator[None]:
-        """Calls within this context calibrate from nothing. An error, or no call, undoes it."""
-        before, stored = dict(vars(self)), copy.copy(self.stored)
-        tensors = [stored.buffers[name].clone() for name in BUFFERS]
-        self.statistics, self.sample, self.is_recalibrating = (
-            Statistics.empty(self.spec),
-            None,
-            True,
-        )
+        """Calls in this context calibrate from nothing. Without `keep`, it is all undone."""
+        before = self.statistics, self.sample, self.is_stale, self.is_provisional, self.left_out
+        self.statistics, self.sample = Statistics.empty(self.spec), None
+        self.is_recalibrating = True
         try:
             yield
-        except BaseException:
-            self.statistics.seen = 0
-            raise
         finally:
-            self.is_recalibrating = self.is_provisional = False
-            if not self.statistics.seen:
-                self.stored.replace(tensors)
-                vars(self.stored).update(vars(stored))
-                vars(self).update(before)
+            if self.is_recalibrating:
+                self.statistics, self.sample, self.is_stale, self.is_provisional, self.left_out = (
+                    before
+                )
+                self.is_recalibrating = False
+                self.stored.release()
+
+    def recalibrated_fit(self) -> Fit | None:
+        """None if no rank's batches came here."""
+        known = self._of_all_ranks()
+        return self._finished(self._fit(known)) if known.seen else None
+
+    def keep(self, fit: Fit) -> None:
+        self.stored.write(fit, trained=1, adopted=0)
+        self.is_recalibrating = self.is_stale = self.is_provisional = False
 
     def _of_all_ranks(self) -> Statistics:
         """Each rank keeps its own statistics, so that no batch counts twice."""
@@ -116,23 +126,30 @@ class InputQuantizer(Quantizer):
     def _refit_if_stale(self) -> None:
         if not self.is_stale:
             return
+        team, stored = teams.current(), self.stored
         with statistics_mode():
-            if teams.current.get() is not None:
-                self.stored.hold(self._finished(self._fit(self.statistics)))
-                return
-            fit = self._finished(self._fit(self._of_all_ranks()))
-            self.stored.write(fit, **{"trained": 1, "adopted": 0} if self.is_recalibrating else {})
-            self.is_stale = False
+            if team is None and not self.is_recalibrating:
+                stored.write(self._finished(self._fit(self._of_all_ranks())))
+                self.is_stale = False
+            elif team is None or not team.settles:
+                stored.hold(self._finished(self._fit(self.statistics)))
+            else:
+                self._propose(in_training=False, is_urgent=not stored.exists)
 
-    def _calibrate(self, x: Tensor) -> None:
-        is_provisional = self.is_provisional or not self.statistics.seen
+    def _propose(self, in_training: bool, is_urgent: bool) -> None:
+        """If it `is_urgent`, this rank's own fit serves until the ranks have settled on one."""
+        self.proposal = self.statistics.on_host(), in_training
+        if is_urgent:
+            self.stored.hold(self._finished(self._fit(self.statistics)))
+            self.is_stale = True
+
+    def _calibrate(self, x: Tensor, mode: Mode) -> None:
+        is_provisional = not mode.training and (self.is_provisional or not self.statistics.seen)
         self.observe(x)
-        self.is_provisional = is_provisional
-        if self.is_recalibrating:
-            self._refit_if_stale()
+        self.is_provisional, self._saw_float = is_provisional, not mode.quantizing
 
     def _train(self, x: Tensor, mode: Mode, due: bool) -> Sample | None:
-        needs_fit = self.proposal is None and (self.is_stale or not self.stored.status.trained)
+        needs_fit = self.needs_fit
         if not due and not needs_fit and self.sample is not None and mode.quantizing:
             return self.sample
         spec = self.spec
@@ -164,10 +181,8 @@ class InputQuantizer(Quantizer):
             self._drain(real, sample)
         else:
             self.observe(x)
-        if teams.current.get() is not None:
-            self.proposal = self.statistics.on_host()
-            if self.is_stale or not stored.status.trained:
-                stored.hold(self._finished(self._fit(self.statistics)))
+        if teams.current() is not None:
+            self._propose(in_training=True, is_urgent=self.is_stale or not stored.status.trained)
             return
         known = self.statistics
         if _ranks.are_several():

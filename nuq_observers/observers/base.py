@@ -182,12 +182,13 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
             self._restore(state.from_pickle(released, self._quantizer))
         elif self._quantizer.observer is None:  # A shallow copy shares its original's.
             self._quantizer.belong_to(self)
+            self._quantizer.move(self._quantizer.stored.device)
             self._ticket = tickets.issue(self)
 
     # Devices
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """The state follows `.to(device)` with its values and dtypes, even through `to_empty`."""
+        """The state follows `.to(device)` with its values and precision, even in `to_empty`."""
         quantizer = self._quantizer
         device = fn(torch.empty(0, device=quantizer.stored.device)).device
         if device.type != "meta":

@@ -161,6 +161,11 @@ def _traced(
         )
     if not mode.quantizing:
         return x
+    if not quantizer.is_ready:
+        raise RuntimeError(
+            f"{quantizer.name} has new statistics or averaged buffers, which a traced call cannot "
+            "take in: run one batch in eval() first, or convert the model"
+        )
     if isinstance(quantizer, WeightQuantizer) and not mode.training:
         x = quantizer.as_trained(x)
     levels, scale, axis, group_size, *_ = quantizer.traced_grid(x, mode, learned)

@@ -1,11 +1,13 @@
 """A fit as a value, and as the buffers of a module."""
 
+import zlib
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nuq_observers._kernels.blocks import compute_dtype
 from nuq_observers.fit.channels import stack_tables
 from nuq_observers.observers.modes import statistics_mode
 
@@ -43,13 +45,16 @@ class Fit(NamedTuple):
 class Status(NamedTuple):
     """What the buffer `status` says of the others. Before the first fit all is zero.
 
-    Tools that average a model's weights average its buffers too, and a mean of fits is no fit. A
-    mean of several stamps never has the mean square, and `mass` is the share of fits in the mean.
+    Tools that average a model's weights average its buffers too, and a mean of fits is no fit. The
+    stamps are a checksum of the fit. A mean of different ones never has the mean square, and `mass`
+    is the share of fits in the mean.
     """
 
     mass: float = 0
     stamp: float = 0
     square: float = 0
+    second_stamp: float = 0
+    second_square: float = 0
     level_count: float = 0
     stretch: float = 0
     stretch_size: float = 0
@@ -62,9 +67,9 @@ class Status(NamedTuple):
 
     @property
     def is_averaged(self) -> bool:
-        return self.mass > 0 and (
-            self.mass != 1 or self.stamp % 1 > 0 or self.square != self.stamp**2
-        )
+        pairs = (self.stamp, self.square), (self.second_stamp, self.second_square)
+        is_exact = self.mass == 1 and all(a % 1 == 0 and a * a == b for a, b in pairs)
+        return self.mass > 0 and not is_exact
 
     def without_averaging(self) -> "Status":
         mean = Status(*(value / self.mass for value in self))
@@ -86,7 +91,7 @@ class StoredFit:
         self.status, self.is_averaged = Status(), False
         self.aside: tuple[Tensor, Tensor, Tensor] | None = None
         self._as_read = Status()
-        self._version = -1
+        self._tensor_read, self._version = buffers["status"], -1
 
     @property
     def exists(self) -> bool:
@@ -98,7 +103,12 @@ class StoredFit:
 
     @property
     def was_written_to(self) -> bool:
-        return self.buffers["status"]._version != self._version
+        return self.buffers["status"] is not self._tensor_read or self.was_written_to_since_read
+
+    @property
+    def was_written_to_since_read(self) -> bool:
+        """An exporter can ask this too, though it puts fake tensors in the buffers' place."""
+        return self._tensor_read._version != self._version
 
     def padded(self) -> tuple[Tensor, Tensor, Tensor]:
         buffers = self.buffers
@@ -115,13 +125,18 @@ class StoredFit:
         if was_cast:  # Through `.data`, as FSDP and PEFT do.
             with statistics_mode():
                 buffers.update({name: buffers[name].float() for name in BUFFERS})
-        found, self._version = Status(*buffers["status"].tolist()), buffers["status"]._version
+        found = Status(*buffers["status"].tolist())
+        self._tensor_read, self._version = buffers["status"], buffers["status"]._version
         if found == self._as_read and not was_cast:
             return False
-        self.is_averaged = found.is_averaged or (was_cast and found.mass > 0)
-        self.status = found.without_averaging() if self.is_averaged else found
-        self.aside, self._as_read = None, found
+        self.is_averaged, self._as_read = found.is_averaged or (was_cast and found.mass > 0), found
+        self.release()
         return True
+
+    def release(self) -> None:
+        """Goes back to the buffers' own fit."""
+        self.status = self._as_read.without_averaging() if self.is_averaged else self._as_read
+        self.aside = None
 
     def write(self, fit: Fit, **status: float) -> None:
         """Replaces the fit, and those members of the status. An interrupt leaves old or new."""
@@ -129,9 +144,16 @@ class StoredFit:
 
     def contents(self, fit: Fit, **status: float) -> list[Tensor]:
         """What `write` puts into the `BUFFERS`."""
-        stamp = (self.status.stamp + 1) % _STAMPS
-        described = self._describe(fit)._replace(stamp=stamp, square=stamp**2, **status)
-        return [*self._padded(fit), torch.tensor(described, dtype=torch.float32, device="cpu")]
+        levels, scale, absmax = self._padded(fit)
+        checksum = 0
+        for tensor in (levels, scale, absmax):
+            checksum = zlib.crc32(
+                tensor.detach().flatten()[:_STAMPS].cpu().numpy().tobytes(), checksum
+            )
+        a, b = checksum % _STAMPS, checksum // _STAMPS % _STAMPS
+        stamps = {"stamp": a, "square": a * a, "second_stamp": b, "second_square": b * b}
+        described = self._describe(fit)._replace(**stamps, **status)
+        return [levels, scale, absmax, torch.tensor(described, dtype=torch.float32, device="cpu")]
 
     def mark(self, **status: float) -> None:
         """Changes members of the status, if they differ."""
@@ -151,9 +173,9 @@ class StoredFit:
                     buffers[name] = buffers[name].new_zeros(tensor.shape, dtype=tensor.dtype)
             self._version = -1
             torch._foreach_copy_([buffers[name] for name in BUFFERS], tensors)
-        self.is_averaged, self.aside = found.is_averaged, None
-        self.status = found.without_averaging() if self.is_averaged else found
-        self._as_read, self._version = found, buffers["status"]._version
+        self.is_averaged, self._as_read = found.is_averaged, found
+        self._tensor_read, self._version = buffers["status"], buffers["status"]._version
+        self.release()
 
     def hold(self, fit: Fit) -> None:
         """Uses `fit` until the buffers change, and leaves them as they are."""
@@ -174,11 +196,21 @@ class StoredFit:
         """Gives the buffers their final shapes, if there is no fit yet."""
         shapes = (*tables, self.capacity), scale, scale, (len(Status()),)
         if not self.exists and shapes != tuple(self.buffers[name].shape for name in BUFFERS):
-            self.replace([torch.zeros(s, dtype=torch.float32, device="cpu") for s in shapes])
+            pairs = zip(map(self.buffers.__getitem__, BUFFERS), shapes, strict=True)
+            self.replace([torch.zeros(shape, dtype=t.dtype, device="cpu") for t, shape in pairs])
+
+    def expect_dtype(self, dtype: torch.dtype) -> None:
+        """Gives the scales the dtype that their first fit will have, for values of this one."""
+        if not self.exists:
+            with statistics_mode():
+                for name in ("scale", "absmax"):
+                    self.buffers[name] = self.buffers[name].to(compute_dtype(dtype))
 
     def move(self, device: torch.device) -> None:
         with statistics_mode():
-            self.buffers.update({name: self.buffers[name].to(device) for name in BUFFERS})
+            self.buffers.update(
+                {name: _ordinary(self.buffers[name].to(device)) for name in BUFFERS}
+            )
             if self.aside is not None:
                 levels, scale, absmax = (tensor.to(device) for tensor in self.aside)
                 self.aside = levels, scale, absmax
@@ -191,6 +223,11 @@ class StoredFit:
         scale = fit.levels.new_zeros(()) if fit.scale is None else fit.scale
         absmax = torch.zeros_like(scale) if fit.absmax is None else fit.absmax.to(scale)
         return padded(fit.levels, self.capacity), scale, absmax
+
+
+def _ordinary(tensor: Tensor) -> Tensor:
+    """A copy that was made under inference_mode could neither be written to nor tell of writes."""
+    return tensor.clone() if tensor.is_inference() else tensor
 
 
 def narrowness(dtype: torch.dtype) -> int:

@@ -32,6 +32,7 @@ class Quantizer:
     Attributes:
         role: None until the first tensor or a flow tells.
         steps: calls in training.
+        passes: those of a DDP wrapper in training, which counts them in its first quantizer.
         is_stale: whether the statistics hold batches that the next use must fit.
         proposal: a refit that waits for the other ranks.
     """
@@ -40,7 +41,7 @@ class Quantizer:
         self.spec, self.role, self.stored = spec, role, stored
         self.statistics = Statistics.empty(spec)
         self.layer: str | None = None
-        self.steps = self.left_out = 0
+        self.steps = self.passes = self.left_out = 0
         self.is_stale = self.is_recalibrating = self.warned_of_collapse = False
         self.proposal: Any = None
         self._was_training: bool | None = None
@@ -79,7 +80,7 @@ class Quantizer:
         """Refits from what the ranks have proposed."""
         raise NotImplementedError
 
-    def _calibrate(self, x: Tensor) -> None:
+    def _calibrate(self, x: Tensor, mode: Mode) -> None:
         raise NotImplementedError
 
     def _train(self, x: Tensor, mode: Mode, due: bool) -> Sample | None:
@@ -109,6 +110,11 @@ class Quantizer:
     @property
     def is_trained(self) -> bool:
         return self.steps > 0 or self.stored.status.trained > 0
+
+    @property
+    def needs_fit(self) -> bool:
+        """Whether the next training step must fit, whatever the schedule says."""
+        return self.proposal is None and (self.is_stale or not self.stored.status.trained)
 
     def phase(self, mode: Mode, learned: Learned) -> Phase:
         if self.is_recalibrating:
@@ -141,19 +147,17 @@ class Quantizer:
         if stored.is_averaged and (stored.aside is None or mode.training):
             with statistics_mode():
                 (stored.write if mode.training else stored.hold)(self._from_average(x, learned))
-        phase, sample = self.phase(mode, learned), None
+        phase, sample, team = self.phase(mode, learned), None, teams.current()
+        if phase is Phase.TRAINING and team is not None and not team.settles and self.needs_fit:
+            phase = Phase.CALIBRATING
         if phase is Phase.CALIBRATING:
             with self._lock:
                 with statistics_mode():
-                    self._calibrate(x)
+                    self._calibrate(x, mode)
                 return self._round(x, mode, learned, seed, None)
         if phase is Phase.TRAINING:
-            team = teams.current.get()
-            due = (
-                is_due(self.steps, mode.refit_every)
-                if team is None
-                else mode.refit_every in team.due
-            )
+            every = mode.refit_every
+            due = is_due(self.steps, every) if team is None else every in team.due
             sample = self._train(x, mode, due and not is_capturing(x))
         if mode.training and mode.observing:
             self.steps += 1
@@ -165,8 +169,8 @@ class Quantizer:
         if mode.training != self._was_training or stored.padded()[0].dtype is not torch.float32:
             return True
         if not mode.training:
-            return mode.observing or stored.was_written_to
-        team = teams.current.get()
+            return mode.observing or stored.is_averaged or stored.was_written_to
+        team = teams.current()
         return stored.was_written_to if team is None else team.rereads
 
     def _round(
@@ -235,13 +239,18 @@ class Quantizer:
             scale = None if grid.scale is None else grid.scale.clone()
             return grid._replace(levels=grid.levels.clone(), scale=scale)
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether `traced_grid` would give what an eager call uses."""
+        stored = self.stored
+        is_unread = not torch.compiler.is_dynamo_compiling() and stored.was_written_to_since_read
+        return not (is_unread or self.is_stale or (stored.is_averaged and stored.aside is None))
+
     def traced_grid(self, x: Tensor | None, mode: Mode, learned: Learned) -> Grid:
         """The same in operators that can be traced and differentiated. It changes nothing."""
         stored, spec = self.stored, self.spec
         if not stored.exists:
             raise self.too_early()
-        if stored.is_averaged and stored.aside is None:
-            raise RuntimeError(f"{self.name} has averaged buffers: run one batch before tracing it")
         levels, scale, absmax, stretch = stored.fit()
         assert scale is not None and absmax is not None
         log_gain, log_gaps = learned = self._as_trained(learned)
@@ -278,9 +287,9 @@ class Quantizer:
             absmax = scales.magnitude(*ops.block_range(weight, spec.axis, spec.group_size))
         self.stored.write(Fit(levels, scale, absmax), adopted=1)
 
-    def follow(self, steps: int, buffers: list[Tensor]) -> None:
+    def follow(self, counts: tuple[int, int], buffers: list[Tensor]) -> None:
         """Takes over the fit and the place in the schedule of another rank."""
-        self.steps = steps
+        self.steps, self.passes = counts
         pairs = zip(buffers, map(self.stored.buffers.__getitem__, BUFFERS), strict=True)
         if not all(theirs.equal(own.cpu()) for theirs, own in pairs):
             self.stored.replace(buffers)
@@ -330,12 +339,12 @@ class Quantizer:
             self._unfinished = None
         return fitter.overridden(self.spec, fit, levels, scale, self.name)
 
-    def _supersede(self, fit: Fit, **status: float) -> None:
-        """Writes a fit between a forward pass and its backward pass."""
+    def _supersede(self) -> None:
+        """Keeps the fit in use for the backward pass, as a new one is about to be written."""
         if self.stored.exists:
             levels, scale, absmax = (tensor.clone() for tensor in self.stored.padded())
             self._superseded = levels, scale, absmax
-        self.stored.write(fit, **status)
+        self.stored.release()
 
     # Bookkeeping
 
@@ -360,6 +369,7 @@ class Quantizer:
 
     def move(self, device: torch.device) -> None:
         self.stored.move(device)
+        self.refresh()
         self._step = ops.RepeatedStep()
 
     @property

@@ -7,6 +7,7 @@ which average two state_dicts can take these too. docs/format.md describes them.
 import dataclasses
 import json
 import math
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -33,7 +34,9 @@ _OCTAVES = 64  # As many as the stored histogram has room for, counting both sig
 
 class _Counters(NamedTuple):
     steps: float
-    steps_squared: float  # A mean of several states fails to match it.
+    passes: float
+    stamp: float  # A checksum of the steps and the histogram.
+    square: float  # A mean of different states fails to match it.
     seen: float
     left_out: float
     is_weight: float
@@ -55,6 +58,7 @@ class Saved:
     statistics: Statistics
     buffers: list[Tensor] | None
     is_stale: bool
+    passes: int = 0
     is_provisional: bool = False
     sample: Sample | None = None
     trained_scale: Tensor | None = None
@@ -63,7 +67,11 @@ class Saved:
         stored = quantizer.stored
         empty = [torch.zeros_like(stored.buffers[name]) for name in BUFFERS]
         stored.replace(self.buffers or empty)
-        quantizer.steps, quantizer.left_out = self.steps, self.left_out
+        quantizer.steps, quantizer.passes, quantizer.left_out = (
+            self.steps,
+            self.passes,
+            self.left_out,
+        )
         quantizer.statistics, quantizer.proposal = self.statistics, None
         if isinstance(quantizer, WeightQuantizer):
             quantizer.latest_scale = quantizer.trained_scale = self.trained_scale
@@ -85,8 +93,10 @@ def to_tensors(quantizer: Quantizer, settings: dict[str, Any]) -> dict[str, Tens
         quantizer.stored.padded()[:2],
     )
     trained_scale = quantizer.trained_scale if isinstance(quantizer, WeightQuantizer) else None
+    histogram = known.summary.state(limit := _OCTAVES << known.summary.mantissa_bits)
+    stamp = zlib.crc32(histogram["moments"].numpy().tobytes(), quantizer.steps) % 2**18
     counters = _Counters(
-        *(quantizer.steps, quantizer.steps**2, known.seen, quantizer.left_out),
+        *(quantizer.steps, quantizer.passes, stamp, stamp**2, known.seen, quantizer.left_out),
         *(quantizer.role == "weight", quantizer.role == "activation", quantizer.is_stale),
         isinstance(quantizer, InputQuantizer) and quantizer.is_provisional,
         *(t is not None for t in (known.range, known.unit, trained_scale)),
@@ -96,7 +106,6 @@ def to_tensors(quantizer: Quantizer, settings: dict[str, Any]) -> dict[str, Tens
     rows = 0 if spec.is_weight else math.prod(channels) * spec.bins_per_channel
     sample = _sample(quantizer, math.prod(channels))
     header = json.dumps({"version": FORMAT_VERSION, "settings": settings}).encode()
-    histogram = known.summary.state(limit := _OCTAVES << known.summary.mantissa_bits)
     with torch.device("cpu"):
         return {
             "header": torch.tensor(list(header), dtype=torch.float32),
@@ -171,7 +180,8 @@ def _read_2(tensors: dict[str, Tensor], own: Quantizer) -> Saved:
     steps, left_out = round(counters.steps), round(counters.left_out)
     buffers = _checked_buffers([tensors[name] for name in BUFFERS], own)
     saved = Saved(role, steps, left_out, Statistics.empty(own.spec), buffers, False)
-    if not math.isclose(counters.steps_squared, steps**2, abs_tol=1e-3):
+    saved.passes = round(counters.passes)
+    if abs(counters.square - counters.stamp**2) > 0.1:
         return saved  # A mean of histograms is of no use. The fit survives.
     filled = tensors["moments"][:, 0] > 0
     present = counters.has_range > 0.5, counters.has_unit > 0.5, bool(tensors["channels"].any())
@@ -256,7 +266,8 @@ def _read_1(header: dict[str, Any], tensors: dict[str, Tensor], own: Quantizer) 
         # The stored scale is the one that the model used, but its weight's absmax was not stored.
         status = {"trained": header["steps"] > 0, "adopted": bool(header["adopted"])}
         fit = Fit(_checks.table(levels), scale, None, header["stretch"])
-        buffers = own.stored.contents(fit, anchor=UNANCHORED * is_weight, **status)
+        needs_absmax = is_weight and (status["adopted"] or not own.spec.scales_by_rule)
+        buffers = own.stored.contents(fit, anchor=UNANCHORED * needs_absmax, **status)
     is_stale = levels is None and not known.is_empty
     return Saved(header["role"], header["steps"], header["left_out"], known, buffers, is_stale)
 

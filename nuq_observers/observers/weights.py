@@ -20,7 +20,7 @@ from nuq_observers.observers.grid import (
     Grid,
     narrowness,
 )
-from nuq_observers.observers.modes import Learned, Mode, statistics_mode
+from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, statistics_mode
 from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.statistics import Statistics
 
@@ -62,8 +62,8 @@ class WeightQuantizer(Quantizer):
 
     def settle(self, proposals: list[Any]) -> None:
         fit, status = proposals[0]
-        self._supersede(fit, **status)
-        self._forget_own_fit()
+        self._supersede()
+        self._write(fit, **status)
 
     def switch(self, mode: Mode) -> None:
         super().switch(mode)
@@ -96,7 +96,7 @@ class WeightQuantizer(Quantizer):
     def _forget_own_fit(self) -> None:
         self.latest_scale = self.trained_scale = None
 
-    def _calibrate(self, x: Tensor) -> None:
+    def _calibrate(self, x: Tensor, mode: Mode) -> None:
         if not self.stored.exists:
             self._write(self._finished(self._fit_to(x)))
 
@@ -110,7 +110,7 @@ class WeightQuantizer(Quantizer):
         status = {"trained": max(stored.status.trained, mode.quantizing), "anchor": FOLLOWING}
         with statistics_mode():
             fit = self._finished(self._fit_to(x, quick=True))
-            if teams.current.get() is None:
+            if teams.current() is None:
                 self._write(fit, **status)
                 return
             self.proposal = fit, {**status, "narrow_weight": narrowness(x.dtype)}
@@ -150,8 +150,13 @@ class WeightQuantizer(Quantizer):
         self, x: Tensor | None, mode: Mode, learned: Learned
     ) -> tuple[int, Tensor | None]:
         spec, status = self.spec, self.stored.status
-        if learned.log_gain is not None or status.anchor != FOLLOWING:
+        if status.anchor != FOLLOWING:
             return step.GIVEN, None
+        if learned.log_gain is not None:
+            if x is None or status.trained or status.adopted:
+                return step.GIVEN, None
+            # Until its training begins, a learned scale follows the weight like any other.
+            return step.GIVEN, self.traced_grid(x, mode, NOTHING_LEARNED).scale
         if x is None:
             latest = self.latest_scale
             return step.GIVEN, None if latest is None else latest.detach().to(self.stored.device)

@@ -29,10 +29,13 @@ QCONFIGS = [
 ]
 
 
-def assert_equal_models(ddp):
-    converted = nuq.convert(ddp)
+def assert_ranks_agree(converted):
     dist.all_gather_object(states := [None, None], converted.state_dict())
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def assert_equal_models(ddp):
+    assert_ranks_agree(converted := nuq.convert(ddp))
     assert_same_bits(ddp.module.eval()(PROBE), converted(PROBE))
     ddp.train()
 
@@ -50,10 +53,40 @@ def check_a_state_that_one_rank_loads(qconfig):
 
 def check_resuming(qconfig):
     unbroken = train(DDP(nuq.prepare_qat(MODEL, qconfig)), OWN[:6], 0.01)
-    resumed = DDP(nuq.prepare_qat(MODEL, qconfig))
-    resumed.load_state_dict(unbroken.state_dict())
-    states = (train(ddp, OWN[6:18], 0.01).state_dict() for ddp in (resumed, unbroken))
-    torch.testing.assert_close(*states, rtol=0, atol=0)
+    state, resumed = copy.deepcopy(unbroken.state_dict()), DDP(nuq.prepare_qat(MODEL, qconfig))
+    expected = copy.deepcopy(train(unbroken, OWN[6:18], 0.01).state_dict())
+    for ddp in (resumed, unbroken):  # The second goes back to its checkpoint.
+        ddp.load_state_dict(state)
+        actual = train(ddp, OWN[6:18], 0.01).state_dict()
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def check_calibrating(qconfig):
+    ddp = DDP(nuq.prepare_qat(MODEL, qconfig))
+    with torch.no_grad():
+        ddp(OWN[0])
+    assert_ranks_agree(nuq.convert(ddp))
+    ddp.module[0].eval()  # As a frozen backbone is.
+    train(ddp, OWN[:7], 0.01)
+    with nuq.merge_across(None):  # Nothing is left for the conversion to merge.
+        converted = nuq.convert(ddp)
+    assert_ranks_agree(converted)
+    nuq.recalibrate(ddp, list(OWN[: 1 + 2 * RANK] * 2))
+    assert_equal_models(ddp)
+    assert_equal_models(train(ddp, OWN[:3], 0.01))
+
+
+def check_an_interrupt():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    ddp = DDP(nuq.prepare_qat(MODEL, QCONFIGS[0]))
+    with ddp.module[1].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        ddp(PROBE)
+    with nuq.merge_across(None):
+        alone = train(nuq.prepare_qat(MODEL, QCONFIGS[0]), OWN[:3])
+        (loaded := nuq.prepare_qat(MODEL, QCONFIGS[0])).load_state_dict(alone.state_dict())
+        assert_same_bits(nuq.convert(loaded)(PROBE), alone.eval()(PROBE))
 
 
 def check_join(qconfig):
@@ -142,10 +175,12 @@ def check_a_sharded_checkpoint(folder):
 for each in QCONFIGS:
     check_a_state_that_one_rank_loads(each)
     check_resuming(each)
+    check_calibrating(each)
     check_join(each)
     check_branches(each)
     check_mixed_precision(each)
 check_validation_on_one_rank()
+check_an_interrupt()
 check_checkpointing_and_compiling()
 check_a_sharded_checkpoint(sys.argv[1])
 check_join_without_buffers()

@@ -6,7 +6,7 @@ import lightning
 import pytest
 import torch
 import torch.ao.quantization as ao
-from helpers import assert_same_bits, mlp, optimal, relative_error
+from helpers import assert_same_bits, mlp, optimal, relative_error, train
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
@@ -92,6 +92,56 @@ def test_an_average_of_apot_tables_is_an_apot_table():
     converted = nuq.convert(average.module)
     assert_same_bits(converted[0].packed().levels, nuq.levels.apot(4))
     assert_same_bits(converted[2].activation_post_process.levels, nuq.levels.apot(4, signed=False))
+
+
+@pytest.mark.parametrize("qconfig", [QCONFIGS["optimal"], QCONFIGS["groups"]])
+def test_a_mean_of_two_runs_of_one_length(qconfig):
+    soup = nuq.prepare_qat(mlp(), qconfig)
+    runs = [copy.deepcopy(soup) for _ in range(2)]
+    for run in runs:
+        list(steps(run, 40))
+    first, second = (run.state_dict() for run in runs)
+    soup.load_state_dict({key: (first[key] + second[key]) / 2 for key in first})
+    errors = [relative_error(nuq.convert(m)[0].weight, m[0].weight) for m in (soup, *runs)]
+    assert errors[0] < 1.5 * max(errors[1:])
+
+
+def test_an_average_in_float64_and_a_copy_made_in_inference_mode():
+    live, x = nuq.prepare_qat(mlp().double(), QCONFIGS["optimal"]), torch.randn(3, 8, 16).double()
+    average = AveragedModel(live, multi_avg_fn=get_ema_multi_avg_fn(0.5), use_buffers=True)
+    for batch in x:
+        average.update_parameters(train(live, [batch]))
+    with torch.inference_mode():
+        assert_same_bits(copy.deepcopy(average).eval()(x), nuq.convert(average.module)(x))
+
+
+def test_an_export_never_misses_an_average():
+    live, x = nuq.prepare_qat(mlp(), QCONFIGS["optimal"]), torch.randn(8, 16)
+    next(training := steps(live, 20))
+    average = AveragedModel(live, use_buffers=True).eval()
+    for _ in training:
+        average.update_parameters(live)
+    with pytest.raises(RuntimeError, match="averaged buffers.*run one batch"):
+        torch.export.export(average.module, (x,))
+    expected = average(x)
+    assert_same_bits(torch.export.export(average.module, (x,)).module()(x), expected)
+
+
+def test_an_average_is_switched_on_with_the_live_model():
+    live = nuq.prepare_qat(mlp(), QCONFIGS["optimal"]).apply(ao.disable_fake_quant)
+    average = AveragedModel(live).eval()
+    next(steps(live.apply(ao.enable_fake_quant), 1))
+    average.update_parameters(live)
+    assert_same_bits(average(x := torch.randn(8, 16)), live.eval()(x))
+
+
+def test_a_learned_scale_follows_the_weight_until_training_begins():
+    model = nuq.prepare_qat(nn.Linear(16, 8), nuq.qconfig(LEARNED.with_args(axis=0))).eval()
+    model(x := torch.randn(4, 16))
+    before = nuq.convert(model).weight
+    model.weight.data *= 8
+    assert_same_bits(nuq.convert(model).weight, before * 8)
+    assert_same_bits(nuq.convert(model)(x), model(x))
 
 
 def test_an_average_keeps_its_switches():

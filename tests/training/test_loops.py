@@ -141,6 +141,14 @@ def test_validation_before_training_is_forgotten(learn):
     assert_same_bits(checked.eval()(batches[0]), plain.eval()(batches[0]))
 
 
+def test_calibration_without_fake_quantization_is_kept():
+    module = nuq.FakeQuantize(clip="max").apply(ao.disable_fake_quant).eval()
+    module(torch.rand(100) * 10)
+    module.train().enable_fake_quant()
+    module(torch.rand(100))
+    assert module.calculate_levels()[1] > 9
+
+
 @pytest.mark.parametrize(
     ("torchs", "ours"),
     [

@@ -117,7 +117,9 @@ def test_a_sample_and_quick_refits_are_as_good_as_every_value(factory, grid, mom
     for x in batches:
         module(x), observer(x)
     x = torch.cat(batches if momentum is None else batches[-16:])
-    assert relative_error(module.eval()(x), x) < 1.1 * relative_error(apply_levels(observer, x), x)
+    ratio = relative_error(module.eval()(x), x) / relative_error(apply_levels(observer, x), x)
+    # Quantiles minimise nothing, so their error moves with the sample's noise, up or down.
+    assert ratio < (1.15 if factory is nuq.QuantileObserver else 1.06)
 
 
 @pytest.mark.parametrize("momentum", [None, 0.2])

@@ -14,6 +14,11 @@ def is_tracing() -> bool:
     return torch._C._is_tracing()
 
 
+def is_exporting() -> bool:
+    # In torch 2.11 the public function is also true under torch.compile.
+    return torch.compiler._is_exporting_flag
+
+
 def is_recomputing() -> bool:
     """Whether this runs inside a backward pass, as under activation checkpointing."""
     return torch._C._current_graph_task_id() != -1

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -78,8 +79,15 @@ def float_class(layer: nn.Module) -> type:
     return next(cls for cls in type(layer).__mro__ if not cls.__module__.startswith("torch.ao."))
 
 
-def shallow_copy(layer: nn.Module) -> Any:
-    """A module that shares everything with `layer`, its dicts of parameters and children too."""
+def shallow_copy(layer: nn.Module, names: Iterable[str] | None = None) -> Any:
+    """A module that shares everything with `layer`, its dicts of parameters and children too.
+
+    Args:
+        names: the attributes to share, instead of all.
+    """
     twin = object.__new__(type(layer))
-    vars(twin).update(vars(layer))
+    if names is None:
+        vars(twin).update(vars(layer))
+    for name in names or ():
+        object.__setattr__(twin, name, getattr(layer, name, None))
     return twin

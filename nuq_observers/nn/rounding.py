@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -14,6 +15,9 @@ from nuq_observers.nn.layers import shallow_copy
 WEIGHT_SUFFIX = "_fake_quant"  # torch.ao's name, so that its tools find our modules too.
 # accelerate's hooks take the place of `forward`, and call the first.
 _SLOTS = "_old_forward", "forward"
+# The names of a layer's attributes and of its inner layers', which older compilers cannot list.
+_Names = dict[str, tuple[str, ...]]
+_NEEDS_NAMES = torch.__version__ < "2.13"
 
 
 class RoundedForward:
@@ -22,18 +26,22 @@ class RoundedForward:
     So neither an interrupt nor another thread can find the layer with its parameters swapped.
     """
 
-    def __init__(self, layer: nn.Module, name: str, own: Callable[..., Any] | None) -> None:
+    def __init__(
+        self, layer: nn.Module, name: str, own: Callable[..., Any] | None, attributes: _Names
+    ) -> None:
         # In a cycle, a deleted model would hold its memory until the next garbage collection.
         self.layer, self.name, self.own = weakref.ref(layer), name, own
-        self.kind = kind_of(layer)
+        self.kind, self.attributes = kind_of(layer), attributes
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layer = self.layer()
         if layer is None:
             raise RuntimeError(f"layer {self.name!r} is gone: copy it with copy.deepcopy")
-        twin, forward = self._rounded(layer, self.kind), self.own or type(layer).forward
+        forward = self.own or type(layer).forward
         if forward.__module__.startswith("torch.nn."):
-            return forward(twin, *args, **kwargs)
+            listed = self.attributes if _NEEDS_NAMES and torch.compiler.is_compiling() else {}
+            return forward(self._rounded(layer, self.kind, listed), *args, **kwargs)
+        twin = self._rounded(layer, self.kind, {})
         before = dict(vars(twin))
         result = forward(twin, *args, **kwargs)
         for key, value in vars(twin).items():  # A subclass may keep notes on itself.
@@ -42,13 +50,13 @@ class RoundedForward:
         return result
 
     def bound_to(self, layer: nn.Module) -> "RoundedForward":
-        return RoundedForward(layer, self.name, self.own)
+        return RoundedForward(layer, self.name, self.own, self.attributes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RoundedForward, (self.layer(), self.name, self.own)
+        return RoundedForward, (self.layer(), self.name, self.own, self.attributes)
 
-    def _rounded(self, layer: nn.Module, kind: Kind) -> nn.Module:
-        twin, weights = shallow_copy(layer), {}
+    def _rounded(self, layer: nn.Module, kind: Kind, listed: _Names, path: str = "") -> nn.Module:
+        twin, weights = shallow_copy(layer, listed.get(path)), {}
         for key in kind.weight_names(layer):
             if (quantizer := layer._modules.get(key + WEIGHT_SUFFIX)) is None:
                 continue
@@ -62,8 +70,11 @@ class RoundedForward:
         kind.replace_weights(twin, weights)
         if kind.inner_layers:
             inner = {key: getattr(layer, key) for key in kind.inner_layers}
-            inner = {key: self._rounded(child, kind_of(child)) for key, child in inner.items()}
-            vars(twin)["_modules"] = {**layer._modules, **inner}
+            inner = {
+                key: self._rounded(child, kind_of(child), listed, key)
+                for key, child in inner.items()
+            }
+            object.__setattr__(twin, "_modules", {**layer._modules, **inner})
         return twin
 
 
@@ -82,7 +93,9 @@ def round_weights(layer: nn.Module, name: str) -> None:
         return
     own = getattr(forward, "__func__", None)
     own = None if own is type(layer).forward else own
-    vars(layer)[_slot(layer)] = RoundedForward(layer, name, own)
+    paths = "", *kind_of(layer).inner_layers
+    attributes = {path: tuple(vars(layer.get_submodule(path))) for path in paths}
+    vars(layer)[_slot(layer)] = RoundedForward(layer, name, own, attributes)
     layer.register_forward_pre_hook(keep_calling)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers import ops
-from nuq_observers._kernels.tracing import is_tracing, is_transformed
+from nuq_observers._kernels.tracing import is_exporting, is_tracing, is_transformed
 from nuq_observers.observers import tickets
 from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of, ticket_of
 from nuq_observers.observers.gains import lsq_count
@@ -23,7 +23,7 @@ def call(observer: NonUniformObserverBase, x: Tensor, mode: Mode, learned: Learn
     stochastic = mode.training and mode.quantizing and quantizer.spec.stochastic
     seed = ops.draw_seed(x) if stochastic else None
     is_compiling = torch.compiler.is_compiling()
-    if is_transformed() or (torch.compiler.is_exporting() if is_compiling else is_tracing()):
+    if is_transformed() or (is_exporting() if is_compiling else is_tracing()):
         return _traced(quantizer, x, mode, learned, seed)
     if is_compiling:
         return _compiled(observer, x, mode, learned, seed)

@@ -51,10 +51,10 @@ class Kind:
 
     def replace_weights(self, twin: Any, weights: dict[str, Tensor]) -> None:
         """Makes `twin`, a shallow copy of a layer that lives for one call, use `weights`."""
-        attributes = vars(twin)
-        attributes["_parameters"] = {**attributes["_parameters"], **weights}
-        for name in weights:  # Pruning turns a weight into a plain attribute.
-            attributes.pop(name, None)
+        for name, weight in weights.items():
+            if name not in twin._parameters:  # Pruning turns a weight into a plain attribute.
+                object.__setattr__(twin, name, weight)
+        object.__setattr__(twin, "_parameters", {**twin._parameters, **weights})
 
     def packed_mixin(self, cls: Any) -> type | None:
         """What a packed layer of this class runs. With None it reads dequantized weights."""

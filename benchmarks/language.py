@@ -59,8 +59,7 @@ def windows(text: str, count: int, model_name: str = MODEL) -> Tensor:
 
 
 def batches(tokens: Tensor) -> list[dict[str, object]]:
-    """For calibration. Without use_cache=False, every batch would keep all its keys and values."""
-    return [{"input_ids": batch, "use_cache": False} for batch in tokens.split(2)]
+    return [{"input_ids": batch} for batch in tokens.split(2)]
 
 
 class Judge:

@@ -12,6 +12,7 @@ from nuq_observers.flows.calibration import quantize_model
 from nuq_observers.flows.checkpoint import save
 from nuq_observers.flows.config import qconfig
 from nuq_observers.flows.conversion import convert
+from nuq_observers.flows.dequantization import dequantize
 from nuq_observers.flows.loading import load
 from nuq_observers.flows.mixed import allocate_bits
 from nuq_observers.flows.preparation import prepare, prepare_qat
@@ -55,6 +56,7 @@ __all__ = [
     "backend",
     "backend_config",
     "convert",
+    "dequantize",
     "fake_quantize",
     "fit_levels",
     "levels",

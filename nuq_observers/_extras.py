@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def required(extra: str) -> Iterator[None]:
+def required(package: str, extra: str | None = None) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
         raise ImportError(
-            f"this part of nuq_observers needs {extra} ({error}). Run `pip install {extra}`, or "
-            f"`pip install '.[{extra}]'` in a clone of nuq_observers."
+            f"this part of nuq_observers needs {package} ({error}). Run `pip install {package}`, "
+            f"or `pip install '.[{extra or package}]'` in a clone of nuq_observers."
         ) from error

@@ -59,6 +59,18 @@ def broadcast(item: Item, rank: int) -> Item:
     return box[0]
 
 
+def copy_from_first(tensor: Any) -> None:
+    if are_several():
+        dist.broadcast(tensor, group=_process_group(), group_src=0)
+
+
+def place() -> tuple[int, int]:
+    """This rank's number, and how many there are."""
+    if not are_several():
+        return 0, 1
+    return dist.get_rank(_process_group()), dist.get_world_size(_process_group())
+
+
 def add_up(tensor: Any) -> None:
     """Sums a tensor over the ranks, in place."""
     if are_several():

@@ -1,8 +1,11 @@
 """What quantization did to each layer of a model."""
 
 import collections
+import functools
 import html
 import math
+import operator
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,16 +13,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from nuq_observers.flows.batches import each_batch, run_batch
-from nuq_observers.flows.calibration import working_copy
 from nuq_observers.flows.plan import SWITCHED_OFF, fused_layer
 from nuq_observers.flows.preparation import require_float_model
+from nuq_observers.flows.selection import adapters
+from nuq_observers.flows.workspace import Workspace
 from nuq_observers.nn import PackedLayer
 from nuq_observers.nn.hooks import keep_tensors_dense
-from nuq_observers.nn.kinds import kind_of, weight_names
-from nuq_observers.nn.layers import holds_a_matrix
-from nuq_observers.nn.packed import packed_weights
+from nuq_observers.nn.kinds import experts, kind_of, weight_names
+from nuq_observers.nn.layers import GraphWeight, holds_a_matrix
+from nuq_observers.nn.offload import Weights
+from nuq_observers.nn.packed import WRITTEN, all_packed_weights, packed_weights
 
+_NORM = nn.modules.batchnorm._BatchNorm
 # key: (heading, format). Numbers are aligned to the right.
 _COLUMNS = {
     "layer": ("layer", ""),
@@ -37,9 +42,12 @@ class Report(list[dict[str, Any]]):
 
     Attributes:
         bits_per_weight: over the quantized weights, each counted once, with scales and tables.
+        quantized_share: the share of all the model's weights that is quantized.
+        nbytes: the size of the whole converted model, with what stays float.
     """
 
-    bits_per_weight = math.nan
+    bits_per_weight = quantized_share = math.nan
+    nbytes = 0
 
     def __repr__(self) -> str:
         rows = self._cells()
@@ -73,14 +81,19 @@ class Report(list[dict[str, Any]]):
     def _total(self) -> str:
         packed = sum(record["method"] != "float" for record in self)
         bits = f"{self.bits_per_weight:.2f} bits a weight"
-        return f"{packed} of {len(self)} layers are quantized, at {bits}."
+        return (
+            f"{packed} of {len(self)} layers are quantized, at {bits}. They hold "
+            f"{self.quantized_share:.1%} of the weights, and the whole model takes "
+            f"{self.nbytes:,} bytes."
+        )
 
 
 def report(model: nn.Module, quantized: nn.Module, batches: Iterable[Any] | None = None) -> Report:
     """Compares a converted model with its float original, layer by layer. Neither is changed.
 
     Errors are the norm of the difference over the norm of the original. The output error needs
-    `batches`, and is each layer's own: both versions of it get the float model's input.
+    `batches`, and is each layer's own: both versions of it get the float model's input. A BatchNorm
+    that was folded into a layer counts as a part of the original.
     """
     require_float_model(model)
     if not isinstance(quantized, nn.Module) or not any(
@@ -89,37 +102,66 @@ def report(model: nn.Module, quantized: nn.Module, batches: Iterable[Any] | None
         raise ValueError(
             "quantized has no packed layer: pass the result of convert or quantize_model"
         )
-    model, quantized = working_copy(model), working_copy(quantized)
-    result, pairs, fewer_norms = Report(), {}, _count_norms(quantized) < _count_norms(model)
+    space, quantized = Workspace(model), Workspace(quantized).model
+    model, result, pairs = space.model, Report(), {}
+    norms, roles = _folded_norms(model, quantized), _roles(quantized)
     with torch.no_grad():
         for name, layer in quantized.named_modules():
             if isinstance(layer, PackedLayer):
                 original = _original(model, name, layer)
-                result.append(record := _packed_record(name, original, layer, fewer_norms))
-                if record["weight_error"] is not None:
-                    pairs[name] = model.get_submodule(name), layer
+                result.append(_packed_record(name, original, layer, norms.get(name), space.weights))
+                if not isinstance(layer, GraphWeight):  # It is given no input.
+                    pairs[name] = original, norms.get(name), layer
             elif weight_names(layer) or holds_a_matrix(layer):
-                result.append(_float_record(name, layer, quantized))
-        errors = {} if batches is None else _output_errors(model, pairs, batches)
+                result.append(_float_record(name, layer, quantized, roles.get(name)))
+        errors = {} if batches is None else _output_errors(space, pairs, batches)
     for record in result:
         record["output_error"] = errors.get(record["layer"])
-    matrices = [
-        w.matrix for w in {w for m in quantized.modules() for w in packed_weights(m).values()}
-    ]
-    result.bits_per_weight = (
-        8 * sum(m.nbytes for m in matrices) / max(sum(m.shape.numel() for m in matrices), 1)
-    )
+    matrices = [weight.matrix for weight in all_packed_weights(quantized)]
+    count = sum(matrix.shape.numel() for matrix in matrices)
+    result.bits_per_weight = 8 * sum(matrix.nbytes for matrix in matrices) / max(count, 1)
+    result.quantized_share = count / max(count + sum(p.numel() for p in quantized.parameters()), 1)
+    result.nbytes = sum(t.nbytes for t in (*quantized.parameters(), *quantized.buffers()))
     return result
 
 
-def _count_norms(model: nn.Module) -> int:
-    return sum(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+def _folded_norms(model: nn.Module, quantized: nn.Module) -> dict[str, Any]:
+    """By layer, each BatchNorm of the float model that the converted one lacks.
+
+    It belongs to the layer of its width before it, or to the one whose name has the same number.
+    """
+    converted, norms, before = dict(quantized.named_modules()), {}, {}
+    for name, module in model.named_modules():
+        if isinstance(layer := converted.get(name), PackedLayer):
+            before[name] = next(iter(packed_weights(layer).values())).view.matrix_shape[0]
+        elif isinstance(module, _NORM) and not isinstance(layer, _NORM):
+            fitting = [n for n, width in reversed(before.items()) if width == module.num_features]
+            alike = [n for n in fitting if _numbered(n) == _numbered(name)]
+            if fitting:
+                norms[owner := (alike or fitting)[0]] = module
+                del before[owner]
+    return norms
 
 
-def _original(model: nn.Module, name: str, layer: nn.Module) -> nn.Module:
+def _numbered(name: str) -> tuple[str, list[str]]:
+    parent, _, own = name.rpartition(".")
+    return parent, re.findall(r"\d+", own)
+
+
+def _roles(model: nn.Module) -> dict[str, str]:
+    routers = dict.fromkeys(experts.routers(model), "a router, which chooses the experts")
+    return routers | dict.fromkeys(adapters(model), "an adapter, which PEFT trains and saves")
+
+
+def _original(model: nn.Module, name: str, layer: nn.Module) -> Any:
+    """None for a weight that a traced graph computed."""
     try:
-        found = model.get_submodule(name)
-        found = fused_layer(found) or found
+        if not isinstance(layer, GraphWeight):
+            found = fused_layer(found := model.get_submodule(name)) or found
+        elif layer.origin is None:
+            return None
+        else:
+            found = GraphWeight(operator.attrgetter(layer.origin)(model), layer.transposed_groups)
         if all(
             getattr(found, key).shape == w.view.shape for key, w in packed_weights(layer).items()
         ):
@@ -131,24 +173,29 @@ def _original(model: nn.Module, name: str, layer: nn.Module) -> nn.Module:
     )
 
 
-def _packed_record(name: str, original: Any, layer: Any, fewer_norms: bool) -> dict[str, Any]:
+def _packed_record(
+    name: str, original: Any, layer: Any, norm: Any, source: Weights
+) -> dict[str, Any]:
     packed, error = packed_weights(layer), _Error()
-    method = next(iter(packed.values())).method
-    for key, weight in packed.items():
-        error.add(weight.dequantize(), getattr(original, key))
+    for key, weight in packed.items() if original is not None else ():
+        expected = weight.view.to_matrix(source.fetch(getattr(original, key)))
+        if norm is not None:
+            gain = 1 if norm.weight is None else source.fetch(norm.weight)
+            expected = expected * (gain / (norm.running_var + norm.eps).sqrt())[:, None]
+        error.add(weight.view.to_matrix(weight.dequantize()), expected)
     count = sum(math.prod(weight.view.shape) for weight in packed.values())
     bits = 8 * sum(weight.matrix.nbytes for weight in packed.values()) / max(count, 1)
-    old, new = (getattr(module, "bias", None) for module in (original, layer))
-    if (
-        fewer_norms
-        and isinstance(new, Tensor)
-        and (old is None or not torch.equal(old.to(new), new))
-    ):
-        return _record(name, method, count, bits, None, "a BatchNorm is folded into it")
-    return _record(name, method, count, bits, error.relative(), "")
+    first = next(iter(packed.values()))
+    note = first.note if norm is None else "a BatchNorm is folded into it"
+    if isinstance(layer, GraphWeight):
+        note = f"the graph passes {layer.origin or 'a computed weight'} to a function"
+    relative = None if original is None else error.relative()
+    return _record(name, first.method, count, bits, relative, note)
 
 
-def _float_record(name: str, layer: nn.Module, model: nn.Module) -> dict[str, Any]:
+def _float_record(
+    name: str, layer: nn.Module, model: nn.Module, role: str | None
+) -> dict[str, Any]:
     own = [getattr(layer, key) for key in weight_names(layer)] or list(
         layer.parameters(recurse=False)
     )
@@ -158,7 +205,11 @@ def _float_record(name: str, layer: nn.Module, model: nn.Module) -> dict[str, An
         if other is not layer
         and not set(map(id, own)).isdisjoint(map(id, other.parameters(recurse=False)))
     )
-    if not weight_names(layer):
+    if role is not None:
+        note = role
+    elif WRITTEN in vars(layer):
+        note = "its packed weight was written to"
+    elif not weight_names(layer):
         note = f"{type(layer).__name__} is not supported"
     elif SWITCHED_OFF in vars(layer):
         note = "its fake quantization was disabled"
@@ -180,23 +231,22 @@ def _record(
 
 
 def _output_errors(
-    model: nn.Module, pairs: dict[str, tuple[nn.Module, Any]], batches: Iterable[Any]
+    space: Workspace, pairs: dict[str, tuple[nn.Module, Any, Any]], batches: Iterable[Any]
 ) -> dict[str, float]:
     errors: dict[str, _Error] = collections.defaultdict(_Error)
-    for name, (original, layer) in pairs.items():
 
-        def compare(
-            _: Any, args: Any, kwargs: Any, output: Any, name: str = name, layer: Any = layer
-        ) -> None:
-            expected, actual = (
-                pytree.tree_leaves(out)[0] for out in (output, layer(*args, **kwargs))
-            )
-            errors[name].add(actual, expected.relu() if layer.fused_relu else expected)
+    def compare(name: str, _: Any, args: Any, kwargs: Any, output: Any) -> None:
+        _, norm, layer = pairs[name]
+        expected, actual = (pytree.tree_leaves(out)[0] for out in (output, layer(*args, **kwargs)))
+        expected = expected if norm is None else norm(expected)
+        errors[name].add(actual, expected.relu() if layer.fused_relu else expected)
 
-        original.register_forward_hook(compare, with_kwargs=True)
-    keep_tensors_dense(model)
-    for batch in each_batch(batches):
-        run_batch(model, *batch)
+    numbered = list(space.batches(batches))  # Removing the padding may take a pass of its own.
+    for name, (original, _, _) in pairs.items():
+        original.register_forward_hook(functools.partial(compare, name), with_kwargs=True)
+    keep_tensors_dense(space.model)
+    for batch in numbered:
+        space.run(space.model, batch)
     return {name: error.relative() for name, error in errors.items()}
 
 

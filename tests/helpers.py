@@ -144,3 +144,19 @@ class Residual(nn.Module):
 
 def float_matrices(model):
     return [name for name, t in model.state_dict().items() if t.dim() > 1 and "scale" not in name]
+
+
+class Experts(nn.Module):
+    """No class of transformers, only its convention. A token goes where its first feature says."""
+
+    def __init__(self, hidden=32, inner=24):
+        super().__init__()
+        self.up_proj = nn.Parameter(torch.randn(4, inner, hidden) / 6)
+        self.down_proj = nn.Parameter(torch.randn(4, hidden, inner) / 6)
+
+    def forward(self, x):
+        out, route = torch.zeros_like(x), x[:, 0].long()
+        for expert in route.unique():
+            inner = nn.functional.linear(x[route == expert], self.up_proj[expert]).relu()
+            out[route == expert] = inner @ self.down_proj[expert].T
+        return out

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from helpers import assert_same_bits, mlp, optimal, train
+from helpers import Experts, assert_same_bits, mlp, optimal, train
 
 import nuq_observers as nuq
 from nuq_observers import bfp, compress
@@ -65,6 +65,14 @@ def test_checkpoints_and_observer_state_of_version_1():
     training.load_state_dict(safetensors.torch.load_file(DATA / "training-v1.safetensors"))
     for each in (model, training):
         torch.testing.assert_close(each(expected["input"]), expected["output"])
+
+
+def test_a_checkpoint_with_experts_of_version_2():
+    model = nuq.load(plain := Experts(8, 4), DATA / "experts-v2.safetensors")
+    expected = safetensors.torch.load_file(DATA / "expected-v2.safetensors")
+    assert_same_bits(model.down_proj, expected["down_proj"])
+    torch.testing.assert_close(model(expected["input"]), expected["output"])
+    assert "never reached" in nuq.report(plain, model)[0]["note"]
 
 
 LEARNED = nuq.FakeQuantize.with_args(learn_scale=True, learn_levels=True)

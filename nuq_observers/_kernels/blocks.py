@@ -1,10 +1,14 @@
 """Which values share a scale, and which share a table."""
 
+import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+_SLAB_SIZE = 2**20
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -94,6 +98,19 @@ class Blocks:
         if scale.numel() > 1 and (self.axis == 0 or self.group_size is not None):
             scale = scale[rows]
         return levels[rows] if levels.dim() == 2 and self.axis == 0 else levels, scale
+
+    def slabs(self) -> list[tuple[Any, "Blocks"]]:
+        """Indices that cut a large matrix into runs of rows with scales of their own."""
+        by_rows = self.axis == 0 or (self.axis is None and self.group_size is not None)
+        if len(self.shape) != 2 or not by_rows or math.prod(self.shape) <= _SLAB_SIZE:
+            return [(..., self)]
+        count, columns = self.shape
+        step = max(_SLAB_SIZE // columns, 1)
+        ends = [*range(0, count, step), count]
+        return [
+            (slice(first, end), Blocks((end - first, columns), self.axis, self.group_size))
+            for first, end in itertools.pairwise(ends)
+        ]
 
     def gather(self, x: Tensor, fill: float) -> Tensor:
         """`x` in the shape ``(*scale_shape, block length)``, with short groups padded."""

@@ -24,6 +24,12 @@ def is_recomputing() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def autocasts(x: torch.Tensor) -> bool:
+    """Whether autocast would choose the dtype of a product with `x`."""
+    device = x.device.type
+    return device != "meta" and torch.is_autocast_enabled(device) and x.dtype is not torch.float64
+
+
 def is_capturing(x: torch.Tensor) -> bool:
     return x.is_cuda and torch.cuda.is_current_stream_capturing()
 

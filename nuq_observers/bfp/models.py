@@ -9,7 +9,7 @@ from torch.nn.utils import parametrize
 
 from nuq_observers.bfp import layers, recurrent
 from nuq_observers.bfp.formats import BlockFloat
-from nuq_observers.nn import hooks, names
+from nuq_observers.nn import forwards, hooks, names
 from nuq_observers.nn.kinds import linear, never_called
 from nuq_observers.nn.layers import holds_a_matrix
 from nuq_observers.nn.replicas import Model, copy_sharing
@@ -56,6 +56,11 @@ def apply(
         if isinstance(module, nn.modules.lazy.LazyModuleMixin):
             raise ValueError(f"layer {own[0]!r} is lazy: run the model once first")
         if isinstance(module, layers.BFPLayer) or _mixin_for(type(module)):
+            if not forwards.is_the_classes(module):
+                raise ValueError(
+                    f"layer {own[0]!r} has a forward set on the instance, which would stay float. "
+                    "Set it after bfp.apply, or name the layer in skip=."
+                )
             chosen.append(own[0])
         elif holds_a_matrix(module) and not isinstance(
             module, nn.Embedding | parametrize.ParametrizationList
@@ -65,6 +70,8 @@ def apply(
         raise ValueError("no layer was selected: there is no Linear, convolution or recurrent one")
     names.warn_float(unsupported, "their forward is not known. Name them in skip= to silence this")
 
+    if not inplace:
+        forwards.require_copyable(model, chosen)
     result = model if inplace else copy_sharing(model)
     for layer in map(result.get_submodule, chosen):
         if not isinstance(layer, layers.BFPLayer):
@@ -72,7 +79,7 @@ def apply(
             cls = _bfp_class(plain)
             if plain is not type(layer):  # Removing a parametrization goes back to the base class.
                 cls = type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(layer))))
-            layer.__class__ = cls
+            forwards.change_class(layer, cls)
         vars(layer)["_format"] = number_format
     for module in result.modules():
         if isinstance(module, nn.TransformerEncoderLayer):

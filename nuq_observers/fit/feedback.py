@@ -1,4 +1,4 @@
-"""Error feedback: rounds a matrix so that its layer's output, not each weight, stays close.
+"""GPTQ: rounds a matrix so that its layer's output, not each weight, stays close.
 
 With H the second moments of the inputs, rounding W to Q costs ``trace((W - Q) H (W - Q)^T)``.
 Tensors here are (groups, rows, columns): each group of a convolution has inputs of its own.
@@ -21,7 +21,7 @@ _ROUNDS = 2
 
 
 class Hessian:
-    """What error feedback knows of a layer's inputs. Columns are held by falling size.
+    """What GPTQ knows of a layer's inputs. Columns are held by falling size.
 
     Args:
         moments: the sum of ``q^T q`` over samples q of the quantized model's inputs. It is
@@ -36,7 +36,7 @@ class Hessian:
         scarcity = diagonal.shape[-1] / max(samples, 1)
         diagonal.copy_(damped(diagonal, scarcity / 4))
         self.in_given_order, self.matrix = moments, self._reorder(moments)
-        self.drift = None if drift is None else self._reorder(drift)
+        self.drift = drift
         self.drift_share = _DRIFT_SHARE / (1 + scarcity)
 
     @functools.cached_property
@@ -52,7 +52,7 @@ class Hessian:
         """The weight that best gives the float model's output from the quantized model's input."""
         if self.drift is None:
             return weight
-        missing = self.arrange(weight) @ self.drift
+        missing = self.arrange(weight @ self.drift)
         for factor, upper in ((self.factor.mT, False), (self.factor, True)):
             missing = torch.linalg.solve_triangular(factor, missing, upper=upper, left=False)
         return weight + self.drift_share * self.restore(missing)
@@ -64,10 +64,11 @@ class Hessian:
         return torch.empty_like(matrix).scatter_(2, self.order[:, None].expand_as(matrix), matrix)
 
     def _reorder(self, square: Tensor) -> Tensor:
-        return self.arrange(square).gather(1, self.order[..., None].expand_as(square))
+        groups = torch.arange(len(square), device=square.device)[:, None, None]
+        return square[groups, self.order[..., None], self.order[:, None]]
 
 
-def damped(energy: Tensor, more: float = 0.0) -> Tensor:
+def damped(energy: Tensor, more: Tensor | float = 0.0) -> Tensor:
     """Each column's energy, raised so that none is zero.
 
     The floor follows the median of the live columns: a few huge inputs would make a share of the
@@ -100,15 +101,15 @@ def round_with_feedback(weight: Tensor, hessian: Hessian, grid: Grid) -> tuple[T
     # In units of the largest weight no product overflows. A power of two changes no rounding.
     unit = 2.0 ** weight.abs().max().clamp(min=1e-37).log2().floor()
     solver = _Solver(weight / unit, hessian, grid, unit)
-    factor = hessian.factor
-    solver.sweep(solver.weight.clone(), solver.weight, factor / factor.diagonal(0, 1, 2)[:, None])
+    solver.sweep(solver.weight.clone(), solver.weight, hessian.factor)
     diagonal = hessian.matrix.diagonal(0, 1, 2)[:, None]
     for _ in range(_ROUNDS):
         if grid.refits_scale:
             solver.refit_scales()
         rounded = solver.rounded()
-        slope = (solver.weight - rounded) @ hessian.matrix
-        solver.sweep(rounded + slope / diagonal, rounded, hessian.matrix / diagonal)
+        target = ((solver.weight - rounded) @ hessian.matrix).div_(diagonal).add_(rounded)
+        solver.sweep(target, rounded, hessian.matrix)
+        del rounded, target
     return hessian.restore(solver.codes).reshape(grid.blocks.shape), solver.scale
 
 
@@ -124,14 +125,19 @@ class _Solver:
     def rounded(self) -> Tensor:
         return self.chosen * self.steps
 
-    def sweep(self, target: Tensor, base: Tensor, coupling: Tensor) -> None:
-        """Rounds the targets from left to right. ``base - rounded`` moves the later ones."""
+    def sweep(self, target: Tensor, base: Tensor, square: Tensor) -> None:
+        """Rounds the targets from left to right. ``base - rounded`` moves the later ones.
+
+        It does so by its row of `square`, over the diagonal.
+        """
+        diagonal = square.diagonal(0, 1, 2)[:, None]
         run, levels = kernels_for(target.device).sweep, self.grid.levels.contiguous()
         for first in range(0, target.shape[2], _BLOCK):
             own, later = slice(first, first + _BLOCK), slice(first + _BLOCK, None)
-            parts = target[..., own], base[..., own], self.steps[..., own], coupling[:, own, own]
+            coupling = square[:, own, first:] / diagonal[..., first:]
+            parts = target[..., own], base[..., own], self.steps[..., own], coupling[..., :_BLOCK]
             self.codes[..., own], change = run(*parts, levels)
-            target[..., later].baddbmm_(change, coupling[:, own, later])
+            target[..., later].baddbmm_(change, coupling[..., _BLOCK:])
         if self.zeros is not None:
             zero_codes = self.tables.abs().argmin(2, keepdim=True).byte()
             self.codes = torch.where(self.zeros, zero_codes, self.codes)

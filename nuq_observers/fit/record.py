@@ -64,10 +64,13 @@ def record(
         summary.bins.mul_(one.masked_fill(ends[0] <= ends[1], 1 - momentum))
         weights = weights * one.masked_fill(summary.ends[0] <= summary.ends[1], momentum)
     merge_range(summary.ends, ends, momentum)
-    if weight is not None:
-        weight = weight.to(home).double().contiguous()
-    counts = summary.bins, summary.left_out
-    kernels_for(x.device).accumulate(*counts, summary.pivot, x, unit, blocks, weights, weight)
+    counts, add = (summary.bins, summary.left_out), kernels_for(x.device).accumulate
+    if weight is None:
+        add(*counts, summary.pivot, x, unit, blocks, weights, None)
+        return
+    for rows, slab in blocks.slabs():  # In float64 the weights are far larger than the values.
+        own = weight[rows].to(home).double().contiguous()
+        add(*counts, summary.pivot, x[rows], unit[rows], slab, weights[rows], own)
 
 
 def _scaled_ends(lows: Tensor, highs: Tensor, unit: Tensor | None) -> Tensor:

@@ -29,6 +29,7 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
             expect_channels(parent, child, "output")
     elif name == "module" and isinstance(parent, nn.parallel.DistributedDataParallel):
         data_parallel.attach(parent, child)
+        data_parallel.share_packed_once(parent, child)
 
 
 def _as_weight_quantizer(layer: nn.Module, child: nn.Module | None) -> None:

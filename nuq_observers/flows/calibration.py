@@ -1,21 +1,29 @@
-"""Post-training quantization in one call."""
+"""Post-training quantization in one call.
 
+The driver yields each layer's inputs, the solver turns them into codes, and a sink takes those.
+"""
+
+import contextlib
+import dataclasses
 import itertools
-import operator
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 from tqdm import tqdm
 
 from nuq_observers import _checks
-from nuq_observers.flows import config, feedback
-from nuq_observers.flows.batches import Numbered, each_batch, run_batch
+from nuq_observers.flows import config, driver, memory
+from nuq_observers.flows.batches import Numbered
 from nuq_observers.flows.conversion import plan_activations, plan_conversion
-from nuq_observers.flows.preparation import prepare, require_float_model
-from nuq_observers.nn.packed import PackedWeight
-from nuq_observers.nn.replicas import Model, copy_sharing
+from nuq_observers.flows.plan import Plan, Sink, naming
+from nuq_observers.flows.preparation import require_float_model
+from nuq_observers.flows.selection import layer_weights
+from nuq_observers.flows.solver import Solver
+from nuq_observers.flows.survey import Survey
+from nuq_observers.flows.workspace import Workspace
+from nuq_observers.nn.replicas import Model, unwrapped
 from nuq_observers.observers.modes import statistics_mode
 
 
@@ -28,96 +36,136 @@ def quantize_model(
     error_feedback: bool = True,
     inplace: bool = False,
     rotate: bool = False,
-    memory_budget: int = 2**31,
+    memory_budget: int | None = None,
     progress: bool = True,
+    device: torch.device | str | None = None,
 ) -> Model:
     """Prepares, calibrates in `eval()` and converts. On an error the model is unchanged.
 
+    A model that accelerate has offloaded is read one block at a time, and comes back in memory.
+
     Args:
         calibration: batches, each a tensor, a tuple of arguments or a dict of keywords. Weights can
-            do without, but come out far better with them.
-        error_feedback: with batches, whether Linear and convolution layers make up for each
-            rounding error with their other weights, and for the errors of the layers before them.
+            do without, but come out far better with them. Tokens where `attention_mask` is zero
+            are left out.
+        error_feedback: with batches, whether Linear layers, convolutions and experts make up for
+            each rounding error with their other weights (GPTQ), and for the errors of the layers
+            before them.
         rotate: with error feedback, whether Linear layers store a Hadamard transform of their
             weight, and apply it to their input. That is more accurate, and a little slower.
         memory_budget: the bytes that error feedback may hold, for one layer's Hessian and the
             activations of the batches. Batches beyond it are left out of that step, with a warning.
+            None is three quarters of the memory that is free.
         progress: whether to show progress bars.
+        device: where the work is done, one block at a time. The result is where the model is.
     """
     require_float_model(model)
-    _checks.integer("memory_budget", memory_budget, 1)
-    if _checks.flag("rotate", rotate) and (calibration is None or not error_feedback):
-        raise ValueError("rotate=True needs calibration batches and error_feedback=True")
+    options = Options(skip, error_feedback, rotate, memory_budget, progress, device)
+    plain = unwrapped(model)
     with statistics_mode():
-        prepared = prepare(working_copy(model), qconfig, skip=skip, inplace=True)
-        packed = {}
-        if calibration is not None:
-            count = (
-                1
-                if isinstance(calibration, Tensor | Mapping)
-                else operator.length_hint(calibration)
-            )
-            with tqdm(
-                desc="Calibrating", total=count or None, unit="batch", disable=not progress
-            ) as bar:
-                batches = each_batch(calibration)
-                survey, kept = _calibrate(
-                    prepared, batches, memory_budget if error_feedback else None, bar
-                )
-            if survey is not None:
-                packed = _feed_back(model, prepared, survey, kept, rotate, progress)
-        if rotate and all(weight.rotation_width == 1 for weight in packed.values()):
-            raise ValueError("rotate=True needs a Linear of even width that gets error feedback")
-        return plan_conversion(prepared, progress, packed).applied(model, inplace)
+        result = plan_quantization(plain, qconfig, calibration, options, Sink()).applied(
+            plain, inplace
+        )
+    return model if inplace else result
 
 
-def working_copy(model: Model) -> Model:
-    return copy_sharing(model, model.parameters()).eval()
+@dataclasses.dataclass
+class Options:
+    """As for `quantize_model`."""
+
+    skip: Iterable[str]
+    error_feedback: bool
+    rotate: bool
+    memory_budget: int | None
+    progress: bool
+    device: Any
+
+    def __post_init__(self) -> None:
+        _checks.flag("rotate", self.rotate)
+        if self.memory_budget is not None:
+            _checks.integer("memory_budget", self.memory_budget, 1)
+        if self.device is not None:
+            try:
+                self.device = torch.empty(0, device=self.device).device
+            except (AssertionError, RuntimeError) as error:
+                raise ValueError(f"cannot work on device={self.device!r}: {error}") from error
+
+
+def plan_quantization(
+    model: nn.Module, qconfig: Any, calibration: Iterable[Any] | None, options: Options, sink: Sink
+) -> Plan:
+    if options.rotate and (calibration is None or not options.error_feedback):
+        raise ValueError("rotate=True needs calibration batches and error_feedback=True")
+    space = Workspace(model, options.device)
+    prepared = space.prepared(qconfig, options.skip)
+    if calibration is None:
+        sink.begin(prepared, 0)
+    else:
+        _calibrate(space, prepared, calibration, options, sink)
+    rotations = (w.rotation_width for own in sink.layers.values() for w in own.values())
+    if options.rotate and max(rotations, default=1) == 1:
+        raise ValueError("rotate=True needs a Linear of even width that gets error feedback")
+    plan = plan_conversion(prepared, options.progress, sink, space.weights)
+    for name, (quantizer, _) in plan.activations.items() if space.streams else ():
+        owner = prepared.get_submodule(name.rpartition(".")[0])
+        quantizer.to(space.weights.home(next(owner.parameters())))
+    return plan
 
 
 def _calibrate(
-    prepared: nn.Module, batches: Iterator[Numbered], budget: int | None, bar: Any
-) -> tuple[feedback.Survey | None, list[Numbered]]:
-    """Runs the batches that observers need. With a budget, keeps those for error feedback."""
-    survey, kept = None, []
-    if budget is not None:
-        kept = [next(batches)]
-        survey = feedback.Survey(prepared, *kept[0])
-        bar.update()
-        if survey.order():
-            kept += itertools.islice(batches, survey.batches_within(budget) - 1)
-            if spare := list(itertools.islice(batches, 1)):
-                warnings.warn(
-                    f"error feedback uses only the first {len(kept)} batches, as no more fit in "
-                    f"memory_budget={budget}.",
-                    stacklevel=3,
-                )
-            batches = itertools.chain(kept[1:], spare, batches)
-        if not survey.reused and not any(map(config.observer_of, prepared.modules())):
-            bar.update(len(kept) - 1)  # Error feedback measures all that these layers need.
-            return survey, kept
-    for batch in batches:
-        run_batch(prepared, *batch)
-        bar.update()
-    return survey, kept
+    space: Workspace, prepared: nn.Module, calibration: Iterable[Any], options: Options, sink: Sink
+) -> None:
+    batches = space.batches(calibration)
+    kept: list[Numbered] = []
+    if (first := next(batches, None)) is None:
+        raise ValueError("the calibration data is all padding: its attention_mask is zero")
+    batches = itertools.chain([first], batches)
+    survey = Survey(space, prepared, first) if options.error_feedback else None
+    if survey is not None and survey.order():
+        budget = options.memory_budget or memory.default_budget(space.device)
+        space.trim = memory.Trimmer(budget // 16)
+        kept, batches = survey.admit(batches, budget)
+    sink.begin(prepared, len(kept))
+    # Otherwise GPTQ measures all that the layers need.
+    if survey is None or survey.reused or any(map(config.observer_of, prepared.modules())):
+        total = len(calibration) if isinstance(calibration, list | tuple) else None
+        with tqdm(None, "Calibrating", total, unit="batch", disable=not options.progress) as bar:
+            for batch in itertools.chain(kept, batches):
+                space.run(prepared, batch)
+                bar.update(batch[0] - bar.n)  # Without its padding, a batch may be several.
+    if survey is not None:
+        if kept and not sink.layers.keys() >= set(survey.order()):
+            _feed_back(space, prepared, survey.order(), kept, options, sink)
+        survey.warn_without_feedback(set(sink.layers))
 
 
 def _feed_back(
-    model: nn.Module,
+    space: Workspace,
     prepared: nn.Module,
-    survey: feedback.Survey,
+    order: list[str],
     batches: list[Numbered],
-    rotate: bool,
-    progress: bool,
-) -> dict[str, PackedWeight]:
-    packed = {}
-    if order := survey.order():
-        activations: dict[str, nn.Module] = {
-            name.rpartition(".")[0]: quantizer
-            for name, (quantizer, _) in plan_activations(prepared).items()
-        }
-        packed = feedback.quantize_in_order(
-            working_copy(model), prepared, activations, order, batches, rotate, progress
-        )
-    feedback.warn_without_feedback(survey, packed)
-    return packed
+    options: Options,
+    sink: Sink,
+) -> None:
+    activations: dict[str, nn.Module] = {
+        name.rpartition(".")[0]: quantizer
+        for name, (quantizer, _) in plan_activations(prepared).items()
+    }
+    solver, source = Solver(options.rotate), space.weights
+    with contextlib.closing(driver.stops(space, activations, order, batches)) as stops:
+        bar = tqdm(stops, "Error feedback", len(order), unit="layer", disable=not options.progress)
+        for stop in bar:
+            if stop.name in sink.layers:
+                stop.packed = sink.read(stop.name)
+                solver.forget()
+                continue
+            layer: Any = prepared.get_submodule(stop.name)
+            parameters = layer_weights(stop.name, layer)
+            own = {key: source.fetch(parameter) for key, parameter in parameters.items()}
+            device = next(iter(own.values())).device.type
+            with naming(stop.name), statistics_mode(), torch.autocast(device, enabled=False):
+                stop.packed = solver.solve(stop, own, layer.qconfig.weight)
+            del own
+            space.trim()
+            home = {key: source.home(parameter) for key, parameter in parameters.items()}
+            sink.put(stop.name, {key: w.to(home[key]) for key, w in stop.packed.items()})

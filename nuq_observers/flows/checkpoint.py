@@ -2,22 +2,21 @@
 
 import json
 import os
-import uuid
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from nuq_observers.flows import files
 from nuq_observers.flows.config import is_quantizer
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
 from nuq_observers.nn.layers import PACKED_SUFFIX
+from nuq_observers.nn.offload import Weights
 from nuq_observers.nn.packed import packed_weights
+from nuq_observers.nn.packed_weight import PackedWeight
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_KEY = "nuq_observers"
 # The tensors that a packed weight or an activation quantizer may have.
 PARTS = "codes", "levels", "scale", "tensor_scale", "rotation"
@@ -27,28 +26,15 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Saves a converted model. The file appears whole or not at all, and tied tensors once."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {path}: the folder {target.parent} does not exist")
-    if target.is_dir():
-        raise IsADirectoryError(f"cannot save to {path}: it is a folder")
+    files.check_target(path)
     manifest = describe(model) | {"aliases": aliases(model)}
-    tensors = _distinct_tensors(model, manifest["aliases"])
-    metadata = {"format": "pt", MANIFEST_KEY: json.dumps(manifest, separators=(",", ":"))}
-
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.touch()
-        mode = (target if target.exists() else partial).stat().st_mode
-        save_file(tensors, partial, metadata)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.chmod(mode)  # safetensors would leave it readable by its owner alone.
-        partial.replace(target)
-    except SafetensorError as error:
-        raise OSError(f"cannot save to {path}: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
+    source = Weights(model)
+    tensors = {
+        name: source.fetch(tensor, torch.device("cpu"))
+        for name, _, _, tensor in tensor_slots(model)
+        if name not in manifest["aliases"]
+    }
+    files.write(path, tensors, {MANIFEST_KEY: json.dumps(manifest, separators=(",", ":"))})
 
 
 def tensor_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
@@ -80,7 +66,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
                 f"cannot save {name!r}: it has extra state, which need not be a tensor"
             )
         if isinstance(module, PackedLayer):
-            layers[name] = _describe_layer(module)
+            layers[name] = describe_layer(packed_weights(module), module.fused_relu)
         elif isinstance(module, ActivationQuantizer):
             owner, _, attribute = name.rpartition(".")
             side = hooks.activation_side(model.get_submodule(owner))
@@ -92,7 +78,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
     if not layers and not activations:
         raise ValueError("the model has no quantized layer: call nuq.convert or nuq.quantize_model")
     return {
-        "version": FORMAT_VERSION,
+        "version": version_for(layers),
         "layers": layers,
         "activations": activations,
         "identities": identities,
@@ -105,7 +91,12 @@ def describe(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def _describe_layer(layer: PackedLayer) -> dict[str, Any]:
+def version_for(layers: dict[str, Any]) -> int:
+    """Only experts need version 2, so that earlier releases read all other files."""
+    return 1 + any("is_stack" in w for layer in layers.values() for w in layer["weights"].values())
+
+
+def describe_layer(packed: dict[str, PackedWeight], fused_relu: bool) -> dict[str, Any]:
     weights = {
         key: {
             "shape": weight.view.shape,
@@ -115,9 +106,10 @@ def _describe_layer(layer: PackedLayer) -> dict[str, Any]:
             "group_size": weight.group_size,
             "method": weight.method,
         }
-        for key, weight in packed_weights(layer).items()
+        | ({"is_stack": True, "note": weight.note} if weight.view.is_stack else {})
+        for key, weight in packed.items()
     }
-    return {"weights": weights, "relu": layer.fused_relu}
+    return {"weights": weights, "relu": fused_relu}
 
 
 def _describe_activation(quantizer: ActivationQuantizer, side: str | None) -> dict[str, Any]:
@@ -147,18 +139,3 @@ def aliases(model: nn.Module) -> dict[str, str]:
     first: dict[int, str] = {}
     names = {name: first.setdefault(id(tensor), name) for name, _, _, tensor in tensor_slots(model)}
     return {name: source for name, source in names.items() if name != source}
-
-
-def _distinct_tensors(model: nn.Module, other_names: dict[str, str]) -> dict[str, Tensor]:
-    tensors, storages = {}, set()
-    for name, _, _, tensor in tensor_slots(model):
-        if tensor.is_meta:
-            raise ValueError(f"cannot save {name!r}: it is on the meta device, and has no values")
-        if name in other_names:
-            continue
-        stored = tensor.detach().cpu().contiguous()
-        address = stored.untyped_storage().data_ptr()
-        # safetensors refuses two views of one storage.
-        tensors[name] = stored.clone() if address in storages else stored
-        storages.add(address)
-    return tensors

@@ -9,14 +9,16 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from nuq_observers import _ao, _ranks
-from nuq_observers.flows import config, graphs, selection, uniform, weights
-from nuq_observers.flows.plan import LayerPlan, Plan, fused_layer, naming
+from nuq_observers.flows import config, graphs, memory, selection, uniform, weights
+from nuq_observers.flows.plan import LayerPlan, Plan, Sink, fused_layer, naming
 from nuq_observers.flows.preparation import SELECTED, SELECTED_NAMES
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
+from nuq_observers.nn.inputs import Energy, split_energy
 from nuq_observers.nn.kinds import kind_of, weight_names
 from nuq_observers.nn.layers import holds_a_matrix
 from nuq_observers.nn.names import warn_float
-from nuq_observers.nn.packed import PackedWeight
+from nuq_observers.nn.offload import Weights
+from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import Model, unwrapped
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
 from nuq_observers.observers.base import quantizer_of
@@ -51,14 +53,17 @@ def convert(prepared: Model, *, inplace: bool = False) -> Model:
 
 
 def plan_conversion(
-    prepared: nn.Module, progress: bool = False, ready: dict[str, PackedWeight] | None = None
+    prepared: nn.Module,
+    progress: bool = False,
+    sink: Sink | None = None,
+    source: Weights | None = None,
 ) -> Plan:
-    """`ready` holds the layers whose one weight is packed already."""
+    """`sink` takes each packed layer, and may hold some already. `source` gives the weights."""
     if not isinstance(prepared, nn.Module):
         raise TypeError(f"the model must be an nn.Module, got {type(prepared).__name__}")
     if not any(map(config.is_quantizer, prepared.modules())):
         raise ValueError("the model has no observers: call nuq.prepare or nuq.prepare_qat first")
-    return _require_work(plan_layers(prepared, progress, ready))
+    return _require_work(plan_layers(prepared, progress, sink, source))
 
 
 def _require_work(plan: Plan) -> Plan:
@@ -68,8 +73,12 @@ def _require_work(plan: Plan) -> Plan:
 
 
 def plan_layers(
-    prepared: nn.Module, progress: bool = False, ready: dict[str, PackedWeight] | None = None
+    prepared: nn.Module,
+    progress: bool = False,
+    sink: Sink | None = None,
+    source: Weights | None = None,
 ) -> Plan:
+    sink, source = sink or Sink(), source or Weights(prepared)
     for name, module in prepared.named_modules():
         if type(module).__module__ == "torch.ao.nn.quantizable.modules.activation":
             raise TypeError(
@@ -83,13 +92,17 @@ def plan_layers(
         warn_float(plan.switched_off, "their fake quantization is disabled")
         names = [name for name in names if name not in plan.switched_off]
         energies = input_energies(map(prepared.get_submodule, names))
-        packed: dict[tuple[int, int], PackedWeight] = {
-            (id(prepared.get_submodule(name).weight), id(None)): weight
-            for name, weight in (ready or {}).items()
-        }
+        packed: dict[tuple[int, int], PackedWeight] = {}
+        trim = memory.Trimmer()
         for name in tqdm(names, "Quantizing", unit="layer", disable=not progress):
-            with naming(name):
-                planned = _plan_layer(name, prepared.get_submodule(name), packed, energies)
+            if name in sink.layers:
+                planned = LayerPlan(sink.layers[name])
+            else:
+                with naming(name):
+                    layer = prepared.get_submodule(name)
+                    planned = _plan_layer(name, layer, packed, energies, source)
+                sink.put(name, planned.weights)
+                trim()
             outer = name.rpartition(".")[0]
             if _is_layer_then_relu(prepared.get_submodule(outer)):
                 name, planned.fused_relu = outer, True
@@ -208,7 +221,7 @@ def _layers_to_pack(model: nn.Module) -> list[str]:
             others[name] = layer_config
         elif not keys and holds_a_matrix(layer) and _asks_for_packing(layer, layer_config, None):
             unsupported.append(name)
-    warn_float(unsupported, "their types are not supported")
+    selection.warn_unsupported(model, unsupported, "")
     replaced = [name for name in _replaced_layers(model) if trained or name not in others]
     warn_float(replaced, "they were put in after prepare. Change the model first, then prepare it")
     reason = "torch.ao's prepare_qat left them out of training. nuq.prepare_qat covers them"
@@ -220,6 +233,8 @@ def _layers_to_pack(model: nn.Module) -> list[str]:
         warnings.warn(
             "no weight was fake-quantized in training, so all are fitted now.", stacklevel=2
         )
+    adapters = selection.adapters(model)
+    others = {name: own for name, own in others.items() if name not in adapters}
     return list(selection.without_float_ties(model, others))
 
 
@@ -245,12 +260,13 @@ def _plan_layer(
     name: str,
     layer: nn.Module,
     packed: dict[tuple[int, int], PackedWeight],
-    energies: dict[int, Tensor],
+    energies: dict[int, Energy],
+    source: Weights,
 ) -> LayerPlan:
     is_stock_qat = type(layer).__module__.startswith("torch.ao.")
     plan = LayerPlan({}, fused_relu=is_stock_qat and "ReLU" in type(layer).__name__)
     for key, parameter in selection.layer_weights(name, layer).items():
-        weight, trained = parameter.detach(), _trained_quantizer(layer, key)
+        weight, trained = source.fetch(parameter), _trained_quantizer(layer, key)
         if is_stock_qat and hasattr(layer, "bn"):
             weight, plan.bias = _fold_batch_norm(layer)
         identity = id(parameter), id(trained)
@@ -259,13 +275,13 @@ def _plan_layer(
         elif identity not in packed:
             constructor, energy = vars(layer)["qconfig"].weight, energies.get(id(parameter))
             packed[identity] = weights.pack_fitted(layer, key, weight, constructor, energy)
-        plan.weights[key] = packed[identity]
+        plan.weights[key] = packed[identity].to(source.home(parameter))
     return plan
 
 
-def input_energies(layers: Iterable[Any]) -> dict[int, Tensor]:
+def input_energies(layers: Iterable[Any]) -> dict[int, Energy]:
     """By the identity of each weight, summed over the layers that share it."""
-    energies: dict[int, Any] = {}
+    energies: dict[int, Energy] = {}
     layers, unmeasured = list(layers), set()
     sums = {
         m: getattr(m, hooks.INPUT_ENERGY).sums for m in layers if hooks.INPUT_ENERGY in m._modules
@@ -275,8 +291,10 @@ def input_energies(layers: Iterable[Any]) -> dict[int, Tensor]:
         sums = dict(zip(sums, map(sum, zip(*gathered, strict=True)), strict=True))
     for layer in layers:
         if layer in sums:
-            key = id(layer.weight)
-            energies[key] = energies.get(key, 0) + sums[layer]
+            for key, energy in split_energy(layer, sums[layer]).items():
+                if (other := energies.get(identity := id(getattr(layer, key)))) is not None:
+                    energy = energy._replace(sums=other.sums + energy.sums)
+                energies[identity] = energy
         else:  # A tied embedding cares for all columns, whatever the head's inputs are.
             unmeasured |= set(map(id, layer.parameters(recurse=False)))
     return {key: energy for key, energy in energies.items() if key not in unmeasured}

@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from nuq_observers import _ranks, qat
 from nuq_observers.fit.schedule import is_due
+from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.observers import teams
 from nuq_observers.observers.base import quantizer_of
 from nuq_observers.observers.grid import BUFFERS
@@ -49,6 +50,19 @@ def attach(ddp: Any, model: Any) -> None:
         _follow_first_rank(schedule)
     ddp.register_forward_pre_hook(_before)
     ddp.register_forward_hook(_after)
+
+
+def share_packed_once(ddp: Any, model: Any) -> None:
+    """Codes never change, so DDP need not broadcast them before each step."""
+    owners = {
+        n: m for n, m in model.named_modules(remove_duplicate=False) if isinstance(m, PackedWeight)
+    }
+    for name, weight in owners.items():
+        ddp.parameters_to_ignore.update(key for key, _ in weight.named_buffers(name))
+    with _among_replicas(ddp, model) if owners else contextlib.nullcontext():
+        for weight in dict.fromkeys(owners.values()):
+            for buffer in weight.buffers():  # As bytes, since gloo has no float8.
+                _ranks.copy_from_first(buffer.view(-1).view(torch.uint8))
 
 
 def _before(ddp: nn.Module, args: Any) -> None:

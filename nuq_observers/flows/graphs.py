@@ -48,6 +48,7 @@ def with_plain_layers(prepared: Model) -> Model:
         ).spec.is_weight:
             user = next(iter(node.users))
             source = GraphWeight(constant(graph, node.args[0]), transposed_groups(user))
+            source.origin = node.args[0].target if node.args[0].op == "get_attr" else None
             vars(source)["qconfig"] = observed.node_name_to_qconfig[user.name]
             if isinstance(module, FakeQuantize):
                 source.add_module("weight" + WEIGHT_SUFFIX, module)

@@ -3,8 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,15 +11,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from nuq_observers import _checks
-from nuq_observers.flows import graphs
+from nuq_observers.flows import files, graphs
 from nuq_observers.flows.checkpoint import FORMAT_VERSION, MANIFEST_KEY, join, tensor_slots
 from nuq_observers.flows.plan import LayerPlan, Plan, fused_layer
 from nuq_observers.flows.preparation import require_float_model
 from nuq_observers.flows.selection import layer_weights
-from nuq_observers.nn import ActivationQuantizer, hooks
+from nuq_observers.nn import ActivationQuantizer, forwards, hooks, offload
 from nuq_observers.nn.kinds import weight_view
 from nuq_observers.nn.layers import PACKED_SUFFIX, WeightView
-from nuq_observers.nn.packed import PackedWeight, rotation_width
+from nuq_observers.nn.packed_weight import PackedWeight, rotation_width
 from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.packed import PackedTensor, validate
 
@@ -41,8 +40,7 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
         model = graphs.with_plain_layers(model)
     else:
         require_float_model(model)
-    if not Path(path).is_file():
-        raise FileNotFoundError(f"cannot load {path}: there is no such file")
+    files.check_source(path)
     with reading(path), safe_open(path, "pt") as file:
         return Reader([file]).build(model)
 
@@ -63,13 +61,13 @@ def reading(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 class Reader:
-    def __init__(self, files: list[Any]) -> None:
-        text = (files[0].metadata() or {}).get(MANIFEST_KEY)
+    def __init__(self, shards: list[Any], key: str = MANIFEST_KEY) -> None:
+        text = next(filter(None, ((shard.metadata() or {}).get(key) for shard in shards)), None)
         if text is None:
             raise ValueError("it is a safetensors file, but not one that nuq.save wrote")
         self.manifest = json.loads(text)
         _checks.version(self.manifest["version"], FORMAT_VERSION)
-        self.files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+        self.files = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118
         # The stored name behind every name.
         self.sources = {name: name for name in self.files} | self.manifest["aliases"]
         self.tensors: dict[str, Tensor] = {}
@@ -79,29 +77,39 @@ class Reader:
         if self.manifest["graph"] and not isinstance(model, torch.fx.GraphModule):
             raise ValueError("it holds an FX model: pass the result of the same prepare_fx call")
         result = copy_sharing(model, [*model.parameters(), *model.buffers()])
-        self.plan(result, self.drop_fused_away(result)).apply(result)
+        if offload.stores(result):
+            offload.remove_hooks(result)
+        plan = self.plan(result, self.drop_fused_away(result))
+        forwards.require_copyable(result, plan.layers)
+        plan.apply(result)
         self.fill(result)
         return result
 
-    def plan(self, model: nn.Module, unfused: bool = False) -> Plan:
+    def plan(
+        self, model: nn.Module, unfused: bool = False, place: Callable[[str], str | None] = str
+    ) -> Plan:
+        """`place` gives the model's name for a module of the file, or None to leave it out."""
         plan, planned = Plan(), set()
         for name, entry in self.manifest["layers"].items():
-            if (module := _module(model, name)) not in planned:
+            if (own := place(name)) is not None and (module := _module(model, own)) not in planned:
                 planned.add(module)
-                plan.layers[name] = self.layer(name, entry, module, unfused)
+                plan.layers[own] = self.layer(name, entry, module, unfused)
         hooked = set()
         for name, entry in self.manifest["activations"].items():
             owner_name, _, attribute = name.rpartition(".")
-            owner, side = _module(model, owner_name), entry["side"]
+            if (own := place(owner_name)) is None:
+                continue
+            owner, side = _module(model, own), entry["side"]
             _checks.one_of(
                 "side", side, ("input", "output", None) if attribute == hooks.ACTIVATION else [None]
             )
             if side is None:
-                _module(model, name)
+                _module(model, join(own, attribute))
             if (owner, attribute) not in hooked:
                 hooked.add((owner, attribute))
                 device = _device(next(owner.parameters(), next(model.parameters(), None)))
-                plan.activations[name] = self.activation(name, entry).to(device), side
+                quantizer = self.activation(name, entry).to(device)
+                plan.activations[join(own, attribute)] = quantizer, side
         return plan
 
     def drop_fused_away(self, model: nn.Module) -> bool:
@@ -130,7 +138,8 @@ class Reader:
         plan = LayerPlan({}, bool(entry["relu"]))
         for key, weight in floats.items():
             described, view = entry["weights"][key], weight_view(layer, weight)
-            if WeightView(tuple(described["shape"]), described["transposed_groups"]) != view:
+            layout = described["transposed_groups"], described.get("is_stack", False)
+            if WeightView(tuple(described["shape"]), *layout) != view:
                 raise ValueError(
                     f"{join(name, key)} has the shape {tuple(described['shape'])} in the file, and "
                     f"{view.shape} in the model's {type(layer).__name__}. {_ELSEWHERE}"
@@ -167,6 +176,7 @@ class Reader:
             self.sources[f"{name}.codes"],
             PackedWeight(matrix, view, str(entry["method"]), rotation),
         )
+        shared.note = str(entry.get("note", ""))
         if shared.view != view:
             raise ValueError(f"{name} shares its codes with a weight of another shape")
         return shared

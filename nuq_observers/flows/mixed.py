@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 from nuq_observers import _ao, _checks, _ranks
 from nuq_observers.flows import config, selection, weights
-from nuq_observers.flows.batches import each_batch, run_batch
-from nuq_observers.flows.calibration import working_copy
 from nuq_observers.flows.conversion import input_energies
 from nuq_observers.flows.plan import naming
-from nuq_observers.flows.preparation import SELECTED, prepare, require_float_model
+from nuq_observers.flows.preparation import SELECTED, require_float_model
+from nuq_observers.flows.workspace import Workspace
+from nuq_observers.nn.inputs import Energy
 from nuq_observers.nn.kinds import weight_names
 from nuq_observers.observers.modes import statistics_mode
 
@@ -56,18 +56,18 @@ def allocate_bits(
     widths = [_checks.bits(width) for width in widths]
 
     with statistics_mode():
-        prepared = prepare(
-            working_copy(model), listed[0] if listed else qconfig, skip=skip, inplace=True
-        )
+        space = Workspace(model)
+        if space.weights.are_offloaded:
+            raise ValueError("allocate_bits needs the model's gradients, so it cannot be offloaded")
+        prepared = space.prepared(listed[0] if listed else qconfig, skip)
         layers: dict[str, Any] = {n: m for n, m in prepared.named_modules() if SELECTED in vars(m)}
         mapping, units = _ao.QConfigMapping(), _units(layers)
         for name, layer in prepared.named_modules():  # A name would also reach the layers inside.
             if weight_names(layer):
                 mapping.set_module_name(name, vars(layer).get("qconfig"))
         choices = [listed or _at_widths(layers[names[0]].qconfig, widths) for names, _ in units]
-        fisher = _fisher(
-            prepared, [w for _, own in units for w in own.values()], calibration, metric, progress
-        )
+        parameters = [weight for _, own in units for weight in own.values()]
+        fisher = _fisher(space, prepared, parameters, calibration, metric, progress)
         energies, options = input_energies(layers.values()), []
         for (names, own), configs in zip(
             tqdm(units, "Trying widths", disable=not progress), choices, strict=True
@@ -114,6 +114,7 @@ def _at_widths(qconfig: Any, widths: Sequence[int]) -> list[Any]:
 
 
 def _fisher(
+    space: Workspace,
     prepared: nn.Module,
     parameters: list[nn.Parameter],
     batches: Iterable[Any],
@@ -122,30 +123,20 @@ def _fisher(
 ) -> dict[int, Tensor]:
     """For each weight, how much the square of a small error in each value moves the output."""
     totals = {id(p): torch.zeros_like(p, dtype=torch.float32) for p in parameters}
-    # The caller's parameters may be frozen, and must get no gradient.
-    leaves = {id(p): nn.Parameter(p.detach()) for p in parameters}
-    slots = [
-        (m._parameters, k, p)
-        for m in prepared.modules()
-        for k, p in m._parameters.items()
-        if id(p) in leaves
-    ]
-    kept, generator = list(each_batch(batches)), torch.Generator().manual_seed(0)
-    for owner, key, parameter in slots:
-        owner[key] = leaves[id(parameter)]
+    kept, generator = list(space.batches(batches)), torch.Generator().manual_seed(0)
+    for parameter in parameters:  # They are the workspace's own, and the caller's may be frozen.
+        parameter.requires_grad_()
     for batch in tqdm(kept, "Measuring", unit="batch", disable=not progress):
         with torch.enable_grad():
-            outputs, as_logits = _outputs(run_batch(prepared, *batch), metric)
+            outputs, as_logits = _outputs(space.run(prepared, batch), metric)
         for _ in range(math.ceil(_PROBES / len(kept))):
             probes = [_probe(output.detach(), as_logits, generator) for output in outputs]
             gradients = torch.autograd.grad(
-                outputs, list(leaves.values()), probes, retain_graph=True, allow_unused=True
+                outputs, parameters, probes, retain_graph=True, allow_unused=True
             )
             for total, gradient in zip(totals.values(), gradients, strict=True):
                 if gradient is not None:
                     total += gradient.to_dense().float().square().nan_to_num(0, 0, 0)
-    for owner, key, parameter in slots:
-        owner[key] = parameter
     for total in totals.values():
         _ranks.add_up(total)
     return totals
@@ -175,7 +166,7 @@ def _try(
     layer: nn.Module,
     own: dict[str, nn.Parameter],
     qconfig: Any,
-    energies: dict[int, Tensor],
+    energies: dict[int, Energy],
     fisher: dict[int, Tensor],
 ) -> tuple[int, float]:
     """The most bits that a layer takes under `qconfig`, and the effect of its errors."""

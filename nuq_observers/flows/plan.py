@@ -12,12 +12,14 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from nuq_observers.flows import older_state
 from nuq_observers.flows.config import is_quantizer
 from nuq_observers.flows.preparation import SELECTED, SELECTED_NAMES
-from nuq_observers.nn import ActivationQuantizer, hooks
+from nuq_observers.nn import ActivationQuantizer, forwards, hooks, offload
 from nuq_observers.nn.kinds import weight_names
 from nuq_observers.nn.layers import float_class
-from nuq_observers.nn.packed import PackedWeight, pack_layer
+from nuq_observers.nn.packed import pack_layer
+from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
 
@@ -29,6 +31,27 @@ class LayerPlan:
     weights: dict[str, PackedWeight]
     fused_relu: bool = False
     bias: Tensor | None = None  # The new bias, where a BatchNorm is folded in.
+
+
+class Sink:
+    """Takes layers as they are packed. This one keeps them in memory.
+
+    Attributes:
+        layers: those that are done. Where they are kept elsewhere, their weights have no values.
+    """
+
+    def __init__(self) -> None:
+        self.layers: dict[str, dict[str, PackedWeight]] = {}
+
+    def begin(self, prepared: nn.Module, batches: int) -> None:
+        """Comes before the first layer, with the number of batches that GPTQ will use."""
+
+    def put(self, name: str, weights: dict[str, PackedWeight]) -> None:
+        """The weights keep their values at least until the next call."""
+        self.layers[name] = weights
+
+    def read(self, name: str) -> dict[str, PackedWeight]:
+        return self.layers[name]
 
 
 @dataclasses.dataclass
@@ -62,16 +85,20 @@ class Plan:
             else:
                 hooks.attach_activation(model.get_submodule(owner), quantizer, side)
         hooks.keep_tensors_dense(model)
-        _enable_save_pretrained(model)
+        update_transformers(model)
 
     def applied(self, model: Model, inplace: bool) -> Model:
-        if inplace:
-            self.apply(model)
-            return model
-        # Copying afterwards means that the float weights are never copied.
-        shell = copy_sharing(model, [*model.parameters(), *filter(is_quantizer, model.modules())])
-        self.apply(shell)
-        return copy_sharing(shell)
+        """The result has nothing offloaded."""
+        if not inplace:  # Copying again afterwards means that the float weights are never copied.
+            forwards.require_copyable(model, self.layers)
+            shared = [*model.parameters(), *filter(is_quantizer, model.modules())]
+            model = copy_sharing(model, shared)
+        loaded = offload.load_rest(model, self.layers)
+        self.apply(model)
+        if loaded is None:
+            return model if inplace else copy_sharing(model)
+        offload.end(model, loaded)
+        return model if inplace else copy_sharing(model, loaded.values())
 
 
 @contextlib.contextmanager
@@ -98,6 +125,7 @@ def _strip(module: nn.Module) -> None:
     if not isinstance(module._modules.get(hooks.ACTIVATION), ActivationQuantizer):  # Done before.
         hooks.remove_hooks(module)
     module._modules.pop(hooks.INPUT_ENERGY, None)
+    older_state.stop_accepting(module)
     for key in ("qconfig", SELECTED, SELECTED_NAMES):
         vars(module).pop(key, None)
     for name, child in list(module._modules.items()):
@@ -110,14 +138,10 @@ def _strip(module: nn.Module) -> None:
             module._modules[name] = nn.Identity()
 
 
-def _enable_save_pretrained(module: nn.Module) -> None:
+def update_transformers(model: nn.Module) -> None:
     """Left alone, transformers would write a file that it reloads with random weights."""
-    transformers = sys.modules.get("transformers.modeling_utils")
-    for part in module.modules() if transformers else ():
-        if isinstance(part, transformers.PreTrainedModel) and any(  # type: ignore[union-attr]
-            isinstance(m, PackedWeight | ActivationQuantizer) for m in part.modules()
-        ):
-            importlib.import_module("nuq_observers.hf")._adopt(part)
+    if "transformers.modeling_utils" in sys.modules:
+        importlib.import_module("nuq_observers.hf.models").update_all(model)
 
 
 def _become(container: nn.Module, layer: nn.Module) -> None:

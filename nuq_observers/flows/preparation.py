@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from nuq_observers.flows import binding, config, selection, warm_start
-from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
+from nuq_observers.flows import binding, config, older_state, selection, warm_start
+from nuq_observers.nn import ActivationQuantizer, PackedLayer, forwards, hooks
 from nuq_observers.nn.kinds import kind_of, never_called, weight_view
 from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX, check_forward, round_weights
@@ -94,6 +94,9 @@ def _prepare(
     for name in rounding:
         check_forward(model.get_submodule(name), name)
 
+    if not inplace:
+        forwards.require_copyable(model, chosen)
+
     values = {}
     if start is not None:
         values = warm_start.plan(start, model, weight_quantizers, input_quantizers)
@@ -111,7 +114,7 @@ def _prepare(
             attach_weight_quantizers(layer, weight_quantizers[name])
         elif (
             name in input_quantizers
-            and kind_of(layer).has_input_rows
+            and (kind_of(layer).has_input_rows or kind_of(layer).is_stack)
             and any(map(config.observer_of, weight_quantizers[name].values()))
         ):
             hooks.attach_input_energy(layer)
@@ -119,6 +122,7 @@ def _prepare(
         round_weights(model.get_submodule(name), name)
     vars(model)[SELECTED_NAMES] = list(chosen)
     hooks.keep_tensors_dense(model)
+    older_state.accept_float_experts(model)
     return model
 
 

@@ -40,7 +40,7 @@ def recalibrate(model: nn.Module, batches: Iterable[Any]) -> None:
         try:
             model.eval()
             for batch in each_batch(batches):
-                run_batch(model, *batch)
+                run_batch(model, *batch, next(model.buffers()).device)
         finally:
             for module, training in modes.items():
                 module.training = training

@@ -8,7 +8,7 @@ from torch import nn
 
 from nuq_observers.flows.config import stays_float
 from nuq_observers.nn import names
-from nuq_observers.nn.kinds import kind_of, weight_names
+from nuq_observers.nn.kinds import experts, kind_of, weight_names
 from nuq_observers.nn.layers import holds_a_matrix
 
 
@@ -20,7 +20,7 @@ def select(model: nn.Module, qconfig: Any, skip: str | Iterable[str]) -> dict[st
             "nuq.qconfig(nuq.OptimalObserver.with_args(bits=4))."
         )
     modules = names.aliases(model)
-    skipped = names.skipped(modules, skip)
+    skipped = names.skipped(modules, skip) | adapters(model)
     _check_mapping(qconfig, [name for aliases in modules.values() for name in aliases])
 
     chosen, unsupported = {}, []
@@ -36,12 +36,29 @@ def select(model: nn.Module, qconfig: Any, skip: str | Iterable[str]) -> dict[st
     if not chosen:
         raise ValueError(
             "no layer was selected. A QConfig covers Linear, Conv, ConvTranspose, Conv1D, "
-            "recurrent and attention layers; an Embedding needs a QConfigMapping. Check skip= too."
+            "recurrent and attention layers, and experts; an Embedding needs a QConfigMapping. "
+            "Check skip= too."
         )
-    names.warn_float(
-        unsupported, "their types are not supported. Name them in skip= to silence this"
-    )
+    warn_unsupported(model, unsupported, ". Name them in skip= to silence this")
     return chosen
+
+
+def warn_unsupported(model: nn.Module, layers: list[str], advice: str) -> None:
+    routers = set(experts.routers(model)) if layers else set()  # They are meant to stay float.
+    names.warn_float(
+        [n for n in layers if n not in routers], "their types are not supported" + advice
+    )
+
+
+def adapters(model: nn.Module) -> set[str]:
+    """The modules that PEFT trains and saves on its own. They stay float."""
+    return {
+        inner
+        for name, module in model.named_modules()
+        for key in getattr(type(module), "adapter_layer_names", ())
+        if isinstance(container := module._modules.get(key), nn.Module)
+        for inner, _ in container.named_modules(prefix=f"{name}.{key}".lstrip("."))
+    }
 
 
 def without_float_ties(model: nn.Module, chosen: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""Packs one weight: as it was trained, as its observer fits it, or with error feedback."""
+"""Packs one weight: as it was trained, as its observer fits it, or by GPTQ."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,14 +12,18 @@ from nuq_observers._kernels.blocks import Blocks, code_bits
 from nuq_observers._kernels.reference import all_ordinary, hadamard, is_ordinary
 from nuq_observers.fit import feedback
 from nuq_observers.flows import config, uniform
+from nuq_observers.nn.inputs import Energy
 from nuq_observers.nn.kinds import weight_view
 from nuq_observers.nn.layers import WeightView
-from nuq_observers.nn.packed import PackedWeight
+from nuq_observers.nn.names import list_names
+from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of
 from nuq_observers.observers.grid import Grid
 from nuq_observers.observers.weights import WeightQuantizer
 from nuq_observers.packed import PackedTensor, quantize
 from nuq_observers.qat import FakeQuantize, grid_of, shipped
+
+_FEW_SAMPLES = 4  # With this many, an expert's inputs count as much as their typical size.
 
 
 def pack_trained(layer: Any, key: str, weight: Tensor, trained: Any) -> PackedWeight:
@@ -30,35 +35,107 @@ def pack_trained(layer: Any, key: str, weight: Tensor, trained: Any) -> PackedWe
 
 
 def pack_fitted(
-    layer: Any, key: str, weight: Tensor, constructor: Any, energy: Tensor | None = None
+    layer: Any, key: str, weight: Tensor, constructor: Any, energy: Energy | None = None
 ) -> PackedWeight:
-    """`energy` is (groups, columns): the sum of squares of what each column multiplies."""
     view = _checked_view(layer, key, weight)
     matrix = view.to_matrix(weight)
     if config.observer_of(built := constructor()) is None:
         observer = getattr(built, "activation_post_process", built).to(matrix.device)
         observer(matrix)
         return PackedWeight(uniform.pack(matrix, observer), view, "torch.ao")
-    importance = feedback.damped(energy) if energy is not None and energy.any() else None
-    observer = _fitted_observer(constructor, matrix, importance)
+    observer = _fitted_observer(constructor, matrix, importance := _importance(energy))
     method = _method(observer, None if importance is None else "calibrated")
-    return PackedWeight(_round(matrix, grid_of(observer)), view, method)
+    packed = PackedWeight(_round(matrix, grid_of(observer)), view, method)
+    if energy is not None and importance is not None:
+        packed.note = _scarce_experts(energy)
+    return packed
 
 
-def pack_with_feedback(layer: Any, hessian: feedback.Hessian, rotation: int) -> PackedWeight:
+def pack_with_feedback(
+    layer: Any, weight: Tensor, constructor: Any, hessian: feedback.Hessian, rotation: int
+) -> PackedWeight:
     """`hessian` is of inputs that have been rotated alike."""
-    view = _checked_view(layer, "weight", layer.weight)
-    matrix = view.to_matrix(layer.weight.detach())
-    grouped = hadamard(matrix.float(), rotation).unflatten(0, (len(hessian.order), -1))
-    # Pruned weights stay pruned, and dead channels dead.
-    zeros = grouped.flatten(0, 1) == 0
-    target = hessian.corrected(grouped).masked_fill(zeros.view(grouped.shape), 0)
-    observer = _fitted_observer(
-        layer.qconfig.weight, target.flatten(0, 1), hessian.residual_importance()
+    view = _checked_view(layer, "weight", weight)
+    matrix = view.to_matrix(weight)
+    target, zeros = _target(hadamard(matrix.float(), rotation), hessian)
+    observer = _fitted_observer(constructor, target.flatten(0, 1), hessian.residual_importance())
+    grid = _grid(observer, matrix.shape, zeros)
+    codes, scale = feedback.round_with_feedback(target, hessian, grid)
+    method = _method(observer, "error feedback" + ", rotated" * (rotation > 1))
+    return PackedWeight(_packed(codes, scale, grid, matrix.dtype), view, method, rotation)
+
+
+def pack_experts(
+    layer: Any,
+    key: str,
+    weight: Tensor,
+    constructor: Any,
+    energy: Energy,
+    hessians: Iterable[feedback.Hessian | None],
+) -> PackedWeight:
+    """The experts share their levels. One without a Hessian is rounded to the nearest of them."""
+    view = _checked_view(layer, key, weight)
+    matrix = view.to_matrix(weight)
+    observer = _fitted_observer(constructor, matrix, _importance(energy))
+    whole = _grid(observer, matrix.shape, None)
+    codes, scale = _round(matrix, grid_of(observer)).codes(), whole.scale.clone()
+    blocks = whole.blocks
+    refits = whole.refits_scale and not blocks.is_whole
+    for expert, hessian in enumerate(hessians):
+        if hessian is not None:
+            target, zeros = _target(matrix[rows := view.rows_of(expert)].float(), hessian)
+            levels, own = blocks.of_rows(whole.levels, scale, rows)
+            part = Blocks(zeros.shape, blocks.axis, blocks.group_size)
+            grid = feedback.Grid(levels, own, part, whole.scale_dtype, refits, _kept(zeros, levels))
+            codes[rows], refitted = feedback.round_with_feedback(target, hessian, grid)
+            own.copy_(refitted)
+        del hessian
+    method = _method(observer, "error feedback")
+    packed = PackedWeight(_packed(codes, scale, whole, matrix.dtype), view, method)
+    packed.note = _scarce_experts(energy)
+    return packed
+
+
+def _importance(energy: Energy | None) -> Tensor | None:
+    if energy is None or not energy.sums.any():
+        return None
+    doubt = 0.0 if energy.samples is None else _FEW_SAMPLES / energy.samples[:, None].clamp(min=1)
+    return feedback.damped(energy.sums, doubt)
+
+
+def _scarce_experts(energy: Energy) -> str:
+    if energy.samples is None:
+        return ""
+    count, columns = energy.sums.shape
+    samples = list(enumerate(energy.samples.tolist()))
+    never, rarely = [i for i, n in samples if not n], [i for i, n in samples if 0 < n < columns]
+    return "; ".join(
+        f"{len(which)} of {count} experts {what}: {list_names(which)}"
+        for which, what in (
+            (never, "were never reached, and are fitted without data"),
+            (rarely, f"got fewer than {columns} tokens, and rely less on them"),
+        )
+        if which
     )
+
+
+def _target(matrix: Tensor, hessian: feedback.Hessian) -> tuple[Tensor, Tensor]:
+    """What to round, by groups, and which weights are zero."""
+    # Pruned weights stay pruned, and dead channels dead.
+    grouped, zeros = matrix.unflatten(0, (len(hessian.order), -1)), matrix == 0
+    return hessian.corrected(grouped).masked_fill(zeros.view(grouped.shape), 0), zeros
+
+
+def _kept(zeros: Tensor | None, levels: Tensor) -> Tensor | None:
+    return zeros if zeros is not None and zeros.any() and (levels == 0).any(-1).all() else None
+
+
+def _grid(
+    observer: NonUniformObserverBase, shape: torch.Size, zeros: Tensor | None
+) -> feedback.Grid:
     levels, scale = observer.calculate_levels()
     assert scale is not None
-    blocks = Blocks(matrix.shape, observer.axis, observer.group_size)
+    blocks = Blocks(shape, observer.axis, observer.group_size)
     per_column = blocks.axis == 1 and blocks.group_size is None
     if levels.dim() == 2 and blocks.axis != 0:
         raise ValueError("error feedback takes a table for each output channel: use axis=0")
@@ -68,22 +145,16 @@ def pack_with_feedback(layer: Any, hessian: feedback.Hessian, rotation: int) -> 
         and not per_column
         and observer.scale_dtype is not scales.E4M3
     )
-    keeps_zeros = zeros.any() and (levels == 0).any(-1).all()
-    grid = feedback.Grid(
-        levels, scale, blocks, observer.scale_dtype, refits, zeros if keeps_zeros else None
-    )
-    codes, scale = feedback.round_with_feedback(target, hessian, grid)
+    return feedback.Grid(levels, scale, blocks, observer.scale_dtype, refits, _kept(zeros, levels))
 
-    data = ops.pack(codes, code_bits(levels.shape[-1]))
+
+def _packed(codes: Tensor, scale: Tensor, grid: feedback.Grid, dtype: torch.dtype) -> PackedTensor:
+    data = ops.pack(codes, code_bits(grid.levels.shape[-1]))
     scale, unit = scales.split(
-        scale.double() if matrix.dtype is torch.float64 else scale, observer.scale_dtype
+        scale.double() if dtype is torch.float64 else scale, grid.scale_dtype
     )
-    packed = PackedTensor(
-        data, levels, scale, matrix.shape, matrix.dtype, observer.axis, observer.group_size, unit
-    )
-    return PackedWeight(
-        packed, view, _method(observer, "error feedback" + ", rotated" * (rotation > 1)), rotation
-    )
+    blocks = grid.blocks.axis, grid.blocks.group_size
+    return PackedTensor(data, grid.levels, scale, codes.shape, dtype, *blocks, unit)
 
 
 def _checked_view(layer: Any, key: str, weight: Tensor) -> WeightView:

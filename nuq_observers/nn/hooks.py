@@ -1,14 +1,14 @@
 """Attaches what watches or rounds a layer's activations, without changing its class."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from nuq_observers.nn.forwards import unhook
 from nuq_observers.nn.inputs import InputEnergy
-from nuq_observers.nn.kinds import kind_of, weight_view
+from nuq_observers.nn.kinds import kind_of
 from nuq_observers.nn.layers import float_class
 from nuq_observers.nn.rounding import keep_calling, round_weights, stop_rounding
 
@@ -31,14 +31,8 @@ def attach_activation(layer: nn.Module, quantizer: nn.Module, side: str) -> None
 
 def attach_input_energy(layer: nn.Module) -> None:
     """Has `layer` measure its inputs, by which conversion weights the fit."""
-    layer.add_module(INPUT_ENERGY, InputEnergy(*input_shape(layer)))
+    layer.add_module(INPUT_ENERGY, InputEnergy(layer))
     layer.register_forward_pre_hook(_measure_input, with_kwargs=True)
-
-
-def input_shape(layer: nn.Module) -> tuple[int, int]:
-    """The groups and the columns of what the weight's matrix multiplies."""
-    view = weight_view(layer, layer.get_parameter("weight"))
-    return getattr(layer, "groups", 1), view.matrix_shape[1]
 
 
 def activation_side(layer: nn.Module) -> str | None:
@@ -73,18 +67,9 @@ def remove_hooks(layer: nn.Module) -> None:
     _reveal_qconfig(layer, ())
     stop_rounding(layer)
     ours = _reveal_qconfig, _measure_input, _quantize_input, _quantize_output, keep_calling
-    _unhook(
+    unhook(
         layer, lambda hook: hook in (*ours, _shadow_weights, _restore_weights) or _is_stock(hook)
     )
-
-
-def _unhook(layer: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
-    for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
-        for key in [key for key, hook in hooks.items() if is_unwanted(hook)]:
-            del hooks[key]
-            layer._forward_pre_hooks_with_kwargs.pop(key, None)
-            layer._forward_hooks_with_kwargs.pop(key, None)
-            layer._forward_hooks_always_called.pop(key, None)
 
 
 def keep_tensors_dense(model: nn.Module) -> None:
@@ -113,7 +98,11 @@ def first_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _measure_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    getattr(layer, INPUT_ENERGY).add(layer, first_input(layer, args, kwargs))
+    energy = getattr(layer, INPUT_ENERGY)
+    if kind_of(layer).is_stack:
+        energy.add_experts(layer, args, kwargs)
+    else:
+        energy.add(layer, first_input(layer, args, kwargs))
 
 
 def _quantize_input(layer: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
@@ -154,7 +143,7 @@ def _quantize_output(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
 
 
 def _shadow_weights(layer: nn.Module, args: Any) -> None:
-    _unhook(layer, lambda hook: hook in (_shadow_weights, _restore_weights))
+    unhook(layer, lambda hook: hook in (_shadow_weights, _restore_weights))
     round_weights(layer, type(layer).__name__)
     # This call has looked up the float forward already, so it runs again.
     layer.register_forward_hook(_run_again, with_kwargs=True, prepend=True)
@@ -165,5 +154,5 @@ def _restore_weights(layer: nn.Module, args: Any, output: Any) -> None:
 
 
 def _run_again(layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-    _unhook(layer, lambda hook: hook is _run_again)
+    unhook(layer, lambda hook: hook is _run_again)
     return layer.forward(*args, **kwargs)

@@ -1,13 +1,15 @@
 """What calibration measures of a layer's inputs."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from nuq_observers._kernels.blocks import compute_dtype
 from nuq_observers._kernels.reference import all_ordinary, is_ordinary
-from nuq_observers.nn.kinds import kind_of
+from nuq_observers.nn.kinds import experts, kind_of
 from nuq_observers.observers.modes import statistics_mode
 
 
@@ -23,23 +25,68 @@ def ordinary_part(x: Tensor) -> Tensor:
     return x if all_ordinary(x) else x.where(is_ordinary(x), 0)
 
 
-class InputEnergy(nn.Module):
-    """Sums the squares of what each column of a weight multiplies, over the calibration batches."""
+def input_shapes(layer: nn.Module) -> dict[str, tuple[int, int]]:
+    """For each weight, the groups and the columns of what its matrix multiplies."""
+    kind = kind_of(layer)
+    views = {key: kind.view(layer, getattr(layer, key)) for key in kind.weight_names(layer)}
+    return {key: (kind.input_groups(layer), view.matrix_shape[1]) for key, view in views.items()}
 
-    def __init__(self, groups: int, columns: int) -> None:
+
+def column_energy(x: Tensor, column_sums: Callable[[Tensor], Tensor]) -> Tensor:
+    """Sums of the squares of `x`, in float64 on the CPU."""
+    x = ordinary_part(x).to(compute_dtype(x.dtype))
+    unit = x.abs().max().clamp(min=1e-30)  # Squares must not overflow.
+    return column_sums((x / unit).float().square_()).cpu().double() * float(unit) ** 2
+
+
+class Energy(NamedTuple):
+    """The sums of squares of a weight's inputs as (groups, columns), and each expert's samples."""
+
+    sums: Tensor
+    samples: Tensor | None = None
+
+
+def split_energy(layer: nn.Module, sums: Tensor) -> dict[str, Energy]:
+    """`InputEnergy.sums`, by weight."""
+    if not kind_of(layer).is_stack:
+        return {"weight": Energy(sums)}
+    shapes = input_shapes(layer)
+    parts = sums.split([columns + 1 for _, columns in shapes.values()], 1)
+    return {key: Energy(p[:, :-1], p[:, -1]) for key, p in zip(shapes, parts, strict=True)}
+
+
+def add_rows(energy: Energy, expert: int, rows: Tensor) -> None:
+    assert energy.samples is not None
+    if len(rows):
+        energy.sums[expert] += column_energy(rows, lambda squares: squares.sum(0))
+        energy.samples[expert] += rows.any(1).sum().item()  # Dense routing pads with zeros.
+
+
+class InputEnergy(nn.Module):
+    """Sums the squares of what each column of a weight multiplies, over the calibration batches.
+
+    The weights of experts lie side by side in `sums`, each followed by a count of samples.
+    """
+
+    def __init__(self, layer: nn.Module) -> None:
         super().__init__()
+        groups, columns = zip(*input_shapes(layer).values(), strict=True)
+        width = sum(columns) + len(columns) * kind_of(layer).is_stack
         # Not a buffer, which `.half()` would round and DDP would overwrite.
         with statistics_mode():
-            self.sums = torch.zeros(groups, columns, dtype=torch.float64, device="cpu")
+            self.sums = torch.zeros(groups[0], width, dtype=torch.float64, device="cpu")
 
     def add(self, layer: nn.Module, x: Any) -> None:
-        if not fits(layer, x) or x.is_meta:
-            return
+        if fits(layer, x) and not x.is_meta:
+            with statistics_mode():
+                self.sums += column_energy(x, functools.partial(kind_of(layer).column_sums, layer))
+
+    def add_experts(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
         with statistics_mode():
-            x = ordinary_part(x).to(compute_dtype(x.dtype))
-            unit = x.abs().max().clamp(min=1e-30)  # Squares must not overflow.
-            sums = kind_of(layer).column_sums(layer, (x / unit).float().square_())
-            self.sums += sums.cpu().double() * float(unit) ** 2
+            parts = split_energy(layer, self.sums)
+            experts.show_inputs(
+                layer, args, kwargs, lambda key, expert, rows: add_rows(parts[key], expert, rows)
+            )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[prefix + "sums"] = self.sums.clone()

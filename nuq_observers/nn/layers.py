@@ -10,7 +10,13 @@ from torch import Tensor, nn
 
 
 class GraphWeight(nn.Module):
-    """A weight that a traced graph passes to a function, as a layer of its own."""
+    """A weight that a traced graph passes to a function, as a layer of its own.
+
+    Attributes:
+        origin: the float model's name for it, unless the graph computed it.
+    """
+
+    origin: str | None = None
 
     def __init__(self, weight: Tensor, transposed_groups: int) -> None:
         super().__init__()
@@ -34,27 +40,45 @@ class WeightView:
     Attributes:
         transposed_groups: 0 if output channels come first. Otherwise input channels do, in this
             many groups.
+        is_stack: whether the weight is one matrix for each expert. Their rows follow one another.
     """
 
     shape: tuple[int, ...]
     transposed_groups: int = 0
+    is_stack: bool = False
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
+        if self.is_stack:
+            rows, columns = self.of_expert.matrix_shape
+            return self.shape[0] * rows, columns
         first, second, *kernel = self.shape
         if groups := self.transposed_groups:
             first, second = second * groups, first // groups
         return first, second * math.prod(kernel)
 
+    @property
+    def of_expert(self) -> "WeightView":
+        return WeightView(self.shape[1:], self.transposed_groups)
+
+    def rows_of(self, expert: int) -> slice:
+        rows = self.of_expert.matrix_shape[0]
+        return slice(expert * rows, (expert + 1) * rows)
+
     def to_matrix(self, weight: Tensor) -> Tensor:
-        if groups := self.transposed_groups:
+        if self.is_stack:
+            weight = weight.mT if self.transposed_groups else weight
+        elif groups := self.transposed_groups:
             weight = weight.unflatten(0, (groups, -1)).transpose(1, 2)
         elif weight.dim() == 2:
             return weight
         return weight.reshape(self.matrix_shape)
 
     def from_matrix(self, matrix: Tensor) -> Tensor:
-        if groups := self.transposed_groups:
+        if self.is_stack:
+            matrix = matrix.unflatten(0, (self.shape[0], -1))
+            matrix = matrix.mT if self.transposed_groups else matrix
+        elif groups := self.transposed_groups:
             inputs, outputs, *kernel = self.shape
             matrix = matrix.reshape(groups, outputs, inputs // groups, *kernel).transpose(1, 2)
         elif len(self.shape) == 2:

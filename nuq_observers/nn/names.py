@@ -44,6 +44,6 @@ def warn_float(names: list[str], reason: str) -> None:
         )
 
 
-def list_names(names: list[str]) -> str:
+def list_names(names: list[str] | list[int]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more

@@ -1,142 +1,36 @@
 """Layers that hold packed codes instead of float weights."""
 
-import dataclasses
 import functools
-import math
+import warnings
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from nuq_observers import ops
-from nuq_observers._kernels import scales
-from nuq_observers._kernels.blocks import Blocks, compute_dtype
-from nuq_observers._kernels.reference import hadamard
-from nuq_observers.nn.buffers import ExactBuffers
+from nuq_observers._kernels.tracing import autocasts, is_tracing, is_transformed
+from nuq_observers.nn import dequantized, forwards
 from nuq_observers.nn.kinds import kind_of
-from nuq_observers.nn.layers import PACKED_SUFFIX, WeightView, float_class
-from nuq_observers.packed import PackedTensor, validate
+from nuq_observers.nn.layers import PACKED_SUFFIX, float_class
+from nuq_observers.nn.packed_weight import PackedWeight
+from nuq_observers.packed import PackedTensor
 
-
-def rotation_width(columns: int) -> int:
-    return math.gcd(columns, 64)
-
-
-class PackedWeight(ExactBuffers):
-    """One weight, as the buffers of a module. Tied layers share it.
-
-    Attributes:
-        rotation_width: above 1, the codes are those of the Hadamard transform of the matrix.
-    """
-
-    codes: Tensor
-    levels: Tensor
-    scale: Tensor
-    tensor_scale: Tensor | None
-
-    def __init__(
-        self, matrix: PackedTensor, view: WeightView, method: str, rotation: int = 1
-    ) -> None:
-        super().__init__()
-        self.rotation_width = rotation
-        self.view, self.dtype, self.method = view, matrix.dtype, method
-        self.axis, self.group_size = matrix.axis, matrix.group_size
-        self.register_buffer("codes", matrix.data)
-        self.register_buffer("levels", matrix.levels)
-        self.register_buffer("scale", matrix.stored_scale)
-        self.register_buffer("tensor_scale", matrix.tensor_scale)
-        # As a buffer it is in the state_dict, which then cannot be taken for an unrotated one.
-        self.register_buffer("rotation", torch.tensor(rotation) if rotation > 1 else None)
-
-    @property
-    def matrix(self) -> PackedTensor:
-        shape = torch.Size(self.view.matrix_shape)
-        layout = shape, self.dtype, self.axis, self.group_size
-        return PackedTensor(self.codes, self.levels, self.scale, *layout, self.tensor_scale)
-
-    def dequantize(self) -> Tensor:
-        return self.view.from_matrix(hadamard(self.matrix.dequantize(), self.rotation_width))
-
-    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """``x @ matrix.T + bias``, without the float matrix."""
-        device, buffers = x.device.type, self._buffers
-        if device != "meta" and torch.is_autocast_enabled(device) and x.dtype is not torch.float64:
-            x = x.to(torch.get_autocast_dtype(device))
-            bias = None if bias is None else bias.to(x.dtype)
-        elif x.dtype is not self.dtype:
-            raise TypeError(f"the layer's weight is {self.dtype}, and its input is {x.dtype}")
-        # Reading the buffers as attributes would cost as much as a small layer's product.
-        codes, levels, stored, unit, _ = cast(tuple[Tensor, ...], buffers.values())
-        scale = scales.join(stored, unit).to(compute_dtype(self.dtype))
-        grid = levels, scale, self.axis, self.group_size
-        weight = codes, *grid, self.view.matrix_shape, self.dtype
-        if self.rotation_width > 1 and x.dtype is torch.float16:  # Rotated, it could overflow.
-            wide = hadamard(x.float(), self.rotation_width)
-            return ops.linear(wide, *weight, None if bias is None else bias.float(), False).half()
-        return ops.linear(hadamard(x, self.rotation_width), *weight, bias, False)
-
-    def rows(self, indices: Tensor) -> Tensor:
-        """The matrix's rows at `indices`. Others are dequantized only if rows share their bytes."""
-        matrix = self.matrix
-        count, columns = matrix.shape
-        if columns * matrix.bits % 8 or indices.numel() == 0:
-            return nn.functional.embedding(indices, self.dequantize())
-        data = nn.functional.embedding(indices, matrix.data.view(count, -1)).flatten()
-        blocks = Blocks(matrix.shape, self.axis, self.group_size)
-        levels, scale = blocks.of_rows(matrix.levels, matrix.scale, indices.flatten())
-        shape = torch.Size((indices.numel(), columns))
-        chosen = PackedTensor(data, levels, scale, shape, self.dtype, self.axis, self.group_size)
-        return hadamard(chosen.dequantize(), self.rotation_width).view(*indices.shape, columns)
-
-    def extra_repr(self) -> str:
-        rotation = f", rotation={self.rotation_width}" * (self.rotation_width > 1)
-        return f"bits={self.matrix.bits}, axis={self.axis}, group_size={self.group_size}{rotation}"
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Plain pickle fails on tensors of float8.
-        state = super().__getstate__()
-        if self.scale.dtype is scales.E4M3:
-            buffers = state["_buffers"] | {"scale": self.scale.view(torch.uint8)}
-            state = state | {"_buffers": buffers, "_scale_dtype": self.scale.dtype}
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        dtype = state.pop("_scale_dtype", None)
-        super().__setstate__(state)
-        if dtype is not None:
-            self.scale = self.scale.view(dtype)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        saved = int(state_dict.get(prefix + "rotation", 1))
-        if prefix + "codes" in state_dict and saved != self.rotation_width:
-            raise RuntimeError(
-                f"cannot load {prefix.rstrip('.')}: its rotation is {saved}, and the layer's is "
-                f"{self.rotation_width}. Quantize with the same rotate=, or use nuq.load."
-            )
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def _check(self, buffers: dict[str, Tensor]) -> None:
-        incoming = dataclasses.replace(
-            self.matrix,
-            data=buffers["codes"],
-            levels=buffers["levels"],
-            stored_scale=buffers["scale"],
-            tensor_scale=buffers.get("tensor_scale"),
-        )
-        validate(incoming)
-        if incoming.bits != self.matrix.bits:
-            raise ValueError(f"it has {incoming.bits} bits, but the layer has {self.matrix.bits}")
+WRITTEN = "_nuq_written"  # It tells the report why a layer is float.
 
 
 class PackedLayer(nn.Module):
     """Mixed into the class of each converted layer, which keeps its own `forward` and attributes.
 
     Reading `weight`, or another weight name such as `weight_ih_l0`, dequantizes it into the float
-    layer's shape. No float copy is kept.
+    layer's shape. No float copy is kept. Writing into it, as merging an adapter does, turns the
+    layer back into a float one.
     """
 
     fused_relu = False
     _float_class: type[nn.Module]
+    # That of the last input, if it is not the weights' own. Casts through `.data` miss the codes.
+    _input_dtype: torch.dtype | None = None
+    _inner_layers: tuple[str, ...] = ()
 
     def packed(self, name: str = "weight") -> PackedTensor:
         """A weight as it is stored: (output channels, the rest), rotated under `rotate=True`."""
@@ -146,26 +40,52 @@ class PackedLayer(nn.Module):
         return weights[name].matrix
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if (x := _float_input(args, kwargs)) is not None:
+            self._compute_in(x)
         out = super().forward(*args, **kwargs)
         return out.relu() if self.fused_relu else out
 
+    def _compute_in(self, x: Tensor) -> None:
+        for weight in self._modules.values():
+            if isinstance(weight, PackedWeight):
+                if x.dtype is not (self._input_dtype or weight.dtype) and not autocasts(x):
+                    self._input_dtype = None if x.dtype is weight.dtype else x.dtype
+                break
+        for key in self._inner_layers:
+            if isinstance(inner := self._modules[key], PackedLayer):
+                inner._compute_in(x)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if self._input_dtype is not None:
+            self._input_dtype = fn(torch.empty(0, dtype=self._input_dtype)).dtype
+        return super()._apply(fn, recurse)
+
     def __getattr__(self, name: str) -> Any:
         weight = self.__dict__.get("_modules", {}).get(name + PACKED_SUFFIX)
-        return super().__getattr__(name) if weight is None else weight.dequantize()
+        if weight is None:
+            return super().__getattr__(name)
+        if torch.compiler.is_compiling() or is_tracing() or is_transformed():
+            return weight.dequantize(self._input_dtype)
+        with torch.inference_mode(False):  # Only ordinary tensors count their writes.
+            values = weight.dequantize(self._input_dtype)
+        return dequantized.watched(values, weight, functools.partial(_keep_write, self, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name + PACKED_SUFFIX in self.__dict__.get("_modules", {}):
+        weight = self.__dict__.get("_modules", {}).get(name + PACKED_SUFFIX)
+        if weight is None:
+            super().__setattr__(name, value)
+        elif dequantized.source_of(value) is not weight:
             raise AttributeError(
-                f"cannot assign {name}: it is packed. Convert the float model again."
+                f"cannot assign {name}: it is packed. Call nuq.dequantize first, or convert the "
+                "float model again."
             )
-        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ", fused_relu=True" * self.fused_relu
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The class is made at run time, so pickle cannot find it by name.
-        return _new_layer, (self._float_class,), self.__getstate__()
+        return _new_layer, (self._float_class, type(kind_of(self))), self.__getstate__()
 
 
 def packed_weights(layer: nn.Module) -> dict[str, PackedWeight]:
@@ -175,22 +95,92 @@ def packed_weights(layer: nn.Module) -> dict[str, PackedWeight]:
     }
 
 
+def all_packed_weights(model: nn.Module) -> list[PackedWeight]:
+    """Each one once, however many layers share it."""
+    return [module for module in model.modules() if isinstance(module, PackedWeight)]
+
+
 def pack_layer(layer: nn.Module, weights: dict[str, PackedWeight], fused_relu: bool) -> None:
     """Turns `layer` itself into a packed layer, so that its hooks and every name for it survive."""
     for name, weight in weights.items():
         del layer._parameters[name]
         layer.add_module(name + PACKED_SUFFIX, weight.train(layer.training))
-    layer.__class__ = _packed_class(float_class(layer))
+    kind = kind_of(layer)  # The float weights may have been stubs, which do not tell it.
+    forget_write(layer)
+    forwards.change_class(layer, _packed_class(float_class(layer), cast(Any, type(kind))))
     vars(layer)["fused_relu"] = fused_relu
-    kind_of(layer).after_packing(layer)
+    kind.after_packing(layer)
+
+
+def unpack_layer(layer: Any, weights: dict[str, nn.Parameter]) -> None:
+    """The inverse of `pack_layer`."""
+    kind, others = kind_of(layer), dict(layer._parameters)
+    forwards.change_class(layer, layer._float_class)
+    for name in weights:
+        del layer._modules[name + PACKED_SUFFIX]
+    layer._parameters.clear()
+    layer._parameters.update(weights | others)
+    vars(layer).pop("_input_dtype", None)
+    if vars(layer).pop("fused_relu"):
+        layer.register_forward_hook(_fused_relu, prepend=True)
+    kind.after_packing(layer)
+
+
+def _keep_write(layer: Any, name: str, values: Tensor) -> None:
+    if not isinstance(layer, PackedLayer):
+        raise RuntimeError(
+            f"cannot write to this {name}: its layer has turned float since. Read it again."
+        )
+    weights = {
+        key: values if key == name else dequantized.plain(getattr(layer, key))
+        for key in packed_weights(layer)
+    }
+    unpack_layer(layer, {key: nn.Parameter(weight, False) for key, weight in weights.items()})
+    vars(layer)[WRITTEN] = list(weights)
+    layer.register_forward_pre_hook(_take_input_dtype, with_kwargs=True)
+    warnings.warn(
+        "a packed weight was written to, as in merging an adapter, so its layer is now float. To "
+        "pack it again, call nuq.dequantize and then nuq.quantize_model.",
+        stacklevel=1,  # Python then shows it once, and not for each layer.
+    )
+
+
+def _float_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    x = args[0] if args else next(iter(kwargs.values()), None)
+    x = x.data if isinstance(x, nn.utils.rnn.PackedSequence) else x
+    return x if isinstance(x, Tensor) and x.is_floating_point() else None
+
+
+def _take_input_dtype(layer: nn.Module, args: Any, kwargs: Any) -> None:
+    """Makes up for a cast of the model that passed the layer by while it was packed."""
+    x = _float_input(args, kwargs)
+    for weight in (layer._parameters.get(key) for key in vars(layer)[WRITTEN]):
+        if x is not None and weight is not None and x.dtype != weight.dtype and not autocasts(x):
+            with torch.inference_mode(False):
+                weight.data = weight.data.to(torch.promote_types(x.dtype, weight.dtype))
+
+
+def _fused_relu(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+    return output.relu()
+
+
+def forget_write(layer: nn.Module) -> None:
+    if vars(layer).pop(WRITTEN, None):
+        forwards.unhook(layer, lambda hook: hook is _take_input_dtype)
 
 
 @functools.cache
-def _packed_class(cls: Any) -> type[nn.Module]:
-    mixins = filter(None, [kind_of(cls).packed_mixin(cls)])
-    members = {"_float_class": cls, "__module__": __name__, "__repr__": nn.Module.__repr__}
+def _packed_class(cls: Any, kind: Any) -> type[nn.Module]:
+    mixins = filter(None, [kind().packed_mixin(cls)])
+    members = {
+        "_float_class": cls,
+        "_inner_layers": kind().inner_layers,
+        "__module__": __name__,
+        "__repr__": nn.Module.__repr__,
+    }
     return type(f"Packed{cls.__name__}", (PackedLayer, *mixins, cls), members)
 
 
-def _new_layer(cls: type) -> nn.Module:
-    return object.__new__(_packed_class(cls))
+def _new_layer(cls: type, kind: type | None = None) -> nn.Module:
+    # Under format version 1 the class alone told the kind.
+    return object.__new__(_packed_class(cls, kind or type(kind_of(object.__new__(cls)))))

@@ -7,17 +7,28 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from nuq_observers.nn import forwards, offload
 from nuq_observers.nn.rounding import RoundedForward
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def copy_sharing(model: Model, shared: Iterable[object] = ()) -> Model:
-    """A deep copy of `model` that holds the very objects in `shared`."""
+def copy_sharing(
+    model: Model, shared: Iterable[object] = (), stand_ins: dict[int, Any] | None = None
+) -> Model:
+    """A deep copy of `model` that holds the very objects in `shared`.
+
+    Args:
+        stand_ins: what takes the place of other objects, by their identities.
+    """
     # Pruning and weight_norm leave computed weights behind, which deepcopy refuses.
     attributes = (value for module in model.modules() for value in vars(module).values())
     memo = {id(t): t.detach() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
-    return copy.deepcopy(model, memo | {id(item): item for item in shared})
+    shared = [*shared, *offload.stores(model)]
+    result = copy.deepcopy(model, memo | {id(item): item for item in shared} | (stand_ins or {}))
+    for original, twin in zip(model.modules(), result.modules(), strict=True):
+        forwards.rebind(twin, original)
+    return result
 
 
 def own_containers(module: Model, cls: type | None = None) -> Model:

@@ -9,12 +9,11 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from nuq_observers.nn.forwards import SLOTS, slot
 from nuq_observers.nn.kinds import Kind, kind_of
 from nuq_observers.nn.layers import shallow_copy
 
 WEIGHT_SUFFIX = "_fake_quant"  # torch.ao's name, so that its tools find our modules too.
-# accelerate's hooks take the place of `forward`, and call the first.
-_SLOTS = "_old_forward", "forward"
 # The names of a layer's attributes and of its inner layers', which older compilers cannot list.
 _Names = dict[str, tuple[str, ...]]
 _NEEDS_NAMES = torch.__version__ < "2.13"
@@ -27,11 +26,16 @@ class RoundedForward:
     """
 
     def __init__(
-        self, layer: nn.Module, name: str, own: Callable[..., Any] | None, attributes: _Names
+        self,
+        layer: nn.Module,
+        name: str,
+        own: Callable[..., Any] | None,
+        kind: Kind,
+        attributes: _Names,
     ) -> None:
         # In a cycle, a deleted model would hold its memory until the next garbage collection.
         self.layer, self.name, self.own = weakref.ref(layer), name, own
-        self.kind, self.attributes = kind_of(layer), attributes
+        self.kind, self.attributes = kind, attributes
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layer = self.layer()
@@ -50,10 +54,10 @@ class RoundedForward:
         return result
 
     def bound_to(self, layer: nn.Module) -> "RoundedForward":
-        return RoundedForward(layer, self.name, self.own, self.attributes)
+        return RoundedForward(layer, self.name, self.own, self.kind, self.attributes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RoundedForward, (self.layer(), self.name, self.own, self.attributes)
+        return RoundedForward, (self.layer(), self.name, self.own, self.kind, self.attributes)
 
     def _rounded(self, layer: nn.Module, kind: Kind, listed: _Names, path: str = "") -> nn.Module:
         twin, weights = shallow_copy(layer, listed.get(path)), {}
@@ -79,7 +83,7 @@ class RoundedForward:
 
 
 def check_forward(layer: nn.Module, name: str) -> None:
-    forward = vars(layer).get(_slot(layer))
+    forward = vars(layer).get(slot(layer))
     if forward is not None and getattr(forward, "__self__", None) is not layer:
         raise ValueError(
             f"layer {name!r} has a forward set on the instance, which would not see its rounded "
@@ -89,27 +93,23 @@ def check_forward(layer: nn.Module, name: str) -> None:
 
 def round_weights(layer: nn.Module, name: str) -> None:
     """From now on `layer` runs each weight through the child that is named after it."""
-    if isinstance(forward := vars(layer).get(_slot(layer)), RoundedForward):
+    if isinstance(forward := vars(layer).get(slot(layer)), RoundedForward):
         return
     own = getattr(forward, "__func__", None)
     own = None if own is type(layer).forward else own
     paths = "", *kind_of(layer).inner_layers
     attributes = {path: tuple(vars(layer.get_submodule(path))) for path in paths}
-    vars(layer)[_slot(layer)] = RoundedForward(layer, name, own, attributes)
+    vars(layer)[slot(layer)] = RoundedForward(layer, name, own, kind_of(layer), attributes)
     layer.register_forward_pre_hook(keep_calling)
 
 
 def stop_rounding(layer: nn.Module) -> None:
-    for slot in _SLOTS:
-        if isinstance(forward := vars(layer).get(slot), RoundedForward):
-            del vars(layer)[slot]
-            if forward.own is not None or slot != "forward":
-                vars(layer)[slot] = types.MethodType(forward.own or type(layer).forward, layer)
+    for name in SLOTS:
+        if isinstance(forward := vars(layer).get(name), RoundedForward):
+            del vars(layer)[name]
+            if forward.own is not None or name != "forward":
+                vars(layer)[name] = types.MethodType(forward.own or type(layer).forward, layer)
 
 
 def keep_calling(module: nn.Module, args: Any) -> None:
     """With any hook in it, a transformer layer gives up its fused path, which reads the weights."""
-
-
-def _slot(layer: nn.Module) -> str:
-    return _SLOTS[_SLOTS[0] not in vars(layer)]

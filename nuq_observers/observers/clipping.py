@@ -58,9 +58,15 @@ def choose_scale(
     bottom, top = (blocks.along_axis(levels[..., i], low.dim()) for i in (0, -1))
     end = torch.where(-bottom > top, bottom, top)
     scale = block_unit(x, blocks, low, high, clip, flip) / (end if flip else end.abs())
-    if clip == "mse" and x.numel():
-        return _search(x, levels, blocks, scale, scale_dtype, importance, flip)
-    return scales.round_scale(scale, scale_dtype)
+    if clip != "mse" or not x.numel():
+        return scales.round_scale(scale, scale_dtype)
+    # The search holds several copies of its values. Scales under a tensor's scale go together.
+    found = []
+    for rows, slab in [(..., blocks)] if scale_dtype is scales.E4M3 else blocks.slabs():
+        tables = levels[rows] if levels.dim() == 2 else levels
+        weights = None if importance is None else importance.expand(x.shape)[rows]
+        found.append(_search(x[rows], tables, slab, scale[rows], scale_dtype, weights, flip))
+    return found[0] if len(found) == 1 else torch.cat(found)
 
 
 def _search(

@@ -114,13 +114,24 @@ class TestFlows:
         config = transformers.LlamaConfig(vocab_size=64, num_attention_heads=4, **sizes)
         model = transformers.LlamaForCausalLM(config).to(DEVICE).eval()
         tokens, qconfig = torch.randint(64, (4, 32)).to(DEVICE), nuq.qconfig(optimal(group_size=64))
-        batch = {"input_ids": tokens, "use_cache": False}
+        batch = {"input_ids": tokens.cpu()}
         packed = nuq.quantize_model(model, qconfig, [batch], skip=["lm_head"], progress=False)
         assert relative_error(packed(tokens).logits, model(tokens).logits) < 0.05
         packed.save_pretrained(tmp_path)
         loaded = transformers.LlamaForCausalLM.from_pretrained(tmp_path).to(DEVICE)
         options = {"max_new_tokens": 4, "do_sample": False}
         assert loaded.generate(tokens[:1], **options).equal(packed.generate(tokens[:1], **options))
+
+    @pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+    def test_block_by_block(self, architecture, tmp_path):
+        pytest.importorskip("accelerate")
+        import tiny
+
+        source, config = tiny.saved(tmp_path / "float", architecture), nuq.hf.NuqConfig(8, 32)
+        nuq.hf.quantize_to_folder(source, tmp_path / "8", config, tiny.batches(), device=DEVICE)
+        plain, packed = (tiny.Auto.from_pretrained(f).to(DEVICE) for f in (source, tmp_path / "8"))
+        tokens = tiny.tokens().to(DEVICE)
+        assert relative_error(packed(tokens).logits, plain(tokens).logits) < 0.02
 
     def test_block_floating_point(self):
         model, x = nuq.bfp.apply(mlp().to(DEVICE), 7, tile=8), randn(32, 16)

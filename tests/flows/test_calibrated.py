@@ -2,7 +2,9 @@
 
 import copy
 import math
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from helpers import OBSERVERS, Tied, assert_same_bits, label, mlp, optimal, relative_error, snapshot
@@ -11,6 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 import nuq_observers as nuq
 from nuq_observers.fit import feedback
+from nuq_observers.flows import memory
+from nuq_observers.flows.watchers import LiveBytes
 from nuq_observers.nn.kinds import kind_of, weight_view
 
 GROUPS = nuq.qconfig(optimal(bits=3, group_size=16))
@@ -190,11 +194,38 @@ def test_layers_without_feedback_are_named():
 
 def test_the_memory_budget():
     model, batches = mlp(), torch.randn(10, 100, 16)
-    with pytest.raises(ValueError, match=r"needs \d+ bytes for layer '2'.*memory_budget is 1000"):
-        quantized(model, GROUPS, list(batches), memory_budget=1000)
+    message = r"needs 0\.0\d+ GiB for layer '\d'.*memory_budget is 0\.000061 GiB"
+    with pytest.raises(ValueError, match=message):
+        quantized(model, GROUPS, list(batches), memory_budget=2**16)
     with pytest.warns(UserWarning, match="only the first 3 batches"):
-        result = quantized(model, GROUPS, iter(batches), memory_budget=300_000)
+        result = quantized(model, GROUPS, iter(batches), memory_budget=600_000)
     assert_same_bits(result[2].weight, quantized(model, GROUPS, list(batches[:3]))[2].weight)
+
+
+@pytest.mark.parametrize("rows", [[8] + [2048] * 63, [2048, 8, 4096] * 20, [300] * 400], ids=len)
+def test_the_tensors_of_unequal_batches_stay_within_the_budget(rows):
+    model, budget = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 64)), 32 << 20
+    batches = (torch.randn(count, 64) for count in rows)
+    with pytest.warns(UserWarning, match="only the first"), LiveBytes() as live:
+        quantized(model, GROUPS, batches, memory_budget=budget)
+    assert budget / 3 < live.peak < budget
+
+
+def test_the_default_budget_follows_the_free_memory(monkeypatch):
+    layer, batches = nn.Linear(14336, 4096, device="meta"), [torch.empty(1, 14336, device="meta")]
+    monkeypatch.setattr(memory, "_CGROUPS", ())
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=4 << 30))
+    with pytest.raises(ValueError, match=r"needs [5-7]\.\d+ GiB .* memory_budget is 3 GiB"):
+        quantized(layer, GROUPS, batches)
+
+
+def test_a_containers_limit_counts(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("5000\n")
+    (tmp_path / "memory.stat").write_text("anon 1000\nfile 3000\n")
+    monkeypatch.setattr(memory, "_CGROUPS", [(tmp_path, "memory.max", "anon")])
+    assert memory.default_budget(None) == 3000
+    (tmp_path / "memory.max").write_text("max\n")
+    assert memory.default_budget(None) > 2**20
 
 
 @pytest.mark.parametrize("error_feedback", [False, True])

@@ -1,5 +1,9 @@
+import errno
 import json
 import math
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +14,7 @@ from helpers import Tied, assert_same_bits, mlp, optimal, snapshot
 from torch import nn
 
 import nuq_observers as nuq
-from nuq_observers.flows import checkpoint
+from nuq_observers.flows import files
 
 CONFIG = nuq.qconfig(nuq.APoTObserver.with_args(group_size=8), optimal())
 
@@ -71,10 +75,10 @@ def test_the_file_decides_the_dtype(tmp_path):
 def test_a_failed_save_keeps_the_earlier_file(path, monkeypatch):
     def fill_the_disk(tensors, target, metadata):
         Path(target).write_bytes(b"half")
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     before, model = path.read_bytes(), nuq.load(mlp(), path)
-    monkeypatch.setattr(checkpoint, "save_file", fill_the_disk)
+    monkeypatch.setattr(files, "save_file", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         nuq.save(model, path)
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
@@ -86,6 +90,51 @@ def test_saving_keeps_links_and_permissions(path):
     path.chmod(0o640)
     nuq.save(nuq.load(mlp(), link), link)
     assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_read_only_file_and_a_pipe_are_not_replaced(path):
+    model, before = nuq.load(mlp(), path), path.stat().st_ino
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match="read-only"):
+        nuq.save(model, path)
+    os.mkfifo(pipe := path.with_name("pipe"))
+    with pytest.raises(OSError, match="a pipe"):
+        nuq.save(model, pipe)
+    with pytest.raises(OSError, match="not a regular file"):
+        nuq.load(mlp(), pipe)
+    assert path.stat().st_ino == before and pipe.is_fifo()
+
+
+def test_an_unreadable_file_is_not_called_missing(path, monkeypatch):
+    def refuse(self, *arguments):  # Permissions do not bind root.
+        raise PermissionError(errno.EACCES, "Permission denied", str(self))
+
+    monkeypatch.setattr(Path, "open", refuse)
+    with pytest.raises(PermissionError, match="Permission denied"):
+        nuq.load(mlp(), path)
+
+
+def test_the_next_save_clears_what_a_killed_one_left(path):
+    code = """
+import sys, torch
+from nuq_observers.flows import files
+files.save_file = lambda *arguments: (print(flush=True), input())
+files.write(sys.argv[1], {}, {})
+"""
+    model, pipes = nuq.load(mlp(), path), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, path], **pipes) as saving:
+        saving.stdout.readline()
+        nuq.save(model, path)
+        assert len(list(path.parent.iterdir())) == 2  # That one is still running.
+        saving.kill()
+    nuq.save(model, path)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_equal_models_give_equal_files(path):
+    for _ in range(6):
+        nuq.save(nuq.load(mlp(), path), copy := path.with_name("copy"))
+        assert copy.read_bytes() == path.read_bytes()
 
 
 def test_only_converted_models_are_saved(path):
@@ -104,7 +153,7 @@ def weight_entry(manifest):
 
 
 DAMAGE = {
-    "version is 2.*upgrade": lambda m, t: m.update(version=2),
+    "version is 3.*upgrade": lambda m, t: m.update(version=3),
     "need 256 bytes": lambda m, t: t.update(
         {"0.weight_packed.codes": t["0.weight_packed.codes"][1:].clone()}
     ),

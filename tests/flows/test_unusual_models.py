@@ -85,7 +85,8 @@ def test_the_report_knows_a_folded_batch_norm():
     model[1].running_var.fill_(0.1)
     graph = nuq.convert(prepare_fx(model, ao.QConfigMapping().set_global(CONFIG), (x,)))
     folded, plain = nuq.report(model, graph, [x])
-    assert folded["weight_error"] is None and "BatchNorm" in folded["note"]
+    assert folded["weight_error"] < 0.1 and folded["output_error"] < 0.1
+    assert "BatchNorm" in folded["note"] and not plain["note"]
     assert plain["weight_error"] < 0.1
 
 

@@ -1,5 +1,7 @@
 """Converted layers that compute without their float weight."""
 
+import copy
+
 import pytest
 import torch
 import torch.ao.quantization as ao
@@ -76,8 +78,9 @@ def test_autocast_and_a_wrong_input():
         torch.testing.assert_close(
             layer(x), F.linear(x, layer.weight, layer.bias), atol=0.03, rtol=0
         )
-    with pytest.raises(TypeError, match="weight is torch.float32, and its input is torch.float16"):
-        layer(x.half())
+    assert layer(x.half()).equal(copy.deepcopy(layer).half()(x.half()))
+    with pytest.raises(TypeError, match="the input must be float32"):
+        layer(x.long())
     with pytest.raises(ValueError, match=r"\(2, 300\) by a weight of \(256, 320\)"):
         layer(x[:, :300])
 

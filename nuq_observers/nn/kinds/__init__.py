@@ -1,6 +1,14 @@
 """The kinds of layer whose weights can be quantized. Each file registers its own."""
 
-from nuq_observers.nn.kinds import attention, convolution, embedding, graph, linear, recurrent
+from nuq_observers.nn.kinds import (
+    attention,
+    convolution,
+    embedding,
+    experts,
+    graph,
+    linear,
+    recurrent,
+)
 from nuq_observers.nn.kinds.base import Kind, kind_of, never_called, weight_names, weight_view
 
 __all__ = [
@@ -8,6 +16,7 @@ __all__ = [
     "attention",
     "convolution",
     "embedding",
+    "experts",
     "graph",
     "kind_of",
     "linear",

@@ -19,6 +19,7 @@ class Kind:
         must_be_named: whether a global QConfig passes it by.
         has_input_rows: whether `fits`, `input_rows` and `sample_count` serve, as GPTQ needs.
         is_dense: whether those rows are the input's own, so that it can be rotated or shared.
+        is_stack: whether each weight is a matrix for each expert, with inputs of its own.
     """
 
     classes: tuple[type, ...] = ()
@@ -28,9 +29,10 @@ class Kind:
     has_tensor_output = True
     has_input_rows = False
     is_dense = False
+    is_stack = False
 
-    def covers(self, cls: type) -> bool:
-        return issubclass(cls, self.classes)
+    def covers(self, layer: nn.Module) -> bool:
+        return isinstance(layer, self.classes)
 
     def weight_names(self, layer: Any) -> list[str]:
         return []
@@ -40,7 +42,11 @@ class Kind:
         return 0
 
     def view(self, layer: Any, weight: Tensor) -> WeightView:
-        return WeightView(tuple(weight.shape), self.transposed_groups(layer))
+        return WeightView(tuple(weight.shape), self.transposed_groups(layer), self.is_stack)
+
+    def input_groups(self, layer: Any) -> int:
+        """How many runs of the matrix's rows have inputs of their own."""
+        return 1
 
     def input_channels(self, layer: Any, axis: int) -> int | None:
         """The input's length along `axis`, if the layer decides it."""
@@ -94,9 +100,8 @@ def register(kind: type[Kind]) -> type[Kind]:
     return kind
 
 
-def kind_of(layer: nn.Module | type) -> Kind:
-    cls = layer if isinstance(layer, type) else type(layer)
-    return next((kind for kind in _KINDS if kind.covers(cls)), _OTHER)
+def kind_of(layer: nn.Module) -> Kind:
+    return next((kind for kind in _KINDS if kind.covers(layer)), _OTHER)
 
 
 def weight_names(layer: nn.Module) -> list[str]:

@@ -20,6 +20,9 @@ class Convolution(OneWeight):
     def transposed_groups(self, layer: Any) -> int:
         return layer.groups if layer.transposed else 0
 
+    def input_groups(self, layer: Any) -> int:
+        return layer.groups
+
     def input_channels(self, layer: Any, axis: int) -> int | None:
         return layer.in_channels if axis in (1, -1 - len(layer.kernel_size)) else None
 

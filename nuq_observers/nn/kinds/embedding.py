@@ -5,14 +5,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from nuq_observers.nn.kinds.base import OneWeight, register
-from nuq_observers.nn.layers import PACKED_SUFFIX
+from nuq_observers.nn.layers import PACKED_SUFFIX, shallow_copy
 
 
 class _FromCodes(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
-        if self.max_norm is not None or input.is_nested:
-            return super().forward(input)
-        return getattr(self, "weight" + PACKED_SUFFIX).rows(input)
+        weight = getattr(self, "weight" + PACKED_SUFFIX)
+        if self.max_norm is None and not input.is_nested:
+            return weight.rows(input)
+        call = shallow_copy(self)  # It writes to its weight, which must not unpack the layer.
+        vars(call)["weight"] = weight.dequantize()
+        return super(_FromCodes, call).forward(input)
 
 
 @register

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from nuq_observers._kernels.tracing import autocasts
 from nuq_observers.nn.kinds.base import OneWeight, even_share, register
 from nuq_observers.nn.layers import PACKED_SUFFIX
 
@@ -15,10 +16,11 @@ _FEATURES = -1, 1  # With more than two dimensions the second is wrong, and the 
 
 class _FromCodes(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
-        weight = vars(self)["_modules"]["weight" + PACKED_SUFFIX]
-        if math.prod(weight.view.shape) <= _SMALL or input.is_nested:
+        weight, bias = vars(self)["_modules"]["weight" + PACKED_SUFFIX], self.bias
+        agrees = bias is None or bias.dtype is input.dtype or autocasts(input)
+        if input.is_nested or (agrees and math.prod(weight.view.shape) <= _SMALL):
             return super().forward(input)
-        return weight.linear(input, self.bias)
+        return weight.linear(input, bias)
 
 
 @register
@@ -47,8 +49,8 @@ class Linear(OneWeight):
 
 @register
 class TransposedLinear(Linear):
-    def covers(self, cls: type) -> bool:
-        return any(_is_gpt2_conv1d(base) for base in cls.__mro__)
+    def covers(self, layer: nn.Module) -> bool:
+        return any(_is_gpt2_conv1d(base) for base in type(layer).__mro__)
 
     def transposed_groups(self, layer: Any) -> int:
         return 1

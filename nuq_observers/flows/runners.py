@@ -1,44 +1,54 @@
-"""Runs many batches through any model side by side, and stops them all at each layer.
-
-Each batch is a coroutine. A layer can so be quantized from all of its inputs before any batch goes
-on through it, at the cost of one forward pass, and with no knowledge of the model's structure.
-"""
+"""A forward pass as a coroutine, which can wait at a layer while others run."""
 
 import contextlib
+import contextvars
+import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from nuq_observers.flows.batches import run_batch
-from nuq_observers.nn.replicas import own_containers
+from nuq_observers.flows.batches import Numbered, run_batch
+from nuq_observers.flows.workspace import Workspace
+from nuq_observers.nn.layers import shallow_copy
 
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+_SHARED = set(vars(nn.Module())) - {"_modules", "_buffers"}
+
+
+class Call(NamedTuple):
+    """The arguments of a layer, and among them its input."""
+
+    x: Tensor
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class Runner:
     """One batch on its way through the model.
 
     Attributes:
-        layer, input: where it waits, and with what. Both are None unless it waits.
+        layer, call: where it waits, and with what. Both are None unless it waits.
     """
 
-    def __init__(self, model: nn.Module, number: int, batch: Any, quantized: bool) -> None:
+    def __init__(
+        self, space: Workspace, keepers: set[nn.Module], batch: Numbered, quantized: bool
+    ) -> None:
         from greenlet import greenlet
 
-        self.quantized = quantized
+        self.quantized, self._space = quantized, space
         self.layer: str | None = None
-        self.input: Any = None
+        self.call: Any = None
         self._modes = _Modes()
-        own = _with_own_attributes(model, {})
+        own, device = _with_own_attributes(space.model, keepers, {}), space.device
 
         def run() -> None:
-            run_batch(own, number, batch)
+            run_batch(own, *batch, device)
 
         # Threads would do, but each would start a thread pool of its own.
         self._coroutine: Any = greenlet(run)
-        self._coroutine.runner = self
+        self._coroutine.runner, self._coroutine.gr_context = self, contextvars.copy_context()
 
     @staticmethod
     def current() -> "Runner":
@@ -46,24 +56,26 @@ class Runner:
 
         return getcurrent().runner
 
-    def wait(self, layer: str, x: Tensor) -> None:
+    def wait(self, layer: str, call: Call) -> None:
         """Called from inside the model. Returns when the runner is next advanced."""
-        self.layer, self.input = layer, x
+        self.layer, self.call = layer, call
         self._coroutine.parent.switch()
 
     def advance(self) -> None:
         self._enter(self._coroutine.switch)
+        self._space.trim()
 
     def stop(self) -> None:
         """Abandons the rest of the forward pass."""
         self._enter(self._coroutine.throw)
 
     def _enter(self, resume: Callable[[], Any]) -> None:
-        self.layer = self.input = None
+        self.layer = self.call = None
         outside = _Modes()
         self._modes.apply()
         try:
-            resume()
+            with self._space.guard:
+                resume()
         finally:
             self._modes = _Modes()
             outside.apply()
@@ -103,11 +115,20 @@ class _Modes:
             torch.set_autocast_dtype(device, dtype)
 
 
-def _with_own_attributes(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
-    """A copy with the same parameters and hooks, on which a forward pass may keep its own notes."""
-    if module not in copies:
-        copies[module] = twin = own_containers(module)
-        twin._parameters = module._parameters  # Error feedback swaps the weights in it.
+def note_keepers(model: nn.Module) -> set[nn.Module]:
+    """The modules on which a forward pass may keep notes, and those around them."""
+    own = {m for m in model.modules() if not type(m).__module__.startswith("torch.nn.")}
+    own |= {m for m in model.modules() if isinstance(m, nn.RNNBase) or "forward" in vars(m)}
+    return {m for m in model.modules() if not own.isdisjoint(m.modules())}
+
+
+def _with_own_attributes(module: Any, keepers: set[nn.Module], copies: dict[Any, Any]) -> Any:
+    """A copy for one runner. It shares the dicts of parameters, where the driver swaps weights."""
+    if module in keepers and module not in copies:
+        copies[module] = twin = shallow_copy(module)
+        for key, value in vars(module).items():
+            if isinstance(value, list | dict | set) and key not in _SHARED:
+                vars(twin)[key] = copy.copy(value)
         for name, child in module._modules.items():
-            twin._modules[name] = None if child is None else _with_own_attributes(child, copies)
-    return copies[module]
+            twin._modules[name] = _with_own_attributes(child, keepers, copies)
+    return copies.get(module, module)

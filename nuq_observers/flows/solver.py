@@ -1,0 +1,184 @@
+"""Turns a layer's inputs into Hessians, and those into its packed weights."""
+
+import collections
+import math
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nuq_observers import _ranks
+from nuq_observers._kernels.reference import hadamard
+from nuq_observers.fit.feedback import Hessian
+from nuq_observers.flows import weights
+from nuq_observers.flows.driver import Stop
+from nuq_observers.flows.runners import Call
+from nuq_observers.nn import inputs
+from nuq_observers.nn.kinds import Kind, experts, kind_of, linear
+from nuq_observers.nn.packed_weight import PackedWeight, rotation_width
+
+# The float model's input and the quantized one's, for each batch.
+Inputs = list[tuple[Tensor, Tensor]]
+
+# More samples than this for each column of a weight would take time, and teach little.
+_SAMPLES_PER_COLUMN = 32
+_LEAST_SAMPLES = 4096
+# The bytes that the solver holds at its peak, for each element of a Hessian, of the matrix that it
+# rounds, of a whole stack of experts, and of one batch's rows.
+_SQUARE_BYTES, _MATRIX_BYTES, _STACK_BYTES, _ROW_BYTES = 22, 44, 12, 16
+_ROWS = linear.Linear()
+
+
+def bytes_for_weights(layer: Any) -> int:
+    needs = []
+    for key, (groups, columns) in inputs.input_shapes(layer).items():
+        size, at_once = getattr(layer, key).numel(), 1 if kind_of(layer).is_stack else groups
+        solving = _SQUARE_BYTES * at_once * columns**2 + _MATRIX_BYTES * size * at_once // groups
+        needs.append(solving + _STACK_BYTES * size * kind_of(layer).is_stack)
+    return max(needs)
+
+
+def bytes_for_rows(layer: Any, x: Tensor) -> int:
+    """What it takes to add one batch to the Hessian."""
+    kind = kind_of(layer)
+    groups, columns = max(inputs.input_shapes(layer).values())
+    if kind.is_stack:
+        kind, groups = _ROWS, 1
+    return _ROW_BYTES * min(kind.sample_count(layer, x), _wanted(columns)) * groups * columns
+
+
+class Solver:
+    """Layers with the very same inputs, such as q, k and v, share their Hessian."""
+
+    def __init__(self, rotate: bool) -> None:
+        self.rotate = rotate
+        self._marks: list[tuple[weakref.ref[Tensor], int]] = []
+        self._hessian: Hessian | None = None
+
+    def solve(
+        self, stop: Stop, own: dict[str, Tensor], constructor: Any
+    ) -> dict[str, PackedWeight]:
+        """`own` has the layer's float weights."""
+        layer, kind = stop.layer, kind_of(stop.layer)
+        if kind.is_stack:
+            self.forget()
+            return _solve_experts(stop, own, constructor)
+        shape, weight = inputs.input_shapes(layer)["weight"], own["weight"]
+        rotation = rotation_width(shape[1]) if self.rotate and kind.is_dense else 1
+        both = [(plain.x, quantized.x) for plain, quantized in stop.calls]
+        if not self._has_hessian_for(stop.name, kind, [x for _, x in both]):
+            self._hessian = None  # Two must never be held at once.
+            self._hessian = _hessian(kind, layer, both, shape, weight.device, rotation)
+        assert self._hessian is not None
+        packed = weights.pack_with_feedback(layer, weight, constructor, self._hessian, rotation)
+        return {"weight": packed}
+
+    def forget(self) -> None:
+        self._marks, self._hessian = [], None
+
+    def _has_hessian_for(self, name: str, kind: Kind, tensors: list[Tensor]) -> bool:
+        # Convolutions may cut one input into different patches.
+        shareable = kind.is_dense and not any(x.is_inference() for x in tensors)
+        old, self._marks = self._marks, [(weakref.ref(x), x._version) for x in tensors if shareable]
+        same = len(old) == len(self._marks) > 0 and all(
+            x() is y() and version == other
+            for (x, version), (y, other) in zip(old, self._marks, strict=True)
+        )
+        return self._hessian is not None and all(_ranks.gather(name, same))
+
+
+def _solve_experts(stop: Stop, own: dict[str, Tensor], constructor: Any) -> dict[str, PackedWeight]:
+    packed: dict[str, PackedWeight] = {}
+    for key, weight in own.items():
+        count, columns = inputs.input_shapes(stop.layer)[key]
+        rows = _expert_inputs(stop, key, {name: w.dequantize() for name, w in packed.items()})
+        sums = torch.zeros(count, columns + 1, dtype=torch.float64, device="cpu")
+        for expert, both in rows.items():
+            for _, x in both:
+                inputs.add_rows(inputs.Energy(sums[:, :-1], sums[:, -1]), expert, x)
+        sums = torch.stack(_ranks.gather("the experts' inputs", sums)).sum(0)
+        energy = inputs.Energy(sums[:, :-1], sums[:, -1])
+        hessians = _expert_hessians(rows, energy, weight.device)
+        packed[key] = weights.pack_experts(stop.layer, key, weight, constructor, energy, hessians)
+    return packed
+
+
+def _expert_hessians(
+    rows: dict[int, Inputs], energy: inputs.Energy, device: torch.device
+) -> Iterator[Hessian | None]:
+    for expert, sums in enumerate(energy.sums):
+        both, shape = rows.pop(expert, []), (1, len(sums))
+        yield _hessian(_ROWS, None, both, shape, device, 1) if sums.any() else None
+
+
+def _expert_inputs(stop: Stop, key: str, rounded: dict[str, Tensor]) -> dict[int, Inputs]:
+    """Both models' tokens take the quantized one's route, so that their rows can be compared."""
+
+    def rows_of(call: Call, x: Tensor, replaced: dict[str, Tensor]) -> list[tuple[int, Tensor]]:
+        found: list[tuple[int, Tensor]] = []
+        args = [x if value is call.x else value for value in call.args]
+        kwargs = {name: x if value is call.x else value for name, value in call.kwargs.items()}
+
+        def see(name: str, expert: int, rows: Tensor) -> None:
+            if name == key:
+                found.append((expert, rows))
+
+        experts.show_inputs(stop.layer, args, kwargs, see, replaced)
+        return found
+
+    by_expert: dict[int, Inputs] = collections.defaultdict(list)
+    for plain, quantized in stop.calls:
+        ours = rows_of(quantized, quantized.x, rounded)
+        comparable = plain is not quantized and plain.x.shape == quantized.x.shape
+        theirs = rows_of(quantized, plain.x, {}) if comparable else ours
+        if [(e, rows.shape) for e, rows in theirs] != [(e, rows.shape) for e, rows in ours]:
+            theirs = ours  # The layer does its own routing.
+        for (expert, rows), (_, exact) in zip(ours, theirs, strict=True):
+            if not (used := rows.any(1)).all():  # Dense routing gives the other tokens as zeros.
+                rows, exact = rows[used], exact.where(exact.any(1, True), rows)[used]
+            if len(rows):
+                by_expert[expert].append((exact, rows))
+    return by_expert
+
+
+def _wanted(columns: int) -> int:
+    return max(_SAMPLES_PER_COLUMN * columns, _LEAST_SAMPLES)
+
+
+def _hessian(
+    kind: Kind,
+    layer: Any,
+    both: Inputs,
+    shape: tuple[int, int],
+    device: torch.device,
+    rotation: int,
+) -> Hessian:
+    groups, columns = shape
+    count = sum(kind.sample_count(layer, x) for _, x in both)
+    ends = (end for _, x in both for end in inputs.ordinary_part(x).aminmax())
+    largest = max((abs(float(end)) for end in ends), default=0)
+    counts, sizes = zip(*_ranks.gather("the sizes of inputs", (count, largest)), strict=True)
+    share, unit = _wanted(columns) / sum(counts), max(sizes) or 1.0
+
+    def rows(x: Tensor) -> Tensor:
+        return (kind.input_rows(layer, inputs.ordinary_part(x), share) / unit).float()
+
+    moments = torch.zeros(groups, columns, columns, dtype=torch.float32, device=device)
+    drift, samples = torch.zeros_like(moments), 0
+    for plain, quantized in both:
+        own = rows(quantized)
+        moments.baddbmm_(own.mT, own)
+        samples += own.shape[1]
+        if plain is not quantized and plain.shape == quantized.shape:
+            difference = rows(plain).sub_(own)
+            # A router may have sent the two models different tokens, which cannot be compared.
+            if 0 < difference.norm() < own.norm():
+                drift.baddbmm_(difference.mT, own)
+    for square in (moments, drift):
+        _ranks.add_up(square)
+        for side in (square, square.mT) if rotation > 1 else ():
+            for part in side.split(math.ceil(columns / 8), 1):
+                part.copy_(hadamard(part, rotation))
+    return Hessian(moments, drift if drift.any() else None, sum(_ranks.gather("samples", samples)))

@@ -1,0 +1,144 @@
+"""A private copy of a model to calibrate. It borrows the weights, if need be block by block."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from nuq_observers.flows import batches as batching
+from nuq_observers.flows import memory
+from nuq_observers.flows.batches import Numbered
+from nuq_observers.flows.preparation import SELECTED_NAMES, prepare
+from nuq_observers.flows.watchers import CopyOnWrite, unwatched
+from nuq_observers.nn import forwards, offload
+from nuq_observers.nn.replicas import copy_sharing
+
+_CONTAINERS = nn.ModuleList, nn.Sequential
+
+
+class Workspace:
+    """Nothing that runs here changes the caller's model.
+
+    Attributes:
+        model: the float copy, in `eval()`.
+        device: where batches go.
+        streams: whether weights are elsewhere until their block runs.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device | None = None) -> None:
+        borrowed = {id(p): _borrowed(p) for p in model.parameters()}
+        self.model = copy_sharing(model, stand_ins=borrowed).eval()
+        self._original = model
+        offload.retie(self.model)
+        self.weights = weights = offload.Weights(self.model, device)
+        tensors = (*self.model.parameters(), *self.model.buffers())
+        self.device = device or next(map(weights.home, tensors), None)
+        self.streams = weights.are_offloaded or device is not None
+        if self.streams:
+            weights.device = self.device
+            offload.remove_hooks(self.model)
+        for module in self.model.modules():
+            # Otherwise each waiting batch would keep the keys and values of every block.
+            if getattr(config := vars(module).get("config"), "use_cache", None) is True:
+                config.use_cache = False  # type: ignore[union-attr]
+            for key, buffer in module._buffers.items() if self.streams else ():
+                module._buffers[key] = None if buffer is None else weights.fetch(buffer)
+        self.trim = memory.Trimmer()
+        self.guard = CopyOnWrite(self.model.parameters())
+
+    def prepared(self, qconfig: Any, skip: Iterable[str]) -> nn.Module:
+        """A second copy, with observers."""
+        twin = copy_sharing(self.model, self.model.parameters())
+        prepare(twin, qconfig, skip=skip, inplace=True)
+        forwards.require_copyable(self._original, vars(twin)[SELECTED_NAMES])
+        return twin
+
+    def batches(self, batches: Iterable[Any]) -> Iterator[Numbered]:
+        def attempt(*batch: Any) -> None:
+            self.run(self.model, batch)
+
+        has_decoder = batching.is_encoder_decoder(self.model)
+        return batching.without_padding(batching.each_batch(batches), attempt, has_decoder)
+
+    def run(self, model: nn.Module, batch: Numbered) -> Any:
+        """`model` is one of the copies."""
+        with self.loading(model), self.guard:
+            return batching.run_batch(model, *batch, self.device)
+
+    def block_bytes(self) -> int:
+        """The size of the largest block that has to be loaded."""
+        sizes = (sum(p.nbytes for p in b.parameters()) for b in blocks(self.model).values())
+        return max(sizes, default=0) * self.streams
+
+    @contextlib.contextmanager
+    def loading(self, model: nn.Module) -> Iterator[None]:
+        """Meanwhile a block has its weights while a batch is inside it, and other layers always."""
+        if not self.streams:
+            yield
+            return
+        stack = list(blocks(model).values())
+        inside = {module for block in stack for module in block.modules()}
+        loans = _Loans(self.weights)
+        with contextlib.ExitStack() as exits:
+            exits.callback(loans.end)
+            loans.take([module for module in model.modules() if module not in inside])
+            for block in stack:
+                take, give = (
+                    functools.partial(f, [*block.modules()]) for f in (loans.take, loans.give)
+                )
+                exits.enter_context(block.register_forward_pre_hook(take, prepend=True))
+                exits.enter_context(block.register_forward_hook(give))
+            yield
+
+
+def blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The members of the model's outermost lists and Sequentials."""
+    found = {}
+    for name, child in model.named_children():
+        if isinstance(model, _CONTAINERS) and not isinstance(child, (*_CONTAINERS, nn.ModuleDict)):
+            found[name] = child
+        else:
+            found |= {f"{name}.{inner}": block for inner, block in blocks(child).items()}
+    return found
+
+
+class _Loans:
+    """Counts the users of each module's weights. The methods serve as hooks."""
+
+    def __init__(self, weights: offload.Weights) -> None:
+        self.weights = weights
+        self.users: collections.Counter[nn.Module] = collections.Counter()
+        self.placeholders: dict[nn.Module, dict[str, Any]] = {}
+
+    def take(self, modules: list[nn.Module], *call: Any) -> None:
+        loaded: dict[int, nn.Parameter] = {}
+        self.users.update(modules)
+        for module in (m for m in modules if m not in self.placeholders):
+            self.placeholders[module] = dict(module._parameters)
+            for key, p in module.named_parameters(recurse=False, remove_duplicate=False):
+                if id(p) not in loaded:
+                    with unwatched():
+                        loaded[id(p)] = nn.Parameter(self.weights.fetch(p), False)
+                module._parameters[key] = loaded[id(p)]
+
+    def give(self, modules: list[nn.Module], *call: Any) -> None:
+        self.users.subtract(modules)
+        for module in modules:
+            if not self.users[module]:
+                module._parameters.update(self.placeholders.pop(module))
+
+    def end(self) -> None:
+        for module, parameters in self.placeholders.items():
+            module._parameters.update(parameters)
+
+
+def _borrowed(parameter: nn.Parameter) -> nn.Parameter:
+    if type(parameter) is not nn.Parameter:
+        return parameter
+    twin = nn.Parameter(parameter.data, False)
+    vars(twin).update(vars(parameter))
+    return twin

@@ -1,0 +1,194 @@
+"""Quantizes from one transformers folder into another, one block at a time."""
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from safetensors import SafetensorError
+
+from nuq_observers import _extras, _ranks
+from nuq_observers.flows import files, memory, shards
+from nuq_observers.flows.batches import each_batch
+from nuq_observers.flows.calibration import Options, plan_quantization
+from nuq_observers.flows.plan import Plan
+from nuq_observers.flows.preparation import require_float_model
+from nuq_observers.hf import options as configs
+from nuq_observers.hf.quantizer import contents, open_shard
+from nuq_observers.nn import offload
+from nuq_observers.nn.replicas import copy_sharing
+from nuq_observers.observers.modes import statistics_mode
+
+_SHARD_BYTES = 2**28
+_INDEX = "model.safetensors.index.json"
+
+
+def quantize_to_folder(
+    model: Any,
+    folder: files.AnyPath,
+    config: Any = None,
+    calibration: Iterable[Any] | None = None,
+    *,
+    skip: Iterable[str] = (),
+    error_feedback: bool = True,
+    rotate: bool = False,
+    memory_budget: int | None = None,
+    progress: bool = True,
+    device: torch.device | str | None = None,
+) -> None:
+    """Writes a folder for `from_pretrained`, holding only one block's weights at a time.
+
+    After an interruption, the same call resumes, and gives the same files. Under torchrun, every
+    rank makes the same call, and the batches are divided among them. The other arguments are those
+    of `nuq.quantize_model`.
+
+    Args:
+        model: a name on the hub, a folder of safetensors files, or a model, which may be offloaded.
+        folder: a new or empty one.
+        config: a `NuqConfig`, a QConfig or a QConfigMapping. None is ``NuqConfig()``.
+    """
+    folder, config = Path(folder), configs.NuqConfig() if config is None else config
+    if isinstance(config, configs.NuqConfig) and config.calibration is not None:
+        if calibration is not None:
+            raise ValueError("both config and calibration have batches: pass only one of them")
+        calibration = config.calibration
+    options = Options(skip, error_feedback, rotate, memory_budget, progress, device)
+    batches = None if calibration is None else [batch for _, batch in each_batch(calibration)]
+    earlier = shards.unfinished_job(folder)
+    with _process_group(options.device), _opened(model, folder) as model, statistics_mode():
+        require_float_model(model)
+        model = copy_sharing(model, [*model.parameters(), *model.buffers()])
+        offload.retie(model)
+        source, qconfig = offload.Weights(model, torch.device("cpu")), config
+        if isinstance(config, configs.NuqConfig):
+            own = [skip] if isinstance(skip, str) else list(skip)
+            qconfig, options.skip = (
+                configs.qconfig_of(config),
+                own + configs.float_layers(config, model),
+            )
+        rank, count = _ranks.place()
+        if batches is not None and len(batches) < count:
+            raise ValueError(f"{count} ranks need as many calibration batches, got {len(batches)}")
+        if options.memory_budget is None:
+            options.memory_budget = (earlier or {}).get("memory_budget")
+        options.memory_budget = options.memory_budget or memory.default_budget(options.device)
+        options.progress = progress and rank == 0
+        inputs = {
+            "float model": shards.digest(
+                map(source.fetch, model.state_dict(keep_vars=True).values())
+            ),
+            "calibration batches": shards.digest(batches or ()),
+            "error_feedback or rotate": [error_feedback, rotate],
+            "number of ranks": count,
+        }
+        if any(other != inputs for other in _ranks.gather("the job", inputs)):
+            raise ValueError("every rank must pass the same model and the same batches")
+        sink = shards.ShardSink(folder, inputs, options.memory_budget)
+        plan = plan_quantization(model, qconfig, batches and batches[rank::count], options, sink)
+        if rank == 0:
+            _finish(model, plan, source, sink)
+        _ranks.gather("the end", None)
+
+
+def _finish(model: Any, plan: Plan, source: offload.Weights, sink: shards.ShardSink) -> None:
+    """Writes all that is not in the blocks' files. Until the end, the folder cannot be loaded."""
+    plan.apply(model)
+    tensors, metadata = contents(model, keep_vars=True)
+    for target, shared in model.all_tied_weights_keys.items():
+        if target in tensors and tensors[target] is tensors.get(shared):
+            del tensors[target]
+    groups: list[list[str]] = []
+    room = 0
+    for name in (name for name in tensors if name not in sink.stored):
+        if (room := room - tensors[name].nbytes) < 0:
+            groups.append([])
+            room = max(_SHARD_BYTES - tensors[name].nbytes, 0)
+        groups[-1].append(name)
+    for number, names in enumerate(groups, 1):
+        own = {name: source.fetch(tensors[name]) for name in names}
+        sink.write(f"float-{number:05}.safetensors", own, metadata if number == 1 else {})
+        del own
+    index = {
+        "metadata": {"total_size": sum(size for _, size in sink.stored.values())},
+        "weight_map": {name: file for name, (file, _) in sink.stored.items()},
+    }
+    model.config.architectures = [type(model).__name__]
+    model.config.dtype = model.dtype
+    model.config.save_pretrained(sink.folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(sink.folder)
+    (sink.folder / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
+    (sink.folder / shards.JOB).unlink()
+
+
+@contextlib.contextmanager
+def _process_group(device: torch.device | None) -> Iterator[None]:
+    """Under torchrun, unless the caller has made one."""
+    is_ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+    if is_ours:
+        on_gpu = device is not None and device.type == "cuda"
+        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+    try:
+        yield
+    finally:
+        if is_ours:
+            dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _opened(model: Any, folder: Path) -> Iterator[Any]:
+    """The model, with its weights still on the disk if it comes by name."""
+    if isinstance(model, transformers.PreTrainedModel):
+        yield model
+        return
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(
+            f"model must be a name, a folder or a model of transformers, got {type(model).__name__}"
+        )
+    with _extras.required("accelerate", "transformers"):
+        import accelerate  # noqa: F401
+    if (index := Path(model, _INDEX)).is_file():
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+    else:
+        names = {path.name for path in Path(model).glob("model.safetensors")}
+    for name in sorted(names):  # transformers would not say which one is damaged.
+        open_shard(Path(model, name))
+    config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+    if getattr(config, "quantization_config", None) is not None:
+        raise ValueError(f"{model} is quantized already: start from a float model")
+    cls = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
+    if cls is None:
+        raise ValueError(
+            f"transformers has no {config.architectures[0]}: load it and pass the model"
+        )
+    # transformers writes here the weights that it has to rearrange, such as those of experts.
+    scratch = folder / f".nuq-offload-{_ranks.place()[0]}"
+    # accelerate would warn of the offloading, which the caller never sees.
+    (logger := logging.getLogger("accelerate.big_modeling")).addFilter(_is_error)
+    try:
+        loaded, info = cls.from_pretrained(
+            model,
+            device_map={"": "disk"},
+            offload_folder=scratch,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+        if info["missing_keys"]:
+            raise ValueError(f"the files of {model} lack {min(info['missing_keys'])!r}")
+        yield loaded
+    except SafetensorError as error:
+        raise OSError(f"cannot read {model}, or write to {folder}: {error}") from error
+    finally:
+        logger.removeFilter(_is_error)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR

@@ -1,0 +1,143 @@
+"""Reads the weights that accelerate's hooks keep on the disk or the host, without importing it."""
+
+import copy
+import functools
+import types
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from nuq_observers.nn.forwards import SLOTS
+from nuq_observers.nn.kinds import weight_names
+
+
+class Weights:
+    """The values of a model's parameters and buffers, wherever they are.
+
+    Attributes:
+        device: where `fetch` puts them. With None, that is where their layers run.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device | None = None) -> None:
+        self.device = device
+        # The tensor is held, so that no other takes its identity.
+        self._offloaded: dict[int, tuple[Tensor, Callable[[], Tensor], torch.device]] = {}
+        for name, module in model.named_modules():
+            for hook in filter(_offloads, _hooks(module)):
+                for key, tensor in _tensors(module, hook.place_submodules):
+                    if tensor.is_meta:
+                        read = functools.partial(_read, hook.weights_map, name, key)
+                        place = torch.device(hook.execution_device)
+                        self._offloaded[id(tensor)] = tensor, read, place
+
+    @property
+    def are_offloaded(self) -> bool:
+        return bool(self._offloaded)
+
+    def home(self, tensor: Tensor) -> torch.device:
+        """Where its layer runs in the model."""
+        return self._offloaded[id(tensor)][2] if id(tensor) in self._offloaded else tensor.device
+
+    def fetch(self, tensor: Tensor, device: torch.device | None = None) -> Tensor:
+        device = device or self.device or self.home(tensor)
+        if id(tensor) in self._offloaded:
+            return self._offloaded[id(tensor)][1]().to(device, tensor.dtype)
+        return tensor.detach() if tensor.is_meta else tensor.detach().to(device)
+
+
+def stores(model: nn.Module) -> list[object]:
+    """What holds the offloaded weights, which a copy of the model must share."""
+    return [hook.weights_map for m in model.modules() for hook in _hooks(m) if _offloads(hook)]
+
+
+def retie(model: nn.Module) -> None:
+    """A call unties the placeholders of offloaded weights. transformers has a list of the ties."""
+    for module in model.modules():
+        for target, source in vars(module).get("all_tied_weights_keys", {}).items():
+            (owner, key), (other, other_key) = (_slot(module, name) for name in (target, source))
+            own, shared = owner.get(key), other.get(other_key)
+            if own is not None and shared is not None and own.is_meta and shared.is_meta:
+                owner[key] = shared
+
+
+def load_rest(model: nn.Module, packed: Collection[str]) -> dict[int, Any] | None:
+    """The offloaded tensors by their identities, but for the weights of the layers in `packed`."""
+    if not stores(model):
+        return None
+    retie(model)
+    weights, loaded = Weights(model), {}
+    for name, module in model.named_modules():
+        for key, tensor in _tensors(module, recurse=False):
+            if tensor.is_meta and not (name in packed and key in weight_names(module)):
+                # A copy, so that the model does not depend on the file staying as it is.
+                value = weights.fetch(tensor).clone()
+                is_parameter = isinstance(tensor, nn.Parameter)
+                loaded[id(tensor)] = (
+                    nn.Parameter(value, tensor.requires_grad) if is_parameter else value
+                )
+    return loaded
+
+
+def end(model: nn.Module, loaded: dict[int, Any]) -> None:
+    """Puts in what `load_rest` gave. Hooks stay only where the model spans several devices."""
+    for module in model.modules():
+        for tensors in (module._parameters, module._buffers):
+            tensors.update({key: loaded[id(t)] for key, t in tensors.items() if id(t) in loaded})
+    devices = {t.device for _, t in _tensors(model, recurse=True)}
+    if len(devices) == 1:
+        remove_hooks(model)
+        return
+    for module in model.modules():
+        for hook in filter(_offloads, _hooks(module)):
+            hook.offload, hook.weights_map = False, None
+        if "hf_device_map" in vars(module):
+            vars(module)["hf_device_map"] = {
+                name.rpartition(".")[0]: t.device for name, t in _tensors(module, recurse=True)
+            }
+
+
+def remove_hooks(model: nn.Module) -> None:
+    for module in model.modules():
+        attributes = vars(module)
+        attributes.pop("hf_device_map", None)
+        if attributes.pop("_hf_hook", None) is not None and SLOTS[0] in attributes:
+            forward = attributes["forward"] = attributes.pop(SLOTS[0])
+            if getattr(forward, "__func__", None) is type(module).forward:
+                del attributes["forward"]
+        for key, value in copy.copy(attributes).items():
+            if isinstance(value, types.FunctionType) and hasattr(
+                value, "_accelerate_added_attribute"
+            ):
+                del attributes[key]
+
+
+def _hooks(module: nn.Module) -> list[Any]:
+    hook = vars(module).get("_hf_hook")
+    return [] if hook is None else list(getattr(hook, "hooks", [hook]))
+
+
+def _offloads(hook: Any) -> bool:
+    return bool(getattr(hook, "offload", False))
+
+
+def _tensors(module: nn.Module, recurse: bool) -> Iterator[tuple[str, Tensor]]:
+    yield from module.named_parameters(recurse=recurse)
+    yield from module.named_buffers(recurse=recurse)
+
+
+def _slot(model: nn.Module, name: str) -> tuple[dict[str, Any], str]:
+    owner, _, key = name.rpartition(".")
+    return model.get_submodule(owner)._parameters, key
+
+
+def _read(store: Any, layer: str, key: str) -> Tensor:
+    try:
+        return store[key]
+    except (OSError, KeyError, SafetensorError) as error:
+        raise OSError(
+            f"cannot read the offloaded {key} of {layer!r}: its file is missing or cut off "
+            f"({error})"
+        ) from error

@@ -8,6 +8,7 @@ nav:
   - index.md
   - choosing.md
   - flows.md
+  - language-models.md
   - training.md
   - accuracy.md
   - plots.md

@@ -32,7 +32,7 @@ def uniform(bits: int) -> object:
     return nuq.FixedLevelsObserver.with_args(levels=levels, group_size=64)
 
 
-def load_model(name: str = MODEL) -> nn.Module:
+def load_model(name: str | Path = MODEL) -> nn.Module:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
 
 

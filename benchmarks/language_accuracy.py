@@ -41,6 +41,13 @@ def rows(model: nn.Module, batches: list[dict[str, object]], observer: Observer)
         mapping = nuq.allocate_bits(model, choices, batches[::4], **options)
         return nuq.quantize_model(model, mapping, batches, progress=False)
 
+    def block_by_block() -> nn.Module:
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(source := Path(folder, "float"))
+            qconfig, options = nuq.qconfig(observer(4)), {"skip": ["lm_head"], "progress": False}
+            nuq.hf.quantize_to_folder(source, Path(folder, "packed"), qconfig, batches, **options)
+            return language.load_model(Path(folder, "packed"))
+
     return {
         "blind": ("4 bits, no data", lambda: quantized(4)),
         "calibrated": (
@@ -48,6 +55,7 @@ def rows(model: nn.Module, batches: list[dict[str, object]], observer: Observer)
             lambda: quantized(4, batches, error_feedback=False),
         ),
         "4": ("4 bits, `quantize_model`", lambda: quantized(4, batches)),
+        "folder": ("4 bits, `hf.quantize_to_folder`", block_by_block),
         "3": ("3 bits, `quantize_model`", lambda: quantized(3, batches)),
         "rotated": ("3 bits, `rotate=True`", lambda: quantized(3, batches, rotate=True)),
         "mixed": ("Mixed, `quantize_model`", mixed),
@@ -63,7 +71,9 @@ def main() -> None:
     parser.add_argument("--model", default=language.MODEL)
     parser.add_argument("--windows", type=int, default=32, help="of 256 tokens, from each text")
     parser.add_argument(
-        "--row", action="append", choices=("blind", "calibrated", "4", "3", "rotated", "mixed")
+        "--row",
+        action="append",
+        choices=("blind", "calibrated", "4", "folder", "3", "rotated", "mixed"),
     )
     parser.add_argument("--levels", action="append", choices=FAMILIES)
     arguments = parser.parse_args()

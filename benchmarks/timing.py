@@ -67,8 +67,8 @@ def peak_memory(run: Callable[[], object]) -> int:
     return resident("VmHWM") - before
 
 
-def resident(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
+def resident(field: str, process: object = "self") -> int:
+    lines = Path(f"/proc/{process}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
 
 

@@ -1,8 +1,14 @@
 """The QLoRA recipe, with the real peft, accelerate and Trainer."""
 
+import re
+import runpy
+import string
+from pathlib import Path
+
 import peft
 import pytest
 import tiny
+import tokenizers
 import torch
 import transformers
 from helpers import assert_same_bits, optimal, relative_error
@@ -135,3 +141,17 @@ def test_adapters_stay_float_and_reload(source, tmp_path):
     result.save_pretrained(tmp_path / "adapter")
     again = peft.PeftModel.from_pretrained(packed(source), tmp_path / "adapter")
     assert_same_bits(tiny.logits(again), tiny.logits(result))
+
+
+def test_the_tutorial(tmp_path, monkeypatch, capsys):
+    characters = sorted({*string.ascii_letters, *string.digits, " ", "-"})
+    vocabulary = {text: index for index, text in enumerate(["<end>", *characters])}
+    spelling = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=spelling, eos_token="<end>")
+    tokenizer.save_pretrained(source := tiny.saved(tmp_path / "float"))
+    arguments = "--model", source, "--steps", 30, "--output", tmp_path
+    monkeypatch.setattr("sys.argv", ["qlora.py", *map(str, arguments)])
+    runpy.run_path(str(Path(__file__).parents[2] / "tutorials/qlora.py"), run_name="__main__")
+    losses = re.findall(r"loss ([\d.]+),", capsys.readouterr().out)
+    start, trained, merged, packed_again = map(float, losses)
+    assert merged == pytest.approx(trained, abs=0.002) and max(trained, packed_again) < 0.9 * start

@@ -10,6 +10,7 @@ nav:
   - flows.md
   - language-models.md
   - training.md
+  - integer.md
   - accuracy.md
   - plots.md
   - compression.md

@@ -94,6 +94,19 @@ def small_resnet() -> nn.Sequential:
     return nn.Sequential(layers)
 
 
+def small_mobilenet() -> nn.Sequential:
+    """Depthwise and pointwise convolutions, for the same images."""
+    conv1, bn1 = _convolution(1, 16, 3, 2)
+    body: list[nn.Module] = []
+    for inputs, outputs, stride in ((16, 32, 2), (32, 64, 1), (64, 128, 2)):
+        depthwise = nn.Conv2d(inputs, inputs, 3, stride, 1, groups=inputs, bias=False)
+        body += [nn.ReLU6(), depthwise, nn.BatchNorm2d(inputs), nn.ReLU6()]
+        body += _convolution(inputs, outputs, 1, 1)
+    layers = OrderedDict(conv1=conv1, bn1=bn1, body=nn.Sequential(*body), last_relu=nn.ReLU6())
+    layers.update(mean=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(128, 10))
+    return nn.Sequential(layers)
+
+
 class RowReader(nn.Module):
     """An LSTM that reads a 28 x 28 grey image row by row."""
 

@@ -13,7 +13,6 @@ from networks import resnet18
 from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 import nuq_observers as nuq
 
@@ -21,15 +20,9 @@ SIZE, FLOAT_LAYERS = 224, ["conv1", "fc"]
 MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 
 
-def folded_model() -> nn.Module:
+def pretrained() -> nn.Module:
     model = resnet18().eval()
     model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    for parent in list(model.modules()):
-        children = list(parent.named_children())
-        for (name, layer), (next_name, norm) in zip(children, children[1:], strict=False):  # noqa: RUF007
-            if isinstance(norm, nn.BatchNorm2d):
-                setattr(parent, name, fuse_conv_bn_eval(layer, norm))
-                setattr(parent, next_name, nn.Identity())
     return model
 
 
@@ -100,6 +93,16 @@ def stock(model: nn.Module, batches: list[Tensor]) -> nn.Module:
     return model
 
 
+def closeness(candidate: nn.Module, model: nn.Module, images: Tensor) -> tuple[str, str]:
+    """The KL divergence, and the top-1 agreement."""
+    actual, expected = (
+        torch.cat([each(batch) for batch in images.split(8)]).log_softmax(1)
+        for each in (candidate, model)
+    )
+    kl = nn.functional.kl_div(actual, expected, reduction="batchmean", log_target=True)
+    return f"{kl:.3f}", f"{(actual.argmax(1) == expected.argmax(1)).float().mean():.1%}"
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -109,21 +112,17 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     timing.set_up()
-    counts, model = tuple(arguments.counts), folded_model()
+    counts, model = (
+        tuple(arguments.counts),
+        nuq.fold_batch_norm(pretrained(), torch.ones(1, 3, SIZE, SIZE)),
+    )
     seen, unseen = (
         folder_crops(arguments.images, counts) if arguments.images else bundled_crops(counts)
     )
     batches = list(seen.split(8))
 
-    def predictions(candidate: nn.Module) -> Tensor:
-        return torch.cat([candidate(batch) for batch in unseen.split(8)]).log_softmax(1)
-
-    expected = predictions(model)
-
     def row(name: str, candidate: nn.Module) -> list[str]:
-        actual = predictions(candidate)
-        kl = nn.functional.kl_div(actual, expected, reduction="batchmean", log_target=True)
-        return [name, f"{kl:.3f}", f"{(actual.argmax(1) == expected.argmax(1)).float().mean():.1%}"]
+        return [name, *closeness(candidate, model, unseen)]
 
     fixed, fitted = nuq.FixedLevelsObserver.with_args, nuq.OptimalObserver.with_args
     families = {

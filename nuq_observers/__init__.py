@@ -13,6 +13,7 @@ from nuq_observers.flows.checkpoint import save
 from nuq_observers.flows.config import qconfig
 from nuq_observers.flows.conversion import convert
 from nuq_observers.flows.dequantization import dequantize
+from nuq_observers.flows.folding import fold_batch_norm
 from nuq_observers.flows.loading import load
 from nuq_observers.flows.mixed import allocate_bits
 from nuq_observers.flows.preparation import prepare, prepare_qat
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from nuq_observers import compat as compat
     from nuq_observers import compress as compress
     from nuq_observers import hf as hf
+    from nuq_observers import integer as integer
     from nuq_observers import plot as plot
     from nuq_observers import pt2e as pt2e
 
@@ -59,6 +61,7 @@ __all__ = [
     "dequantize",
     "fake_quantize",
     "fit_levels",
+    "fold_batch_norm",
     "levels",
     "load",
     "merge_across",
@@ -75,7 +78,7 @@ __all__ = [
     "save",
 ]
 
-_LOADED_ON_USE = ("bfp", "compat", "compress", "hf", "plot", "pt2e")
+_LOADED_ON_USE = ("bfp", "compat", "compress", "hf", "integer", "plot", "pt2e")
 
 
 def __getattr__(name: str) -> ModuleType:

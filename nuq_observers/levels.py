@@ -4,12 +4,25 @@
 are dropped.
 """
 
+import functools
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from nuq_observers import _checks
 
-__all__ = ["apot", "exponential", "iq4_nl", "minifloat", "nf4", "ternary", "uniform"]
+__all__ = [
+    "apot",
+    "exponential",
+    "integers",
+    "iq4_nl",
+    "minifloat",
+    "nf4",
+    "shifts",
+    "ternary",
+    "uniform",
+]
 
 # QLoRA's NormalFloat (Dettmers et al., arXiv 2305.14314) and ggml's IQ4_NL.
 _NF4 = (
@@ -19,6 +32,9 @@ _NF4 = (
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
 _IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+_MOST_STEPS = 2**16
+_TOLERANCE = 2.0**-22  # A level may have been rounded to float32 three times.
 
 # Exponent bits, mantissa bits, and how many of the top codes stand for infinity or NaN.
 _MINIFLOATS = {
@@ -106,6 +122,52 @@ def minifloat(name: str) -> Tensor:
         exponent, mantissa = divmod(code, steps)
         magnitudes.append(((exponent > 0) + mantissa / steps) * 2.0 ** (max(exponent, 1) - bias))
     return _table(magnitudes, mirror=True)
+
+
+def integers(levels: Tensor) -> Tensor:
+    """The least integers that are in the ratios of `levels`. They may reach 65536.
+
+    >>> integers(apot(4))[7:]
+    tensor([ 0,  1,  2,  3,  4,  6,  8, 10])
+    """
+    table = _checks.table(levels).detach().cpu()
+    if table.dim() != 1:
+        raise ValueError(f"levels must be one table, of the shape (K,), got {tuple(table.shape)}")
+    if (steps := steps_in(table.numpy())) is None:
+        raise ValueError(
+            f"these levels are not in the ratios of integers up to {_MOST_STEPS}: fit them with "
+            "an observer's level_bits"
+        )
+    return (table.double() / table.abs().max() * steps).round().long()
+
+
+def shifts(levels: Tensor) -> list[tuple[int, ...]]:
+    """For each of `integers(levels)`, the exponents of the powers of two that add up to its size.
+
+    Those are APoT's terms: a product with the level is a sum of the input, shifted by each.
+
+    >>> shifts(apot(4))[7:]
+    [(), (0,), (1,), (0, 1), (2,), (1, 2), (3,), (1, 3)]
+    """
+    return [binary_digits(level) for level in integers(levels).tolist()]
+
+
+def binary_digits(integer: int) -> tuple[int, ...]:
+    return tuple(place for place in range(integer.bit_length()) if abs(integer) >> place & 1)
+
+
+def steps_in(table: np.ndarray) -> int | None:
+    """The largest magnitude in the table's integer form, or None if it has none."""
+    return _steps_in(tuple((table.astype(np.float64) / abs(table).max()).tolist()))
+
+
+@functools.lru_cache(256)
+def _steps_in(ratios: tuple[float, ...]) -> int | None:
+    candidates = np.arange(1, _MOST_STEPS + 1)
+    for ratio in ratios:
+        multiples = ratio * candidates
+        candidates = candidates[abs(multiples - multiples.round()) <= abs(multiples) * _TOLERANCE]
+    return int(candidates[0]) if len(candidates) else None
 
 
 def _level_count(bits: int, signed: bool, zero: bool) -> int:

@@ -13,7 +13,7 @@ from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of, r
 from nuq_observers.observers.factory import StockFlowMember, from_torchs_options
 from nuq_observers.observers.fitted import OptimalObserver
 from nuq_observers.observers.grid import Grid
-from nuq_observers.observers.modes import Mode
+from nuq_observers.observers.modes import Mode, Phase
 from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.weights import WeightQuantizer, as_matrix
 
@@ -63,6 +63,11 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
                 f"observer must be one of our observer classes or its with_args(), got {observer!r}"
             )
         _checks.integer("bits", built.bits, 1, self._max_bits)
+        if learn_levels and quantizer_of(built).spec.level_bits is not None:
+            raise ValueError(
+                "learn_levels would move the levels off their integers (level_bits): learn the "
+                "scale alone"
+            )
         # torch.ao finds observer state by this name.
         self.activation_post_process = built
         self.refit_every = (
@@ -169,6 +174,17 @@ def refresh_switch(module: FakeQuantize) -> bool:
 
 def mode_of(module: FakeQuantize) -> Mode:
     return Mode(module.training, module._observing, module._quantizing, module.refit_every)
+
+
+def is_calibrating(module: FakeQuantize) -> bool:
+    quantizer = quantizer_of(module.activation_post_process)
+    return quantizer.phase(mode_of(module), module._learned()) is Phase.CALIBRATING
+
+
+def last_grid(module: FakeQuantize) -> Grid:
+    """What the last call rounded onto. Unlike `grid_of`, this never refits."""
+    quantizer = quantizer_of(module.activation_post_process)
+    return quantizer.traced_grid(None, mode_of(module), module._learned())
 
 
 def bind(

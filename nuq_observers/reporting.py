@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import html
 import math
 import operator
 import re
@@ -13,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from nuq_observers._records import Records
+from nuq_observers.flows.folding import gain_and_shift
 from nuq_observers.flows.plan import SWITCHED_OFF, fused_layer
 from nuq_observers.flows.preparation import require_float_model
 from nuq_observers.flows.selection import adapters
@@ -25,19 +26,9 @@ from nuq_observers.nn.offload import Weights
 from nuq_observers.nn.packed import WRITTEN, all_packed_weights, packed_weights
 
 _NORM = nn.modules.batchnorm._BatchNorm
-# key: (heading, format). Numbers are aligned to the right.
-_COLUMNS = {
-    "layer": ("layer", ""),
-    "method": ("method", ""),
-    "weights": ("weights", ","),
-    "bits_per_weight": ("bits", ".2f"),
-    "weight_error": ("weight error", ".2%"),
-    "output_error": ("output error", ".2%"),
-    "note": ("note", ""),
-}
 
 
-class Report(list[dict[str, Any]]):
+class Report(Records):
     """A plain record for each layer, ready for ``pandas.DataFrame``. It prints as a table.
 
     Attributes:
@@ -48,35 +39,15 @@ class Report(list[dict[str, Any]]):
 
     bits_per_weight = quantized_share = math.nan
     nbytes = 0
-
-    def __repr__(self) -> str:
-        rows = self._cells()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        pads = [str.rjust if style else str.ljust for _, style in _COLUMNS.values()]
-        lines = (
-            "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True))
-            for row in rows
-        )
-        return "\n".join([*map(str.rstrip, lines), self._total()])
-
-    def _repr_html_(self) -> str:
-        head, *rows = ([html.escape(cell) for cell in row] for row in self._cells())
-        body = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows)
-        # The classes keep a notebook from reading a name with dollar signs as mathematics.
-        return (
-            f'<table class="tex2jax_ignore mathjax_ignore"><caption>{self._total()}</caption>'
-            f"<tr><th>{'</th><th>'.join(head)}</th></tr>{body}</table>"
-        )
-
-    def _cells(self) -> list[list[str]]:
-        def cell(value: Any, style: str) -> str:
-            text = "" if value is None else format(value, style)
-            return text if text.isprintable() else repr(text)
-
-        rows = (
-            [cell(record[key], style) for key, (_, style) in _COLUMNS.items()] for record in self
-        )
-        return [[heading for heading, _ in _COLUMNS.values()], *rows]
+    _columns = (
+        ("layer", "layer", ""),
+        ("method", "method", ""),
+        ("weights", "weights", ","),
+        ("bits_per_weight", "bits", ".2f"),
+        ("weight_error", "weight error", ".2%"),
+        ("output_error", "output error", ".2%"),
+        ("note", "note", ""),
+    )
 
     def _total(self) -> str:
         packed = sum(record["method"] != "float" for record in self)
@@ -180,8 +151,7 @@ def _packed_record(
     for key, weight in packed.items() if original is not None else ():
         expected = weight.view.to_matrix(source.fetch(getattr(original, key)))
         if norm is not None:
-            gain = 1 if norm.weight is None else source.fetch(norm.weight)
-            expected = expected * (gain / (norm.running_var + norm.eps).sqrt())[:, None]
+            expected = expected * gain_and_shift(norm, None)[0][:, None]
         error.add(weight.view.to_matrix(weight.dequantize()), expected)
     count = sum(math.prod(weight.view.shape) for weight in packed.values())
     bits = 8 * sum(weight.matrix.nbytes for weight in packed.values()) / max(count, 1)
@@ -227,7 +197,8 @@ def _float_record(
 def _record(
     name: str, method: str, count: int, bits: float, error: float | None, note: str
 ) -> dict[str, Any]:
-    return dict(zip(_COLUMNS, (name, method, count, bits, error, None, note), strict=True))
+    keys = (key for key, *_ in Report._columns)
+    return dict(zip(keys, (name, method, count, bits, error, None, note), strict=True))
 
 
 def _output_errors(

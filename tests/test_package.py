@@ -15,13 +15,13 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = Path(nuq.__file__).parent
 # A module may import from its own row and from the rows above.
 ROWS = [
-    {"_checks", "_ao", "_extras", "_ranks", "levels", "summary"},
+    {"_checks", "_ao", "_extras", "_ranks", "_records", "levels", "summary"},
     {"_kernels"},
     {"ops", "fit"},
     {"packed", "observers"},
     {"qat", "learning", "nn", "compress", "bfp"},
     {"flows"},
-    {"plot", "reporting", "compat", "pt2e", "hf", "__init__"},
+    {"plot", "reporting", "compat", "pt2e", "hf", "integer", "__init__"},
 ]
 
 

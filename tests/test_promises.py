@@ -17,7 +17,7 @@ import nuq_observers as nuq
 from nuq_observers import bfp, compress
 
 DATA = Path(__file__).parent / "data"
-SUBMODULES = "levels", "nn", "plot", "compress", "bfp", "compat", "pt2e", "hf"
+SUBMODULES = "levels", "nn", "plot", "compress", "bfp", "compat", "pt2e", "hf", "integer"
 
 
 def signature(function):

@@ -37,6 +37,8 @@ def convert(prepared: Model, *, inplace: bool = False) -> Model:
     A model inside DDP, FSDP2 or torch.compile comes back as a plain, whole one.
     """
     model = unwrapped(prepared)
+    if type(model).__module__.startswith("nuq_observers.integer."):
+        raise ValueError("the model comes from nuq.integer: call nuq.integer.convert")
     if inplace and any(hasattr(p, "full_tensor") for p in prepared.parameters()):
         raise ValueError("a sharded model cannot be converted in place")
     if not graphs.is_prepared_graph(model):

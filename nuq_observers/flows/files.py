@@ -1,10 +1,11 @@
-"""Writes a safetensors file whole or not at all, and tells why a path cannot be used."""
+"""Writes a file whole or not at all, and tells why a path cannot be used."""
 
 import contextlib
 import json
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -40,9 +41,18 @@ def check_target(path: AnyPath) -> Path:
 
 def write(path: AnyPath, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     """Equal contents give equal bytes. The tensors must be on the CPU."""
+    distinct = _distinct(tensors)
+    with replacing(path) as partial:
+        save_file(distinct, partial, {"format": "pt", **metadata})
+        _sort_metadata(partial)
+
+
+@contextlib.contextmanager
+def replacing(path: AnyPath) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` once it is whole."""
     from filelock import FileLock
 
-    target, distinct = check_target(path), _distinct(tensors)
+    target = check_target(path)
     clear_leftovers(target.parent)
     # A folder, since safetensors has temporary files of its own.
     folder = target.with_name(_PARTIAL + uuid.uuid4().hex)
@@ -51,8 +61,9 @@ def write(path: AnyPath, tensors: dict[str, Tensor], metadata: dict[str, str]) -
         with FileLock(folder / _LOCK):
             (partial := folder / "file").touch()
             mode = (target if target.exists() else partial).stat().st_mode
-            save_file(distinct, partial, {"format": "pt", **metadata})
-            _sort_metadata_and_sync(partial)
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
             partial.chmod(mode)  # safetensors would leave it readable by its owner alone.
             partial.replace(target)
     except SafetensorError as error:
@@ -86,7 +97,7 @@ def _distinct(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return distinct
 
 
-def _sort_metadata_and_sync(path: Path) -> None:
+def _sort_metadata(path: Path) -> None:
     """safetensors writes the metadata's keys in a random order."""
     with path.open("rb+") as file:
         size = int.from_bytes(file.read(8), "little")
@@ -96,5 +107,3 @@ def _sort_metadata_and_sync(path: Path) -> None:
         assert len(text) <= size
         file.seek(8)
         file.write(text.ljust(size))
-        file.flush()
-        os.fsync(file.fileno())

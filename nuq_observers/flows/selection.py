@@ -14,14 +14,10 @@ from nuq_observers.nn.layers import holds_a_matrix
 
 def select(model: nn.Module, qconfig: Any, skip: str | Iterable[str]) -> dict[str, Any]:
     """The QConfig of each layer to quantize, by its first name."""
-    if not (hasattr(qconfig, "global_qconfig") or is_qconfig(qconfig)):
-        raise TypeError(
-            f"qconfig must be a QConfig or a QConfigMapping, got {qconfig!r}. Make one as in "
-            "nuq.qconfig(nuq.OptimalObserver.with_args(bits=4))."
-        )
+    require_qconfig(qconfig)
     modules = names.aliases(model)
     skipped = names.skipped(modules, skip) | adapters(model)
-    _check_mapping(qconfig, [name for aliases in modules.values() for name in aliases])
+    check_mapping(qconfig, [name for aliases in modules.values() for name in aliases])
 
     chosen, unsupported = {}, []
     for module, aliases in modules.items():
@@ -108,7 +104,15 @@ def is_qconfig(config: Any) -> bool:
     return isinstance(config, tuple) and hasattr(config, "weight") and hasattr(config, "activation")
 
 
-def _check_mapping(mapping: Any, known: list[str]) -> None:
+def require_qconfig(qconfig: Any) -> None:
+    if not (hasattr(qconfig, "global_qconfig") or is_qconfig(qconfig)):
+        raise TypeError(
+            f"qconfig must be a QConfig or a QConfigMapping, got {qconfig!r}. Make one as in "
+            "nuq.qconfig(nuq.OptimalObserver.with_args(bits=4))."
+        )
+
+
+def check_mapping(mapping: Any, known: list[str]) -> None:
     if is_qconfig(mapping):
         return
     if mapping.module_name_object_type_order_qconfigs:

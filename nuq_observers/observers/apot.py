@@ -120,7 +120,8 @@ class APoTObserver(NonUniformObserverBase):
 
     def place_levels(self, values: Tensor, weights: Tensor) -> Tensor:
         request = Request.of(self._quantizer.spec, values, weights)
-        return request.stretch(levels.apot(self.bits, self.k, request.signed).numpy())
+        table = levels.apot(self.bits, self.k, request.signed)
+        return request.stretch(table.numpy(), lambda: levels.apot(self.bits, self.k, False))
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "k": self.k}

@@ -51,6 +51,10 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
             None takes what measures best for the granularity.
         rounding: "nearest", or "stochastic" in training.
         momentum: None accumulates. Otherwise, the weight of the newest batch.
+        offset: whether a fixed table may be the unsigned one moved down, if that suits the data
+            better than the signed one, as it does after GELU. Fitted levels need none.
+        level_bits: restricts the levels to integers of this width times one step. A fixed table
+            that is in the ratios of integers already stays as it is.
         role: a "weight" is seen as (output channels, the rest), and only its latest value counts.
             An "activation" accumulates, and its group scales are computed on each call. The flows
             set this. None takes an `nn.Parameter` for a weight, and all else for an activation.
@@ -78,12 +82,14 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
         role: str | None = None,
         dtype: torch.dtype | None = None,
         factory_kwargs: dict[str, Any] | None = None,
+        offset: bool | None = None,
+        level_bits: int | None = None,
     ) -> None:
         super().__init__(dtype or _ao.ACTIVATION_TAG)
         _checks.one_of("role", role, (None, "weight", "activation"))
         self._options = Options.checked(
             *(_checks.integer("bits", bits, 1, self._max_bits), signed, axis, group_size),
-            *(per_channel_levels, scale_dtype, clip, rounding, momentum),
+            *(per_channel_levels, scale_dtype, clip, rounding, momentum, offset, level_bits),
         )
         self._dtype_given = dtype is not None
         self._start(role)
@@ -144,6 +150,9 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
         """What saved state must agree on."""
         options = dataclasses.asdict(self._options)
         options["scale_dtype"] = str(self.scale_dtype).removeprefix("torch.")
+        for key in ("offset", "level_bits"):  # Unused, they leave the stored header as it was.
+            if options[key] is None:
+                del options[key]
         return {"observer": type(self).__name__, **options}
 
     # The quantizer

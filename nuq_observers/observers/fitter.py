@@ -10,7 +10,7 @@ from torch import Tensor
 from nuq_observers import _checks, ops
 from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import Blocks
-from nuq_observers.fit import channels
+from nuq_observers.fit import channels, integers
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.observers import clipping
 from nuq_observers.observers.grid import Fit
@@ -98,7 +98,11 @@ def placed_again(spec: Spec, mean: Fit, hook: Hook) -> Fit:
     points = mean.levels.cpu().double().numpy()
     request = Request(spec, Distribution(points, np.ones(len(points))), -points[0] > points[-1] / 2)
     placed = request.ask(hook)
-    return mean._replace(levels=torch.from_numpy(placed.table)) if placed.source is FIXED else mean
+    if placed.source is FIXED:
+        return mean._replace(levels=torch.from_numpy(placed.table))
+    if spec.level_bits is not None:
+        return mean._replace(levels=torch.from_numpy(integers.restricted(points, spec.level_bits)))
+    return mean
 
 
 def overridden(spec: Spec, fit: Fit, levels: Any, scale: Any, name: str) -> Fit:

@@ -62,7 +62,9 @@ class ExponentialObserver(NonUniformObserverBase):
         request = Request.of(self._quantizer.spec, values, weights)
         zero = request.has_many_zeros and self.bits > 1 if self.zero is None else self.zero
         table = tables.exponential(self.bits, self.base, request.signed, zero)
-        return request.stretch(table.numpy())
+        return request.stretch(
+            table.numpy(), lambda: tables.exponential(self.bits, self.base, signed=False)
+        )
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "base": self.base, "zero": self.zero}

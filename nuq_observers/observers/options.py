@@ -21,6 +21,8 @@ class Options:
     clip: str | float | None
     rounding: str
     momentum: float | None
+    offset: bool | None = None
+    level_bits: int | None = None
 
     @classmethod
     def checked(
@@ -34,6 +36,8 @@ class Options:
         clip: Any,
         rounding: Any,
         momentum: Any,
+        offset: Any,
+        level_bits: Any,
     ) -> "Options":
         _checks.one_of("signed", signed, (None, True, False))
         _checks.one_of("rounding", rounding, _checks.ROUNDINGS)
@@ -46,6 +50,16 @@ class Options:
         _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
         signed = None if signed is None else bool(signed)
         momentum = None if momentum is None else _checks.share("momentum", momentum)
+        if (
+            offset is not None
+            and _checks.flag("offset", offset)
+            and (axis, group_size) != (None, None)
+        ):
+            raise ValueError(
+                "offset=True needs one scale for the tensor: no axis and no group_size"
+            )
+        if level_bits is not None:
+            level_bits = _checks.integer("level_bits", level_bits, 2, 16)
         return cls(
             bits,
             signed,
@@ -56,6 +70,8 @@ class Options:
             checked_clip(clip),
             rounding,
             momentum,
+            offset,
+            level_bits,
         )
 
     def resolved(self, is_weight: bool, gains_from_sign: bool, is_overridden: bool) -> "Spec":
@@ -108,6 +124,8 @@ class Spec:
     is_whole: bool
     may_flip: bool
     is_overridden: bool
+    offset: bool | None = None
+    level_bits: int | None = None
 
     @property
     def is_per_channel(self) -> bool:

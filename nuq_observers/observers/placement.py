@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from nuq_observers._kernels import scales
-from nuq_observers.fit import methods
+from nuq_observers.fit import integers, methods
 from nuq_observers.fit.distribution import Distribution
+from nuq_observers.levels import steps_in
 from nuq_observers.observers.options import Spec
 
 Hook = Callable[[Tensor, Tensor], Tensor]
@@ -77,8 +78,8 @@ class Request:
         finally:
             _current.reset(token)
         if self._answer is not None and levels is self._answer[0] and not levels._version:
-            return self._answer[1]
-        return self._normalised(_checked(levels, self.spec.bits, hook), USERS)
+            return self._restricted(self._answer[1])
+        return self._restricted(self._normalised(_checked(levels, self.spec.bits, hook), USERS))
 
     def fit(self, method: str) -> Tensor:
         """Answers with the levels of one of `methods.METHODS`."""
@@ -92,9 +93,14 @@ class Request:
         levels = methods.fit(data, method, 2**spec.bits, spec.stochastic, pins, self.previous)
         return self._answered(levels, self._normalised(levels, FITTED))
 
-    def stretch(self, table: np.ndarray) -> Tensor:
-        """Answers with a fixed table, stretched over the data."""
+    def stretch(self, table: np.ndarray, unsigned: Callable[[], Tensor] | None = None) -> Tensor:
+        """Answers with a fixed table, stretched over the data. An offset moves `unsigned`."""
         spec, data = self.spec, self.data
+        if spec.offset and data.low < 0:
+            moved = table if unsigned is None else unsigned().numpy()
+            table = integers.with_best_offset(
+                data, table, moved, spec.clip == "mse", spec.stochastic
+            )
         stretch = data.reach / float(abs(table).max())
         if spec.clip == "mse":
             stretch, error = methods.best_stretch(data, table, spec.stochastic)
@@ -102,6 +108,12 @@ class Request:
                 flipped, flipped_error = methods.best_stretch(data, -table[::-1], spec.stochastic)
                 stretch = -flipped if flipped_error < error else stretch
         return self._answered(np.sort(table * np.float32(stretch)), Placed(table, stretch, FIXED))
+
+    def _restricted(self, placed: Placed) -> Placed:
+        bits = self.spec.level_bits
+        if bits is None or (placed.source is FIXED and steps_in(placed.table)):
+            return placed
+        return placed._replace(table=integers.restricted(placed.table, bits))
 
     def _answered(self, levels: np.ndarray, placed: Placed) -> Tensor:
         self._answer = torch.from_numpy(levels.copy()), placed

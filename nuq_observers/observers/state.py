@@ -160,8 +160,8 @@ def _header(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
 def from_tensors(tensors: Mapping[str, Tensor], own: Quantizer, settings: dict[str, Any]) -> Saved:
     """An observer with the same settings must have saved them."""
     header = _header(tensors)
-    for name, value in header["settings"].items():
-        if value != settings.get(name):
+    for name in {"offset": None, "level_bits": None} | header["settings"]:
+        if (value := header["settings"].get(name)) != settings.get(name):
             raise ValueError(
                 f"it has {name}={value!r}, but the observer has {settings.get(name)!r}"
             )

@@ -1,0 +1,134 @@
+"""Folds each BatchNorm into the layer before it."""
+
+import collections
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from nuq_observers.flows.batches import each_batch
+from nuq_observers.flows.preparation import require_float_model
+from nuq_observers.flows.workspace import Workspace
+from nuq_observers.nn import forwards
+from nuq_observers.nn.kinds import convolution, kind_of, linear, weight_view
+from nuq_observers.nn.names import aliases, list_names
+from nuq_observers.nn.replicas import Model, copy_sharing
+
+_NORM = nn.modules.batchnorm._BatchNorm
+
+
+def fold_batch_norm(model: Model, example: Any, *, inplace: bool = False) -> Model:
+    """The float model with each BatchNorm folded into the convolution or Linear before it.
+
+    An Identity takes its place, so names stay, and `load` can fill the unfolded model. Any flow may
+    follow. A BatchNorm that cannot be folded stays, with a warning.
+
+    Args:
+        example: a batch, as for `quantize_model`. It shows which layers feed nothing else.
+    """
+    require_float_model(model)
+    pairs = _pairs(model, example)
+    norms = {own[0]: own for module, own in aliases(model).items() if isinstance(module, _NORM)}
+    if left := [name for name in norms if name not in pairs]:
+        warnings.warn(
+            f"these BatchNorms stay: {list_names(left)}. Each must be a plain one with running "
+            "statistics, and the only user of one convolution's or Linear's output.",
+            stacklevel=2,
+        )
+    if not inplace:
+        forwards.require_copyable(model, pairs.values())
+    result = model if inplace else copy_sharing(model)
+    with torch.no_grad():
+        for name, layer in pairs.items():
+            _fold(result.get_submodule(layer), result.get_submodule(name))
+            for alias in norms[name]:
+                result.set_submodule(alias, nn.Identity())
+    return result
+
+
+def gain_and_shift(norm: Any, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """In float64: in `eval()`, ``norm(y + bias)`` is ``gain * y + shift``."""
+    gain, mean = 1 / (norm.running_var.double() + norm.eps).sqrt(), norm.running_mean.double()
+    gain = gain if norm.weight is None else gain * norm.weight.detach()
+    shift = gain * (-mean if bias is None else bias.detach().to(mean) - mean)
+    return gain, shift if norm.bias is None else shift + norm.bias.detach()
+
+
+def _fold(layer: Any, norm: Any) -> None:
+    weight, (gain, shift) = layer.weight, gain_and_shift(norm, layer.bias)
+    view = weight_view(layer, weight)
+    weight.copy_(view.from_matrix(view.to_matrix(weight) * gain[:, None]))
+    layer.bias = nn.Parameter(shift.to(weight.dtype), weight.requires_grad)
+
+
+def _pairs(model: nn.Module, example: Any) -> dict[str, str]:
+    """The name of the layer for that of each BatchNorm."""
+    space, uses = Workspace(model), _Uses()
+    owners = collections.Counter(id(p) for m in model.modules() for p in m._parameters.values())
+    for name, module in space.model.named_modules():
+        if not forwards.is_the_classes(module) or module._forward_hooks:
+            continue
+        if type(module).forward is _NORM.forward and module.running_mean is not None:
+            module.register_forward_pre_hook(functools.partial(uses.enter, name))
+            module.register_forward_hook(uses.leave)
+        elif _is_plain(module) and owners[id(model.get_submodule(name).weight)] == 1:
+            module.register_forward_hook(functools.partial(uses.produce, name))
+    for batch in each_batch([example]):
+        with torch.no_grad(), uses:
+            output = space.run(space.model, batch)
+        uses.use(output)
+    return {
+        norm: layer
+        for norm, (layer, *others) in uses.sources.items()
+        if not others and layer is not None and uses.users[layer] == {norm}
+    }
+
+
+def _is_plain(layer: Any) -> bool:
+    owner = next(base for base in type(layer).__mro__ if "forward" in vars(base))
+    is_layer = linear.is_plain(type(layer)) or owner in convolution.Convolution.classes
+    return (
+        is_layer
+        and type(weight := layer._parameters.get("weight")) is nn.Parameter
+        and not weight.is_meta
+    )
+
+
+class _Uses(TorchFunctionMode):
+    """Who uses each layer's output, and what feeds each BatchNorm. None is anything else."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.outputs: dict[int, tuple[Tensor, str]] = {}
+        self.users: dict[str, set[str | None]] = collections.defaultdict(set)
+        self.sources: dict[str, set[str | None]] = collections.defaultdict(set)
+        self.norm: str | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if not isinstance(result, int | torch.Size | torch.dtype | torch.device):
+            self.use((args, kwargs))
+        return result
+
+    def use(self, tree: Any) -> None:
+        for leaf in pytree.tree_leaves(tree):
+            if id(leaf) in self.outputs:
+                self.users[self.outputs[id(leaf)][1]].add(self.norm)
+
+    def produce(self, name: str, layer: Any, args: Any, output: Tensor) -> None:
+        # BatchNorm takes the second dimension for the channels.
+        if output.dim() == (2 if kind_of(layer).is_dense else layer.weight.dim()):
+            self.outputs[id(output)] = output, name
+        else:
+            self.users[name].add(None)
+
+    def enter(self, name: str, norm: nn.Module, args: Any) -> None:
+        self.norm = name
+        self.sources[name].add(self.outputs.get(id(args[0]), (None, None))[1] if args else None)
+
+    def leave(self, *call: Any) -> None:
+        self.norm = None

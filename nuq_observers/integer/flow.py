@@ -1,0 +1,205 @@
+"""Gives each tensor of a traced model its quantizer, and converts the result."""
+
+import functools
+import operator
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nuq_observers import _ao, _checks, qat
+from nuq_observers.flows import config, selection
+from nuq_observers.flows.plan import naming
+from nuq_observers.flows.preparation import require_float_model
+from nuq_observers.integer import simulation, tracing
+from nuq_observers.integer.model import IntegerModel
+from nuq_observers.integer.simulation import PreparedModel, Recipe
+from nuq_observers.integer.stages import Product, Stage, Sum
+from nuq_observers.nn.replicas import unwrapped
+from nuq_observers.observers.base import quantizer_of, settings_of
+from nuq_observers.observers.fixed import FixedLevelsObserver
+from nuq_observers.observers.modes import statistics_mode
+
+_LEVEL_BITS = 8
+
+
+def prepare(
+    model: nn.Module, qconfig: Any, example: Tensor, *, error_feedback: bool = True
+) -> PreparedModel:
+    """Prepares a copy for post-training quantization: run batches through it, then `convert`.
+
+    A layer's QConfig is for its weight and its input. The model's input and output, sums, and other
+    tensors that no weight multiplies get 8 uniform bits.
+
+    Args:
+        qconfig: a QConfig or a QConfigMapping. A mapping may also name "input", "output", an
+            operator by its name in `IntegerModel.cost`, or all sums by the type `operator.add`.
+        example: a batch. The model takes one tensor, and returns one. Only the batch may vary.
+        error_feedback: whether weights are rounded by GPTQ, as in `nuq.quantize_model`.
+    """
+    prepared = _prepare(model, qconfig, example, _checks.flag("error_feedback", error_feedback))
+    for module in prepared.modules():
+        if isinstance(module, qat.FakeQuantize):
+            module.disable_fake_quant()
+    return prepared.eval()
+
+
+def prepare_qat(model: nn.Module, qconfig: Any, example: Tensor) -> PreparedModel:
+    """Prepares a copy for quantization-aware training. The arguments are those of `prepare`."""
+    return _prepare(model, qconfig, example, None).train(model.training)
+
+
+def convert(
+    prepared: PreparedModel, *, accumulator_bits: int = 32, progress: bool = True
+) -> IntegerModel:
+    """The integer model whose codes equal those of `prepared` in `eval()`, on every input.
+
+    It ends the calibration of a model from `prepare`.
+
+    Args:
+        accumulator_bits: the width of the chip's sums. An operator that could overflow it on any
+            input is an error.
+    """
+    _checks.integer("accumulator_bits", accumulator_bits, 2, 32)
+    if not isinstance(prepared := unwrapped(prepared), PreparedModel):
+        raise TypeError(
+            f"the model must be from integer.prepare or prepare_qat, got {type(prepared).__name__}"
+        )
+    with statistics_mode():
+        prepared.freeze(progress=progress)
+        simulation.require_rounding(prepared)
+        tables, operators = simulation.tables_of(prepared), []
+        for stage, table in zip(prepared.stages, tables[1:], strict=True):
+            with naming(stage.name):
+                operators.append(stage.operator([tables[i] for i in stage.inputs], table))
+    return IntegerModel(prepared.input_shape, tables[0], operators, tables[-1], accumulator_bits)
+
+
+def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None) -> PreparedModel:
+    """`feedback` is None for QAT."""
+    require_float_model(model)
+    selection.require_qconfig(qconfig)
+    if isinstance(example, tuple | list) and len(example) == 1:
+        example = example[0]
+    _checks.float_tensor("example", example)
+    if example.dim() < 2 or not example.numel():
+        raise ValueError(
+            f"example must be a batch of samples, got the shape {tuple(example.shape)}"
+        )
+    with torch.inference_mode(False):
+        stages = tracing.trace(model, example)
+    modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    selection.check_mapping(qconfig, [*modules, *(s.name for s in stages), "input", "output"])
+    layers = {
+        index: _layer_config(qconfig, model, stage)
+        for index, stage in enumerate(stages)
+        if isinstance(stage, Product)
+    }
+    # The tensor whose codes each one has.
+    owners = [0]
+    for number, stage in enumerate(stages, 1):
+        owners.append(owners[stage.inputs[0]] if stage.moves_codes else number)
+    constructors = {
+        owner: _activation(qconfig, stages, layers, owners, owner) for owner in sorted(set(owners))
+    }
+    quantizers = {
+        owner: _built(constructor, "activation", stages[owner - 1].name if owner else "input")
+        for owner, constructor in constructors.items()
+    }
+    qconfigs = {}
+    for index, stage in enumerate(stages):
+        stage.quantizer = quantizers.get(index + 1)
+        if isinstance(stage, Product):
+            weight = _for_integers(layers[index].weight, offset=False)
+            stage.weight_quantizer = _built(weight, "weight", stage.name)
+            qat.bind(stage.weight_quantizer, None, shape=stage.layer.weight.flatten(1).shape)
+            activation = constructors[owners[stage.inputs[0]]]
+            qconfigs[index] = _ao.QConfig(activation=activation, weight=weight)
+    recipe = None if feedback is None else Recipe(qconfigs, feedback)
+    return PreparedModel(example.shape[1:], quantizers[0], stages, recipe).to(example.device)
+
+
+def _layer_config(qconfig: Any, model: nn.Module, stage: Product) -> Any:
+    names = getattr(qconfig, "module_name_qconfigs", {})
+    own = names.get(stage.name) or selection.look_up(qconfig, model, [stage.module_name])
+    if own is None or config.stays_float(own.weight, "weight"):
+        raise ValueError(
+            f"layer {stage.name!r} has no observer for its weight, and an integer model has no "
+            "float layers: give it 8 bits in a QConfigMapping"
+        )
+    return own
+
+
+def _activation(
+    qconfig: Any, stages: list[Stage], layers: dict[int, Any], owners: list[int], tensor: int
+) -> Any:
+    """The constructor of a tensor's observer."""
+    stage = stages[tensor - 1] if tensor else None
+    ends = ["input"] * (tensor == 0) + ["output"] * (tensor == owners[-1])
+    is_sum = isinstance(stage, Sum) and len(stage.inputs) > 1
+    chosen = _named(qconfig, ends, None if isinstance(stage, Product) else stage, is_sum)
+    if not chosen and not ends and not is_sum:
+        chosen = [own for index, own in layers.items() if owners[stages[index].inputs[0]] == tensor]
+    given = [own.activation for own in chosen if _observer(own) is not None]
+    if given:
+        return _for_integers(max(given, key=lambda make: _observed(make).bits), offset=True)
+    momentums = (quantizer_of(o).spec.momentum for o in map(_observer, layers.values()) if o)
+    return FixedLevelsObserver.with_args(
+        levels=torch.arange(256, device="cpu"),
+        offset=True,
+        clip="max" if ends else "mse",
+        momentum=next(momentums, None),
+    )
+
+
+def _named(mapping: Any, names: list[str], stage: Stage | None, is_sum: bool) -> list[Any]:
+    """The QConfig that a mapping gives to this very tensor, if any."""
+    if selection.is_qconfig(mapping):
+        return []
+    names = names + ([] if stage is None else [stage.name])
+    found = [own for name, own in mapping.module_name_qconfigs.items() if name in names]
+    if is_sum:
+        patterns, types = mapping.module_name_regex_qconfigs, mapping.object_type_qconfigs
+        found += [own for pattern, own in patterns.items() if re.fullmatch(pattern, names[-1])]
+        found += [types[add] for add in (operator.add, torch.add) if add in types]
+    return found[:1]
+
+
+def _observer(qconfig: Any) -> Any:
+    if qconfig is None or config.stays_float(qconfig.activation, "activation"):
+        return None
+    return _observed(qconfig.activation)
+
+
+def _observed(constructor: Any) -> Any:
+    if (observer := config.observer_of(built := constructor())) is None:
+        raise TypeError(f"an integer model cannot use {type(built).__name__}: {config.USE_OURS}")
+    return observer
+
+
+def _for_integers(constructor: Any, offset: bool) -> Any:
+    """With this flow's defaults, for the options that the caller has left open."""
+    observer = _observed(constructor)
+    defaults = {"level_bits": _LEVEL_BITS}
+    if offset and observer.axis is None and observer.group_size is None:
+        defaults["offset"] = True
+    settings = settings_of(observer)
+    return functools.partial(
+        constructor, **{k: v for k, v in defaults.items() if k not in settings}
+    )
+
+
+def _built(constructor: Any, role: str, name: str) -> Any:
+    module: Any = config.build(constructor, role, name, qat=True)
+    spec = quantizer_of(module.activation_post_process).spec
+    axes = (None, 0, -2) if role == "weight" else (None,)
+    if spec.group_size is not None or spec.axis not in axes or spec.per_channel_levels:
+        scales = (
+            "one scale, or one for each output channel (axis=0)" if spec.is_weight else "one scale"
+        )
+        raise ValueError(
+            f"the {role} of {name!r} must have one table and {scales}, since products under "
+            "different scales cannot be added as integers"
+        )
+    return module

@@ -1,0 +1,180 @@
+"""The prepared model: floats in training, and the chip's very codes in `eval()`."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nuq_observers import _ao, _checks, qat
+from nuq_observers.flows import warm_start
+from nuq_observers.flows.calibration import quantize_model
+from nuq_observers.flows.config import is_switched_off
+from nuq_observers.flows.plan import naming
+from nuq_observers.integer.stages import Accumulating, Product, Stage
+from nuq_observers.integer.tables import Table, step_in_use
+from nuq_observers.nn.replicas import copy_sharing
+
+_KEPT_BYTES = 2**30
+
+
+class Recipe:
+    """How post-training quantization will fit the weights, and the batches that it keeps for that.
+
+    Attributes:
+        qconfigs: by the index of each `Product`.
+    """
+
+    def __init__(self, qconfigs: dict[int, Any], error_feedback: bool) -> None:
+        self.qconfigs, self.error_feedback = qconfigs, error_feedback
+        self.batches: list[Tensor] = []
+        self.nbytes = 0
+
+    def keep(self, x: Tensor) -> None:
+        had_room, self.nbytes = self.nbytes <= _KEPT_BYTES, self.nbytes + x.nbytes
+        if self.nbytes <= _KEPT_BYTES or not self.batches:
+            self.batches.append(x.detach().to("cpu", copy=True))
+        elif had_room:
+            message = f"the weights are fitted to the first {len(self.batches)} batches, or 1 GiB."
+            warnings.warn(message, stacklevel=2)
+
+
+class PreparedModel(nn.Module):
+    """What `prepare` and `prepare_qat` return. It takes and returns floats, as the model did."""
+
+    def __init__(
+        self, shape: Sequence[int], quantizer: nn.Module, stages: Sequence[Stage], recipe: Any
+    ) -> None:
+        super().__init__()
+        self.input_shape, self._recipe = tuple(shape), recipe
+        self.quantizer: Any = quantizer
+        self.stages: Any = nn.ModuleList(stages)
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_input(x, self.input_shape)
+        if _is_calibrating(self):
+            self._recipe.keep(x)
+        quantizers = _quantizers(self)
+        if self.training or not quantizers or any(map(is_switched_off, quantizers)):
+            return self._in_floats(x)
+        needs_floats = torch.is_grad_enabled() or any(map(qat.is_calibrating, quantizers))
+        floats = self._in_floats(x) if needs_floats else None
+        codes, table = self._in_codes(x)
+        y = table.decode(codes).to(x.dtype)
+        return y if floats is None else y + (floats - floats.detach())
+
+    def codes(self, x: Tensor) -> Tensor:
+        """The output's codes in `eval()`. They are those that the converted model gives."""
+        check_input(x, self.input_shape)
+        require_rounding(self)
+        return self._in_codes(x)[0]
+
+    def freeze(self, *, progress: bool = True) -> None:
+        """Ends the calibration of a model from `prepare`, and fits its weights. `convert` calls it.
+
+        From then on the model rounds. On an error it is unchanged.
+        """
+        if not _is_calibrating(self):
+            return
+        recipe, plain = self._recipe, copy_sharing(self, [*self.parameters(), self._recipe])
+        if not recipe.batches:
+            raise ValueError("the model is not calibrated: run batches through it first")
+        for quantizer in _quantizers(self, weights=False):
+            quantizer.calculate_levels()
+        for module in (plain, *plain.stages):
+            module.quantizer = module.weight_quantizer = None
+        names = {f"stages.{index}.layer": self.stages[index] for index in recipe.qconfigs}
+        if names:
+            mapping = _ao.QConfigMapping()
+            for name, qconfig in zip(names, recipe.qconfigs.values(), strict=True):
+                mapping.set_module_name(name, qconfig)
+            options = {"error_feedback": recipe.error_feedback, "progress": progress}
+            packed = quantize_model(plain, mapping, recipe.batches, **options)
+            weights = {name: {"weight": stage.weight_quantizer} for name, stage in names.items()}
+            warm_start.fill(plain, warm_start.plan(packed, plain, weights, {}))
+        for quantizer in _quantizers(self):
+            quantizer.enable_fake_quant()
+            quantizer.disable_observer()
+        recipe.batches, recipe.nbytes = [], 0
+
+    def _in_floats(self, x: Tensor) -> Tensor:
+        def rounded(quantizer: Any, y: Tensor) -> tuple[Tensor, Any]:
+            if quantizer is None:
+                return y, None
+            return quantizer(y), None if is_switched_off(quantizer) else quantizer
+
+        def step(stage: Stage, inputs: list[tuple[Tensor, Any]]) -> tuple[Tensor, Any]:
+            values, quantizers = zip(*inputs, strict=True)
+            if stage.moves_codes:
+                return stage(*values), quantizers[0]
+            if isinstance(stage, Accumulating) and quantizers[0] is not None:
+                return rounded(
+                    stage.quantizer, stage(*values, step=step_in_use(quantizers[0]).abs())
+                )
+            return rounded(stage.quantizer, stage(*values))
+
+        return walk(self.stages, rounded(self.quantizer, x), step)[0]
+
+    @torch.no_grad()
+    def _in_codes(self, x: Tensor) -> tuple[Tensor, Table]:
+        tables = tables_of(self)
+        outputs = dict(zip(self.stages, tables[1:], strict=True))
+
+        def step(stage: Stage, codes: list[Tensor]) -> Tensor:
+            return stage.exact(codes, [tables[i] for i in stage.inputs], outputs[stage])
+
+        with torch.autocast(x.device.type, enabled=False):
+            return walk(self.stages, encode_input(x, tables[0]), step), tables[-1]
+
+
+def walk(steps: Sequence[Any], first: Any, run: Callable[[Any, list[Any]], Any]) -> Any:
+    """Runs stages or operators in turn, and drops each result after its last use."""
+    last_use = {tensor: step for step in steps for tensor in step.inputs}
+    results = {0: first}
+    for number, step in enumerate(steps, 1):
+        results[number] = run(step, [results[tensor] for tensor in step.inputs])
+        for tensor in {tensor for tensor in step.inputs if last_use[tensor] is step}:
+            del results[tensor]
+    return results[len(steps)]
+
+
+def tables_of(model: PreparedModel) -> list[Table]:
+    """Those of the input, and of each stage's output."""
+    tables = [Table.of(*model.quantizer.calculate_levels())]
+    for stage in model.stages:
+        if stage.moves_codes:
+            tables.append(tables[stage.inputs[0]])
+        else:
+            with naming(stage.name):
+                tables.append(Table.of(*stage.quantizer.calculate_levels()))
+    return tables
+
+
+def require_rounding(model: PreparedModel) -> None:
+    if _is_calibrating(model):
+        raise ValueError("the model is still calibrating: call its freeze(), or integer.convert")
+    if any(map(is_switched_off, _quantizers(model))):
+        raise ValueError("some fake quantization is disabled, and an integer model has no floats")
+
+
+def check_input(x: Tensor, shape: tuple[int, ...]) -> None:
+    _checks.float_tensor("x", x)
+    if tuple(x.shape[1:]) != shape or not x.dim():
+        raise ValueError(f"x must be a batch of samples of the shape {shape}, got {tuple(x.shape)}")
+
+
+def encode_input(x: Tensor, table: Table) -> Tensor:
+    if x.isnan().any():
+        raise ValueError("x holds NaN, which has no code")
+    return table.encode(x.detach())
+
+
+def _is_calibrating(model: PreparedModel) -> bool:
+    return model._recipe is not None and is_switched_off(model.quantizer)
+
+
+def _quantizers(model: PreparedModel, weights: bool = True) -> list[Any]:
+    found = [module.quantizer for module in (model, *model.stages)]
+    found += [s.weight_quantizer for s in model.stages if weights and isinstance(s, Product)]
+    return [quantizer for quantizer in found if quantizer is not None]

@@ -1,0 +1,55 @@
+"""What the codes of one tensor stand for."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nuq_observers import levels as fixed
+from nuq_observers import ops, qat
+
+_LEAST_STEP = 2.0**-60  # For a tensor or a channel of zeros, whose scale is zero.
+
+
+class Table(NamedTuple):
+    """Sorted integers, each standing for itself times `step`."""
+
+    integers: Tensor
+    step: float
+
+    @classmethod
+    def of(cls, levels: Tensor, scale: Tensor) -> "Table":
+        integers, step = in_steps(levels, scale)
+        if step < 0:
+            integers = -integers.flip(0)
+        # The rounding kernels take the step in float32.
+        return cls(integers, float(step.abs().clamp(min=_LEAST_STEP).float()))
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The code of the nearest level. It never falls as `x` rises."""
+        step = torch.tensor(self.step, dtype=torch.float32, device=x.device)
+        return ops.encode(x.float(), self.integers.to(step), step, None, None, None)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return (self.integers.to(codes.device, torch.float32) * self.step)[codes.long()]
+
+    def values(self) -> Tensor:
+        return self.integers.double() * self.step
+
+
+def in_steps(levels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """The levels as integers on the CPU, and in float64 what one stands for under each scale."""
+    integers = fixed.integers(levels)
+    size = float(levels.abs().max()) / int(integers.abs().max())
+    return integers, scale.detach().double() * size
+
+
+@torch.no_grad()
+def step_in_use(quantizer: qat.FakeQuantize) -> Tensor:
+    levels, scale, *_ = qat.last_grid(quantizer)
+    assert scale is not None
+    return in_steps(levels, scale)[1]
+
+
+def signs_and_sizes(step: Tensor) -> tuple[Tensor, Tensor]:
+    return step.sign(), step.abs().clamp(min=_LEAST_STEP)

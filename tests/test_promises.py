@@ -18,6 +18,7 @@ from nuq_observers import bfp, compress
 
 DATA = Path(__file__).parent / "data"
 SUBMODULES = "levels", "nn", "plot", "compress", "bfp", "compat", "pt2e", "hf", "integer"
+NO_PUBLIC_CONSTRUCTOR = "integer.IntegerModel", "integer.PreparedModel"
 
 
 def signature(function):
@@ -34,6 +35,7 @@ def describe(name, value):
     else:
         ours = [cls for cls in value.__mro__ if cls.__module__.startswith("nuq_observers")]
         constructors = [vars(cls)["__init__"] for cls in ours if "__init__" in vars(cls)]
+        constructors = [] if name in NO_PUBLIC_CONSTRUCTOR else constructors
         yield name + " over ".join(map(signature, constructors))
         for key in sorted({key for cls in ours for key in vars(cls) if not key.startswith("_")}):
             member = getattr(value, key)
@@ -73,6 +75,12 @@ def test_a_checkpoint_with_experts_of_version_2():
     assert_same_bits(model.down_proj, expected["down_proj"])
     torch.testing.assert_close(model(expected["input"]), expected["output"])
     assert "never reached" in nuq.report(plain, model)[0]["note"]
+
+
+def test_an_integer_model_of_version_1():
+    model = nuq.integer.IntegerModel.load(DATA / "integer-v1.safetensors")
+    expected = safetensors.torch.load_file(DATA / "integer-expected-v1.safetensors")
+    assert model(expected["input"]).equal(expected["output"])
 
 
 LEARNED = nuq.FakeQuantize.with_args(learn_scale=True, learn_levels=True)

@@ -3,6 +3,7 @@
 import copy
 import os
 
+import chips
 import pytest
 import torch
 import torch.ao.quantization as ao
@@ -132,6 +133,17 @@ class TestFlows:
         plain, packed = (tiny.Auto.from_pretrained(f).to(DEVICE) for f in (source, tmp_path / "8"))
         tokens = tiny.tokens().to(DEVICE)
         assert relative_error(packed(tokens).logits, plain(tokens).logits) < 0.02
+
+    @pytest.mark.parametrize("flow", ["prepare", "prepare_qat"])
+    def test_integer_models(self, flow):
+        model, batches = chips.network(chips.Residual), randn(4, 16, *chips.Residual.shape)
+        prepared = getattr(nuq.integer, flow)(model.to(DEVICE), chips.qconfig("apot"), batches[0])
+        if flow == "prepare":
+            prepared(batches[0])
+        else:
+            train(prepared.train(), batches)
+        chip = nuq.integer.convert(prepared, progress=False)
+        assert chip(batches[1]).equal(prepared.eval()(batches[1]).cpu())
 
     def test_block_floating_point(self):
         model, x = nuq.bfp.apply(mlp().to(DEVICE), 7, tile=8), randn(32, 16)

@@ -42,7 +42,7 @@ def dinov2(batches: list[Tensor], unseen: Tensor) -> Iterator[list[object]]:
     model = transformers.AutoModel.from_pretrained("facebook/dinov2-small").eval()
 
     def embeddings(candidate: nn.Module) -> Tensor:
-        return torch.cat([candidate(batch).pooler_output for batch in unseen.split(8)])
+        return torch.cat([candidate(batch).last_hidden_state for batch in unseen.split(8)])
 
     expected, apot = embeddings(model), nuq.APoTObserver.with_args(bits=4)
     for name, (weight, activation) in {
@@ -52,7 +52,8 @@ def dinov2(batches: list[Tensor], unseen: Tensor) -> Iterator[list[object]]:
     }.items():
         qconfig = nuq.qconfig(weight.with_args(axis=0), activation)
         quantized = nuq.quantize_model(model, qconfig, batches, skip="embeddings", progress=False)
-        yield [name, f"{torch.cosine_similarity(embeddings(quantized), expected).mean():.3f}"]
+        cosines = torch.cosine_similarity(embeddings(quantized), expected, -1)
+        yield [name, f"{cosines[:, 0].mean():.3f}", f"{cosines.mean():.3f}"]
 
 
 @torch.no_grad()
@@ -67,7 +68,9 @@ def main() -> None:
         timing.print_table(header, resnet(list(seen.split(8)), unseen))
     if "dinov2" in models:
         rows = dinov2(list(seen[:32].split(8)), unseen[:64])
-        timing.print_table(["DINOv2-small, W4A4", "Cosine to float"], rows)
+        timing.print_table(
+            ["DINOv2-small, W4A4", "Cosine to float: class token", "All tokens"], rows
+        )
 
 
 if __name__ == "__main__":

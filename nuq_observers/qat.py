@@ -177,8 +177,12 @@ def mode_of(module: FakeQuantize) -> Mode:
 
 
 def is_calibrating(module: FakeQuantize) -> bool:
+    """Whether a batch in `eval()` would move its levels."""
     quantizer = quantizer_of(module.activation_post_process)
-    return quantizer.phase(mode_of(module), module._learned()) is Phase.CALIBRATING
+    return (
+        quantizer.phase(mode_of(module)._replace(training=False), module._learned())
+        is Phase.CALIBRATING
+    )
 
 
 def last_grid(module: FakeQuantize) -> Grid:

@@ -19,6 +19,9 @@ def restricted(table: np.ndarray, bits: int) -> np.ndarray:
     # Levels that collide move apart, away from the one nearest zero.
     integers[centre:] = np.maximum.accumulate(integers[centre:])
     integers[: centre + 1] = np.minimum.accumulate(integers[centre::-1])[::-1]
+    # Those that this pushes beyond an end move back.
+    middle = integers[centre]
+    integers = integers.clip(min(-top - places[0], middle), max(top - places[-1], middle))
     integers = np.unique((integers + places).clip(-top, top)) + 0.0
     return (integers / top * largest).astype(np.float32)
 

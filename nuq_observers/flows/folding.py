@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import warnings
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils.weak import WeakIdKeyDictionary
 
 from nuq_observers.flows.batches import each_batch
 from nuq_observers.flows.preparation import require_float_model
@@ -36,7 +38,8 @@ def fold_batch_norm(model: Model, example: Any, *, inplace: bool = False) -> Mod
     if left := [name for name in norms if name not in pairs]:
         warnings.warn(
             f"these BatchNorms stay: {list_names(left)}. Each must be a plain one with running "
-            "statistics, and the only user of one convolution's or Linear's output.",
+            "statistics, and the only user of one convolution's or Linear's output. Nothing else "
+            "may use the tensors of either.",
             stacklevel=2,
         )
     if not inplace:
@@ -73,19 +76,31 @@ def _pairs(model: nn.Module, example: Any) -> dict[str, str]:
         if not forwards.is_the_classes(module) or module._forward_hooks:
             continue
         if type(module).forward is _NORM.forward and module.running_mean is not None:
-            module.register_forward_pre_hook(functools.partial(uses.enter, name))
-            module.register_forward_hook(uses.leave)
-        elif _is_plain(module) and owners[id(model.get_submodule(name).weight)] == 1:
+            module.register_forward_pre_hook(functools.partial(uses.feed, name))
+        elif _is_plain(module) and _owns_alone(model.get_submodule(name), owners):
             module.register_forward_hook(functools.partial(uses.produce, name))
+        else:
+            continue
+        uses.watch(name, module)
     for batch in each_batch([example]):
         with torch.no_grad(), uses:
             output = space.run(space.model, batch)
-        uses.use(output)
+        gc.collect()
+        # What outlives the call is in the output, whatever its type, or the model has kept it.
+        uses.exposed.update(uses.outputs.values())
+        del output
     return {
         norm: layer
         for norm, (layer, *others) in uses.sources.items()
-        if not others and layer is not None and uses.users[layer] == {norm}
+        if not others
+        and layer is not None
+        and uses.users[layer] == {norm}
+        and not {norm, layer} & uses.exposed
     }
+
+
+def _owns_alone(layer: nn.Module, owners: collections.Counter[int]) -> bool:
+    return all(owners[id(parameter)] == 1 for parameter in layer.parameters(recurse=False))
 
 
 def _is_plain(layer: Any) -> bool:
@@ -99,36 +114,42 @@ def _is_plain(layer: Any) -> bool:
 
 
 class _Uses(TorchFunctionMode):
-    """Who uses each layer's output, and what feeds each BatchNorm. None is anything else."""
+    """Who uses each layer's output, and what feeds each BatchNorm. None is anything else.
+
+    Attributes:
+        exposed: the modules whose tensors are seen from outside, where folding would show.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.outputs: dict[int, tuple[Tensor, str]] = {}
+        self.outputs: Any = WeakIdKeyDictionary()
+        self.owners: dict[int, str] = {}
         self.users: dict[str, set[str | None]] = collections.defaultdict(set)
         self.sources: dict[str, set[str | None]] = collections.defaultdict(set)
-        self.norm: str | None = None
+        self.exposed: set[str] = set()
+        self.running: str | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if not isinstance(result, int | torch.Size | torch.dtype | torch.device):
-            self.use((args, kwargs))
+            for tensor in filter(torch.is_tensor, pytree.tree_leaves((args, kwargs))):
+                if tensor in self.outputs:
+                    self.users[self.outputs[tensor]].add(self.running)
+                if (owner := self.owners.get(id(tensor))) not in (None, self.running):
+                    self.exposed.add(str(owner))
         return result
 
-    def use(self, tree: Any) -> None:
-        for leaf in pytree.tree_leaves(tree):
-            if id(leaf) in self.outputs:
-                self.users[self.outputs[id(leaf)][1]].add(self.norm)
+    def watch(self, name: str, module: nn.Module) -> None:
+        self.owners |= {id(tensor): name for tensor in (*module.parameters(), *module.buffers())}
+        module.register_forward_pre_hook(lambda *_: setattr(self, "running", name))
+        module.register_forward_hook(lambda *_: setattr(self, "running", None))
 
     def produce(self, name: str, layer: Any, args: Any, output: Tensor) -> None:
         # BatchNorm takes the second dimension for the channels.
         if output.dim() == (2 if kind_of(layer).is_dense else layer.weight.dim()):
-            self.outputs[id(output)] = output, name
+            self.outputs[output] = name
         else:
-            self.users[name].add(None)
+            self.exposed.add(name)
 
-    def enter(self, name: str, norm: nn.Module, args: Any) -> None:
-        self.norm = name
-        self.sources[name].add(self.outputs.get(id(args[0]), (None, None))[1] if args else None)
-
-    def leave(self, *call: Any) -> None:
-        self.norm = None
+    def feed(self, name: str, norm: nn.Module, args: Any) -> None:
+        self.sources[name].add(self.outputs.get(args[0]) if args else None)

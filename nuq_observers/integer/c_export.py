@@ -37,7 +37,7 @@ def write(
     outputs: Tensor,
 ) -> None:
     if not isinstance(name, str) or not re.fullmatch(
-        r"(?!nuq_|std(io|int|def)$|string$)[a-z]\w{0,40}", name, re.A | re.I
+        r"(?!nuq_|std(io|int|def)$|(string|features)$)[a-z]\w{0,40}", name, re.A | re.I
     ):
         raise ValueError(
             f"name must be a C identifier that is not a standard header's, and does not begin with "
@@ -128,9 +128,7 @@ class _Layer:
             return [self.product(shifts)]
         if isinstance(op, ops.Sum):
             levels = ", ".join(self.array(f"tables{i}") for i in range(len(self.given)))
-            inputs = self.constant(
-                "uint8_t *const", "inputs[]", _braces(*(p for p, _ in self.given))
-            )
+            inputs = "(const uint8_t *const[])" + _braces(*(place for place, _ in self.given))
             arguments = self.constant("nuq_array", "levels[]", _braces(levels)), len(self.given)
             return [_call("nuq_sum", inputs, *arguments, self.rounding_at(), out, self.size)]
         if isinstance(op, ops.AveragePool):

@@ -3,6 +3,7 @@
 import functools
 import operator
 import re
+import warnings
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from nuq_observers.integer import simulation, tracing
 from nuq_observers.integer.model import IntegerModel
 from nuq_observers.integer.simulation import PreparedModel, Recipe
 from nuq_observers.integer.stages import Product, Stage, Sum
+from nuq_observers.nn.names import list_names
 from nuq_observers.nn.replicas import unwrapped
 from nuq_observers.observers.base import quantizer_of, settings_of
 from nuq_observers.observers.fixed import FixedLevelsObserver
@@ -70,6 +72,7 @@ def convert(
         prepared.freeze(progress=progress)
         simulation.require_rounding(prepared)
         tables, operators = simulation.tables_of(prepared), []
+        simulation.require_settled(prepared)
         for stage, table in zip(prepared.stages, tables[1:], strict=True):
             with naming(stage.name):
                 operators.append(stage.operator([tables[i] for i in stage.inputs], table))
@@ -88,7 +91,13 @@ def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None
             f"example must be a batch of samples, got the shape {tuple(example.shape)}"
         )
     with torch.inference_mode(False):
-        stages = tracing.trace(model, example)
+        stages, absorbed = tracing.trace(model, example)
+    if absorbed and feedback is None:
+        warnings.warn(
+            f"these parameters will not train as such: {list_names(absorbed)}. A scalar becomes a "
+            "constant. A computed weight becomes a plain one, without its mask or parametrization.",
+            stacklevel=3,
+        )
     modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
     selection.check_mapping(qconfig, [*modules, *(s.name for s in stages), "input", "output"])
     layers = {
@@ -101,7 +110,8 @@ def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None
     for number, stage in enumerate(stages, 1):
         owners.append(owners[stage.inputs[0]] if stage.moves_codes else number)
     constructors = {
-        owner: _activation(qconfig, stages, layers, owners, owner) for owner in sorted(set(owners))
+        owner: _activation(qconfig, stages, layers, owners, owner, modules)
+        for owner in sorted(set(owners))
     }
     quantizers = {
         owner: _built(constructor, "activation", stages[owner - 1].name if owner else "input")
@@ -132,13 +142,19 @@ def _layer_config(qconfig: Any, model: nn.Module, stage: Product) -> Any:
 
 
 def _activation(
-    qconfig: Any, stages: list[Stage], layers: dict[int, Any], owners: list[int], tensor: int
+    qconfig: Any,
+    stages: list[Stage],
+    layers: dict[int, Any],
+    owners: list[int],
+    tensor: int,
+    modules: list[str],
 ) -> Any:
     """The constructor of a tensor's observer."""
     stage = stages[tensor - 1] if tensor else None
     ends = ["input"] * (tensor == 0) + ["output"] * (tensor == owners[-1])
     is_sum = isinstance(stage, Sum) and len(stage.inputs) > 1
-    chosen = _named(qconfig, ends, None if isinstance(stage, Product) else stage, is_sum)
+    names = [end for end in ends if end not in modules]  # A module's own name comes first.
+    chosen = _named(qconfig, names, None if isinstance(stage, Product) else stage, is_sum)
     if not chosen and not ends and not is_sum:
         chosen = [own for index, own in layers.items() if owners[stages[index].inputs[0]] == tensor]
     given = [own.activation for own in chosen if _observer(own) is not None]

@@ -162,8 +162,8 @@ def _checked(
         if isinstance(op, Accumulator) and op.bits() > bits:
             raise OverflowError(
                 f"{op.name!r} needs an accumulator of {op.bits()} bits, and the limit is {bits}. "
-                "Give its weight or its input fewer bits, fewer level_bits, or levels that span "
-                "fewer powers of two."
+                "Give its weight or its input fewer bits, or levels that span fewer powers of "
+                "two. For fitted levels, lower level_bits."
             )
     require(len(graph) > 0 and tensors[-1].levels == len(tables[1].integers), "its output misfits")
     return tensors

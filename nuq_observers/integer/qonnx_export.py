@@ -37,7 +37,8 @@ def write(
         if isinstance(op, ops.Accumulator) and op.bits() > _EXACT_BITS:
             raise OverflowError(
                 f"{op.name!r} needs an accumulator of {op.bits()} bits, and QONNX's float32 "
-                f"holds {_EXACT_BITS}. Give its weight or its input fewer bits or fewer level_bits."
+                f"holds {_EXACT_BITS}. Give its weight or its input fewer bits. For fitted levels, "
+                "lower level_bits."
             )
     builder = _Builder(batch)
     names = [builder.declare("input", tensors[0].shape, _unsigned(tensors[0].levels))]

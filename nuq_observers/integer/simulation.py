@@ -158,6 +158,14 @@ def require_rounding(model: PreparedModel) -> None:
         raise ValueError("some fake quantization is disabled, and an integer model has no floats")
 
 
+def require_settled(model: PreparedModel) -> None:
+    if any(map(qat.is_calibrating, _quantizers(model, weights=False))):
+        raise ValueError(
+            "the model has taken no step in train(), so each batch still moves its levels. Train "
+            "it, or use integer.prepare, which is for calibration."
+        )
+
+
 def check_input(x: Tensor, shape: tuple[int, ...]) -> None:
     _checks.float_tensor("x", x)
     if tuple(x.shape[1:]) != shape or not x.dim():

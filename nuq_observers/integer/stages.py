@@ -144,10 +144,17 @@ class Accumulating(Stage):
 
     axis = 0
     clamp = -math.inf, math.inf
+    norm_rests = False
 
     def __init__(self, name: str, inputs: Sequence[int], shape: Shape) -> None:
         super().__init__(name, inputs, shape)
         self.norm: Any = None
+
+    def train(self, mode: bool = True) -> "Accumulating":
+        super().train(mode)
+        if self.norm_rests:
+            self.norm.eval()
+        return self
 
     def forward(self, *inputs: Tensor, step: Tensor | None = None) -> Tensor:
         """With the `step` of its input, the bias is rounded as the chip's is."""

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from helpers import Residual, assert_same_bits, optimal, snapshot
@@ -64,10 +66,30 @@ class Tangled(nn.Module):
         lambda m, x: m.norm(m.a(x).relu_()),
         lambda m, x: m.norm(m.a(x[:, None].expand(-1, 4, -1))),
         lambda m, x: m.a(x),
+        lambda m, x: m.norm(m.a(x)) @ m.a.weight,
+        lambda m, x: m.norm(m.a(x)) + m.a.forward(x),
+        lambda m, x: m.norm(m.a(x)) * m.norm.weight,
     ],
-    ids=["two users", "in a list", "two calls", "two sources", "in place", "other axis", "unused"],
+    ids=[
+        "two users",
+        "in a list",
+        "two calls",
+        "two sources",
+        "in place",
+        "other axis",
+        "unused",
+        "tied decoder",
+        "past the hooks",
+        "the norm's gain",
+    ],
 )
 def test_what_cannot_be_folded_stays_and_is_named(function):
     model, x = trained(Tangled(function)), torch.randn(8, 4)
     with pytest.warns(UserWarning, match="these BatchNorms stay: 'norm'"):
         assert nuq.fold_batch_norm(model, x)(x).equal(model(x))
+
+
+def test_an_output_that_leaves_in_any_object_keeps_its_value():
+    model = trained(Tangled(lambda m, x: SimpleNamespace(raw=(y := m.a(x)), normed=m.norm(y))))
+    with pytest.warns(UserWarning, match="these BatchNorms stay: 'norm'"):
+        assert nuq.fold_batch_norm(model, x := torch.randn(8, 4))(x).raw.equal(model(x).raw)

@@ -212,46 +212,6 @@ def test_calibration_must_come_first_and_can_be_resumed_after_an_error():
     assert integer.convert(restored)(x).equal(prepared(x))
 
 
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.layer, self.function = nn.Conv2d(2, 2, 1), function
-
-    def forward(self, x):
-        return self.function(self.layer(x), x)
-
-
-def write_under_a_view(y, x):
-    flat = y.flatten(1)
-    return flat + y.relu_().flatten(1)
-
-
-REFUSED = {
-    "aten.softmax in '0'": lambda y, x: y.softmax(1),
-    "aten.mul in '0'.* combines two tensors": lambda y, x: y * x,
-    "aten.matmul": lambda y, x: y @ x,
-    "aten.slice": lambda y, x: y[:, :1],
-    "aten.upsample_nearest2d": lambda y, x: nn.functional.interpolate(y, scale_factor=2),
-    "aten.add.* broadcasts": lambda y, x: y + x.mean((2, 3), keepdim=True),
-    "aten.mul.* not the same for all elements": lambda y, x: y * torch.arange(3),
-    "aten.(reshape|view).* not a batch of samples": lambda y, x: y.reshape(-1, 3),
-    "aten.transpose.* moves the batch": lambda y, x: y.transpose(0, 1),
-    "aten.mean.* more than the last two": lambda y, x: y.mean(1),
-    "aten.max_pool2d_with_indices.* indices": lambda y, x: nn.functional.max_pool2d(
-        y, 2, return_indices=True
-    )[1],
-    "aten.relu_.* has a view": write_under_a_view,
-    "must return one tensor": lambda y, x: (y, x),
-    "torch.export cannot trace": lambda y, x: y if y.sum() > 0 else x,
-}
-
-
-@pytest.mark.parametrize("message", REFUSED)
-def test_other_operators_are_refused_by_name(message):
-    with pytest.raises(ValueError, match=message):
-        integer.prepare(nn.Sequential(Calls(REFUSED[message])), APOT, torch.ones(1, 2, 3, 3))
-
-
 @pytest.mark.parametrize(
     ("qconfig", "message"),
     [

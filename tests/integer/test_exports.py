@@ -82,6 +82,13 @@ def test_the_c_needs_no_library_and_its_bench_can_fail(tmp_path):
     assert subprocess.run([bench, "-"], input=b"\0", capture_output=True).returncode == 1
 
 
+def test_c_of_a_sum_that_reads_the_input(tmp_path):
+    model = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(6), nn.Linear(6, 2))
+    (prepared := integer.prepare_qat(model, chips.qconfig("apot"), x := torch.randn(32, 2, 3)))(x)
+    (result := integer.convert(prepared)).export_c(tmp_path)
+    assert_runs(result, x, build(tmp_path))
+
+
 def test_layer_names_become_safe_identifiers(tmp_path):
     names = ["int", "*/ #error\n\\", "层", "a-b", "a_b", "x" * 300]
     model = nn.Sequential(OrderedDict((name, nn.Linear(4, 4)) for name in names))

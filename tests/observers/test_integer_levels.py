@@ -47,6 +47,11 @@ def test_levels_that_collide_move_apart_and_zero_stays():
     assert len(integers) == 16 and integers[0] == 0 and integers[-1] == 31
 
 
+def test_levels_as_wide_as_their_integers_are_not_lost():
+    (observer := nuq.OptimalObserver(8, level_bits=8))(torch.randn(100_000).abs())
+    assert len(observer.calculate_levels()[0]) > 250
+
+
 @pytest.mark.parametrize(
     "factory", [nuq.APoTObserver, nuq.ExponentialObserver, UNSIGNED], ids=label
 )

@@ -36,7 +36,7 @@ def load_model(name: str | Path = MODEL) -> nn.Module:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
 
 
-def read_windows(path: Path, count: int, model_name: str = MODEL) -> Tensor:
+def read_windows(path: Path, count: int | None, model_name: str = MODEL) -> Tensor:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -46,16 +46,21 @@ def read_windows(path: Path, count: int, model_name: str = MODEL) -> Tensor:
     return windows(text, count, model_name)
 
 
-def windows(text: str, count: int, model_name: str = MODEL) -> Tensor:
-    """`count` windows of tokens, spread evenly over the text."""
+def windows(text: str, count: int | None, model_name: str = MODEL) -> Tensor:
+    """`count` windows of tokens, or with None all."""
     tokenizer = AutoTokenizer.from_pretrained(model_name, model_max_length=10**9)
     tokens = torch.tensor(tokenizer(text)["input_ids"])
-    available = len(tokens) // WINDOW
-    if available < count:
+    every = tokens[: len(tokens) // WINDOW * WINDOW].view(len(tokens) // WINDOW, WINDOW)
+    return every if count is None else spread(every, count)
+
+
+def spread(every: Tensor, count: int) -> Tensor:
+    """`count` of the windows, spread evenly over the text."""
+    if len(every) < count:
         raise SystemExit(
-            f"the text has {available} windows of {WINDOW} tokens, and {count} are needed"
+            f"the text has {len(every)} windows of {WINDOW} tokens, and {count} are needed"
         )
-    return tokens[: available * WINDOW].view(available, WINDOW)[:: available // count][:count]
+    return every[:: len(every) // count][:count]
 
 
 def batches(tokens: Tensor) -> list[dict[str, object]]:
@@ -98,11 +103,8 @@ def quantize(
     return nuq.quantize_model(model, nuq.qconfig(observer), data, skip=["lm_head"], **options)
 
 
-def packed_weights(model: nn.Module) -> list[nuq.PackedTensor]:
-    return [m.packed() for m in model.modules() if isinstance(m, nuq.nn.PackedLayer)]
-
-
 def bits_per_weight(model: nn.Module) -> float:
-    """Over the quantized layers, with their scales and tables."""
-    packed = packed_weights(model)
-    return 8 * sum(p.nbytes for p in packed) / sum(p.shape.numel() for p in packed)
+    """Over the quantized layers, with all their scales and tables."""
+    layers = [m for m in model.modules() if isinstance(m, nuq.nn.PackedLayer)]
+    size = sum(tensor.nbytes for layer in layers for tensor in layer.weight_packed.buffers())
+    return 8 * size / sum(layer.packed().shape.numel() for layer in layers)

@@ -1,123 +1,148 @@
 """How far quantized weights move a language model from its float original."""
 
 import argparse
+import functools
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import language
-import safetensors
+import language_peers
 import timing
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import nuq_observers as nuq
 
-Observer = Callable[[int], object]
-Work = dict[str, tuple[str, Callable[[], nn.Module]]]
-FAMILIES: dict[str, Observer] = {"fitted": language.fitted, "uniform": language.uniform}
+FAMILIES = {"fitted": language.fitted, "uniform": language.uniform}
 
 
-def bits_on_disk(model: nn.Module) -> float:
-    """The file, less the tensors that stay float, for each quantized weight. The header counts."""
-    with tempfile.TemporaryDirectory() as folder:
-        nuq.save(model, path := Path(folder, "model.safetensors"))
-        with safetensors.safe_open(path, "pt") as file:
-            floats = (key for key in file.keys() if "_packed." not in key)  # noqa: SIM118
-            size = path.stat().st_size - sum(file.get_tensor(key).nbytes for key in floats)
-    return 8 * size / sum(packed.shape.numel() for packed in language.packed_weights(model))
+class Ways:
+    """Each public method is one way to quantize. A peer's also gives its bits a weight."""
 
+    def __init__(self, model: nn.Module, text: Tensor, arguments: argparse.Namespace) -> None:
+        self.model, self.steps, self.peer_steps = model, arguments.steps, arguments.peer_steps
+        self.observer = FAMILIES[arguments.levels]
+        self.windows = language.spread(text, arguments.windows)
+        self.batches = language.batches(self.windows)
+        # Its batches hold two windows, and eight more are held out.
+        self.lessons = language.batches(language.spread(text, min(2 * self.steps + 16, len(text))))
+        self._best = functools.cache(lambda bits: self._with(bits, self.batches, recipe="best"))
 
-def rows(model: nn.Module, batches: list[dict[str, object]], observer: Observer) -> Work:
-    """Each way to quantize, for one family of levels."""
+    def blind(self, bits: int) -> nn.Module:
+        return self._with(bits, None)
 
-    def quantized(bits: int, data: object = None, **options: object) -> nn.Module:
-        return language.quantize(model, observer(bits), data, progress=False, **options)
+    def columns(self, bits: int) -> nn.Module:
+        return self._with(bits, None, column_scales=True)
 
-    def mixed() -> nn.Module:
-        choices = [nuq.qconfig(observer(bits)) for bits in (2, 3, 4, 5)]
-        options = {"bits_per_weight": 3.75, "skip": ["lm_head"], "progress": False}
-        mapping = nuq.allocate_bits(model, choices, batches[::4], **options)
-        return nuq.quantize_model(model, mapping, batches, progress=False)
+    def sampled(self, bits: int) -> nn.Module:
+        return self._with(bits, nuq.hf.sample_batches(self.model, progress=False), recipe="best")
 
-    def block_by_block() -> nn.Module:
+    def calibrated(self, bits: int) -> nn.Module:
+        return self._with(bits, self.batches, error_feedback=False)
+
+    def gptq(self, bits: int) -> nn.Module:
+        return self._with(bits, self.batches)
+
+    def rotated(self, bits: int) -> nn.Module:
+        return self._with(bits, self.batches, rotate=True)
+
+    def best(self, bits: int) -> nn.Module:
+        return self._best(bits)
+
+    def distilled(self, bits: int) -> nn.Module:
+        start = self._best(bits)
+        with torch.autocast("cpu", torch.bfloat16):
+            return nuq.distill(start, self.model, self.lessons, steps=self.steps, progress=False)
+
+    def mixed(self, bits: int) -> nn.Module:
+        """Halfway between `bits` and one more."""
+        choices = [nuq.qconfig(self.observer(width)) for width in range(bits - 1, bits + 3)]
+        options = {"bits_per_weight": bits + 0.75, "skip": ["lm_head"], "progress": False}
+        mapping = nuq.allocate_bits(self.model, choices, self.batches[::4], **options)
+        return nuq.quantize_model(self.model, mapping, self.batches, progress=False)
+
+    def folder(self, bits: int) -> nn.Module:
+        qconfig, options = (
+            nuq.qconfig(self.observer(bits)),
+            {"skip": ["lm_head"], "progress": False},
+        )
         with tempfile.TemporaryDirectory() as folder:
-            model.save_pretrained(source := Path(folder, "float"))
-            qconfig, options = nuq.qconfig(observer(4)), {"skip": ["lm_head"], "progress": False}
-            nuq.hf.quantize_to_folder(source, Path(folder, "packed"), qconfig, batches, **options)
-            return language.load_model(Path(folder, "packed"))
+            self.model.save_pretrained(source := Path(folder, "float"))
+            packed = Path(folder, "packed")
+            nuq.hf.quantize_to_folder(source, packed, qconfig, self.batches, **options)
+            return language.load_model(packed)
 
-    return {
-        "blind": ("4 bits, no data", lambda: quantized(4)),
-        "calibrated": (
-            "4 bits, `prepare` and `convert`",
-            lambda: quantized(4, batches, error_feedback=False),
-        ),
-        "4": ("4 bits, `quantize_model`", lambda: quantized(4, batches)),
-        "folder": ("4 bits, `hf.quantize_to_folder`", block_by_block),
-        "3": ("3 bits, `quantize_model`", lambda: quantized(3, batches)),
-        "rotated": ("3 bits, `rotate=True`", lambda: quantized(3, batches, rotate=True)),
-        "mixed": ("Mixed, `quantize_model`", mixed),
-    }
+    def sinq(self, bits: int) -> tuple[nn.Module, float]:
+        return language_peers.sinq(self.model, bits, gate=True)
+
+    def sinq_ungated(self, bits: int) -> tuple[nn.Module, float]:
+        return language_peers.sinq(self.model, bits, gate=False)
+
+    def auto_round(self, bits: int) -> tuple[nn.Module, float]:
+        return language_peers.auto_round(self.model, bits, self.windows, self.peer_steps)
+
+    def _with(self, bits: int, data: object, **options: object) -> nn.Module:
+        return language.quantize(self.model, self.observer(bits), data, progress=False, **options)
+
+
+WAYS = [name for name in vars(Ways) if not name.startswith("_")]
+
+
+def row(text: str) -> tuple[str, int]:
+    way, _, bits = text.partition(":")
+    if way not in WAYS or bits not in tuple("2345678"):
+        raise argparse.ArgumentTypeError(f"a row is WAY:BITS, with a way of {', '.join(WAYS)}")
+    return way, int(bits)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", type=row, nargs="+", help="such as best:4")
     parser.add_argument("--text", type=Path, required=True, help="UTF-8 text to evaluate on")
     parser.add_argument(
         "--calibration", type=Path, required=True, help="other text, to calibrate on"
     )
     parser.add_argument("--model", default=language.MODEL)
     parser.add_argument("--windows", type=int, default=32, help="of 256 tokens, from each text")
-    parser.add_argument(
-        "--row",
-        action="append",
-        choices=("blind", "calibrated", "4", "folder", "3", "rotated", "mixed"),
-    )
-    parser.add_argument("--levels", action="append", choices=FAMILIES)
+    parser.add_argument("--levels", choices=FAMILIES, default="fitted")
+    parser.add_argument("--steps", type=int, default=200, help="of distillation")
+    parser.add_argument("--peer-steps", type=int, default=100, help="of AutoRound, for each block")
     arguments = parser.parse_args()
-    tokens, seen = (
-        language.read_windows(path, arguments.windows, arguments.model)
+    test, seen = (
+        language.read_windows(path, None, arguments.model)
         for path in (arguments.text, arguments.calibration)
     )
-    if torch.equal(tokens, seen):
+    if torch.equal(test, seen):
         parser.error("--calibration must be another text than --text")
+    manual = "".join(dict.fromkeys(topics[name] for name in sorted(topics)))
+    texts = language.spread(test, arguments.windows), language.windows(manual, 16, arguments.model)
     timing.set_up()
     model = language.load_model(arguments.model)
-    judge = language.Judge(model, tokens)
-    nf4 = judge(language.quantize(model, language.NF4, progress=False))
-    print(f"float32: perplexity {judge.perplexity:.2f}")
-    print(f"NF4: KL {nf4.kl:.4f}, perplexity {nf4.perplexity:.2f}\n", flush=True)
+    ways, judges = Ways(model, seen, arguments), [language.Judge(model, text) for text in texts]
+    nf4 = [judge(language.quantize(model, language.NF4, progress=False)) for judge in judges]
+
+    def cells(results: list[language.Quality]) -> list[str]:
+        (kl, perplexity), other = results[0], results[1].kl
+        ratios = f"{kl / nf4[0].kl:.2f}", f"{other / nf4[1].kl:.2f}"
+        return [f"{kl:.4f}", ratios[0], f"{perplexity:.2f}", f"{other:.4f}", ratios[1]]
 
     def measure() -> Iterator[list[str]]:
-        work = {
-            name: rows(model, language.batches(seen), FAMILIES[name])
-            for name in arguments.levels or FAMILIES
-        }
-        for key in arguments.row or next(iter(work.values())):
-            for family, own in work.items():
-                (title, quantize), start = own[key], time.perf_counter()
-                quantized, seconds = quantize(), time.perf_counter() - start
-                kl, perplexity = judge(quantized)
-                bits = (
-                    f"{language.bits_per_weight(quantized):.3f}",
-                    f"{bits_on_disk(quantized):.3f}",
-                )
-                quality = f"{kl:.4f}", f"{kl / nf4.kl:.3f}", f"{perplexity:.2f}"
-                yield [title, family, *bits, *quality, f"{seconds:.0f}"]
+        yield ["float32", "32", "", "", f"{judges[0].perplexity:.2f}", "", "", ""]
+        yield ["NF4", "4.25", *cells(nf4), ""]
+        for way, width in arguments.rows:
+            quantize: Callable[[int], object] = getattr(ways, way)
+            start = time.process_time()
+            result, seconds = quantize(width), time.process_time() - start
+            if isinstance(result, nn.Module):
+                result = result, language.bits_per_weight(result)
+            quality = cells([judge(result[0]) for judge in judges])
+            yield [way, f"{result[1]:.2f}", *quality, f"{seconds:.0f}"]
 
-    header = [
-        "",
-        "Levels",
-        "Bits in memory",
-        "Bits on disk",
-        "KL",
-        "KL / NF4's",
-        "Perplexity",
-        "Seconds",
-    ]
-    timing.print_table(header, measure())
+    header = ["", "Bits", "KL", "/ NF4's", "Perplexity", "KL on Python's manual", "/ NF4's"]
+    timing.print_table([*header, "CPU seconds"], measure())
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +94,18 @@ def stock(model: nn.Module, batches: list[Tensor]) -> nn.Module:
     return model
 
 
+def distilled(
+    model: nn.Module, batches: list[Tensor], steps: int
+) -> Iterator[tuple[str, nn.Module]]:
+    fitted = nuq.OptimalObserver.with_args
+    for weight, activation in ((3, 3), (2, 4)):
+        qconfig = nuq.qconfig(fitted(bits=weight, axis=0), fitted(bits=activation))
+        result = nuq.quantize_model(model, qconfig, batches, skip=FLOAT_LAYERS, progress=False)
+        yield (name := f"W{weight}A{activation}"), result
+        result = nuq.distill(result, model, batches, steps=steps, loss="kl", progress=False)
+        yield f"{name}, distilled", result
+
+
 def closeness(candidate: nn.Module, model: nn.Module, images: Tensor) -> tuple[str, str]:
     """The KL divergence, and the top-1 agreement."""
     actual, expected = (
@@ -110,6 +123,7 @@ def main() -> None:
     parser.add_argument(
         "--counts", type=int, nargs=2, default=(64, 128), help="to calibrate and to evaluate on"
     )
+    parser.add_argument("--distill", type=int, metavar="STEPS", help="at W3A3 and W2A4 instead")
     arguments = parser.parse_args()
     timing.set_up()
     counts, model = (
@@ -124,6 +138,9 @@ def main() -> None:
     def row(name: str, candidate: nn.Module) -> list[str]:
         return [name, *closeness(candidate, model, unseen)]
 
+    if arguments.distill:
+        rows = (row(*each) for each in distilled(model, batches, arguments.distill))
+        return timing.print_table(["ResNet-18", "KL", "Top-1 agreement"], rows)
     fixed, fitted = nuq.FixedLevelsObserver.with_args, nuq.OptimalObserver.with_args
     families = {
         "Uniform": nuq.qconfig(
@@ -137,7 +154,7 @@ def main() -> None:
             options = {"skip": FLOAT_LAYERS, "error_feedback": feedback, "progress": False}
             quantized = nuq.quantize_model(model, qconfig, batches, **options)
             rows.append(row(f"{family} levels{', error feedback' * feedback}", quantized))
-    timing.print_table(["ResNet-18, W4A4", "KL", "Top-1 agreement"], rows)
+    return timing.print_table(["ResNet-18, W4A4", "KL", "Top-1 agreement"], rows)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from nuq_observers.flows.checkpoint import save
 from nuq_observers.flows.config import qconfig
 from nuq_observers.flows.conversion import convert
 from nuq_observers.flows.dequantization import dequantize
+from nuq_observers.flows.distillation import distill
 from nuq_observers.flows.folding import fold_batch_norm
 from nuq_observers.flows.loading import load
 from nuq_observers.flows.mixed import allocate_bits
@@ -59,6 +60,7 @@ __all__ = [
     "backend_config",
     "convert",
     "dequantize",
+    "distill",
     "fake_quantize",
     "fit_levels",
     "fold_batch_norm",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nuq_observers import _ao, _checks, learning
+from nuq_observers.nn.basis import Basis
 from nuq_observers.observers import calls
 from nuq_observers.observers.activations import InputQuantizer
 from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of, role_for
@@ -120,7 +121,13 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
         if not quantizer.spec.is_weight:
             return calls.call(observer, x, mode, learned)  # type: ignore[arg-type]
         x = learning.normalised(x) if self.normalize else x
-        out = calls.call(observer, matrix := as_matrix(x), mode, learned)  # type: ignore[arg-type]
+        matrix = as_matrix(x)
+        if (columns := self._buffers.get("column_scale")) is None:
+            out = calls.call(observer, matrix, mode, learned)  # type: ignore[arg-type]
+        else:
+            basis = Basis(1, columns)
+            out = basis.out_of(calls.call(observer, basis.into(matrix), mode, learned))  # type: ignore[arg-type]
+            out = out if mode.quantizing else matrix
         if matrix is x or not mode.quantizing:
             return x if out is matrix else out
         if x.is_contiguous():
@@ -144,7 +151,7 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
             weight = learning.normalised(weight.to(quantizer.trained_dtype(weight))).to(
                 weight.dtype
             )
-        weight = quantizer.as_trained(weight)
+        weight = basis_of(self).into(quantizer.as_trained(weight))
         return weight, quantizer.grid(self._learned(), weight)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -155,6 +162,8 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
             destination[prefix + name] = torch.full_like(destination[prefix + name], is_on)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if (columns := state_dict.get(prefix + "column_scale")) is not None:
+            scale_columns(self, columns)
         super()._load_from_state_dict(state_dict, prefix, *args)
         if not self.observer_enabled.is_meta:
             self._observing = bool(self.observer_enabled)
@@ -222,6 +231,15 @@ def adopt(
     """Has `module` take over the fit of a converted model, and never refit."""
     quantizer_of(module.activation_post_process).adopt(levels, scale, weight)
     module._size_parameters()
+
+
+def scale_columns(module: FakeQuantize, scale: Tensor) -> None:
+    """From now on `module` rounds its weight in units of these, which do not train."""
+    module.register_buffer("column_scale", scale.to(module.observer_enabled.device, copy=True))
+
+
+def basis_of(module: FakeQuantize) -> Basis:
+    return Basis(1, module._buffers.get("column_scale"))
 
 
 def follow(

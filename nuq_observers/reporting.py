@@ -88,9 +88,9 @@ def report(model: nn.Module, quantized: nn.Module, batches: Iterable[Any] | None
         errors = {} if batches is None else _output_errors(space, pairs, batches)
     for record in result:
         record["output_error"] = errors.get(record["layer"])
-    matrices = [weight.matrix for weight in all_packed_weights(quantized)]
-    count = sum(matrix.shape.numel() for matrix in matrices)
-    result.bits_per_weight = 8 * sum(matrix.nbytes for matrix in matrices) / max(count, 1)
+    weights = all_packed_weights(quantized)
+    count = sum(weight.matrix.shape.numel() for weight in weights)
+    result.bits_per_weight = 8 * sum(weight.nbytes for weight in weights) / max(count, 1)
     result.quantized_share = count / max(count + sum(p.numel() for p in quantized.parameters()), 1)
     result.nbytes = sum(t.nbytes for t in (*quantized.parameters(), *quantized.buffers()))
     return result
@@ -154,7 +154,7 @@ def _packed_record(
             expected = expected * gain_and_shift(norm, None)[0][:, None]
         error.add(weight.view.to_matrix(weight.dequantize()), expected)
     count = sum(math.prod(weight.view.shape) for weight in packed.values())
-    bits = 8 * sum(weight.matrix.nbytes for weight in packed.values()) / max(count, 1)
+    bits = 8 * sum(weight.nbytes for weight in packed.values()) / max(count, 1)
     first = next(iter(packed.values()))
     note = first.note if norm is None else "a BatchNorm is folded into it"
     if isinstance(layer, GraphWeight):

@@ -55,13 +55,13 @@ def spoil_tensor(tensor, rng):
 def checkpoints(rng, count, folder):
     x, path, samples = torch.randn(8, 16), Path(folder, "model"), []
     grouped = nuq.APoTObserver.with_args(bits=3, group_size=8)
-    for weight, activation, rotate in (
-        (grouped, nuq.OptimalObserver.with_args(axis=1), False),
-        (nuq.OptimalObserver.with_args(bits=2, per_channel_levels=True), grouped, True),
-        (bfp.preset("nvfp4"), bfp.preset("mxfp6"), False),
+    for weight, activation, recipe in (
+        (grouped, nuq.OptimalObserver.with_args(axis=1), None),
+        (nuq.OptimalObserver.with_args(bits=2, per_channel_levels=True), grouped, "best"),
+        (bfp.preset("nvfp4"), bfp.preset("mxfp6"), None),
     ):
         qconfig = nuq.qconfig(weight, activation)
-        nuq.save(nuq.quantize_model(mlp(), qconfig, [x], rotate=rotate, progress=False), path)
+        nuq.save(nuq.quantize_model(mlp(), qconfig, [x], recipe=recipe, progress=False), path)
         with safetensors.safe_open(path, "pt") as file:
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
             samples.append((path.read_bytes(), file.metadata()["nuq_observers"], tensors))

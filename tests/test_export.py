@@ -104,11 +104,12 @@ def test_the_portable_search_breaks_ties_as_the_kernels_do(count):
     assert_same_bits(actual, nuq.fake_quantize(x, levels, 1.0))
 
 
-def test_onnx_of_microscaling_and_rotation(tmp_path):
+@pytest.mark.parametrize("options", [{"rotate": True}, {"recipe": "best"}], ids=str)
+def test_onnx_of_microscaling_rotation_and_column_scales(options, tmp_path):
     mx, nv = nuq.bfp.preset("mxfp4"), nuq.bfp.preset("nvfp4")
     mapping = ao.QConfigMapping().set_global(nuq.qconfig(mx, nv))
     mapping, x = mapping.set_module_name("2", nuq.qconfig(nv, mx)), torch.randn(40, 16)
-    model = nuq.quantize_model(mlp().eval(), mapping, [x], rotate=True, progress=False)
+    model = nuq.quantize_model(mlp().eval(), mapping, [x], progress=False, **options)
     torch.onnx.export(
         model, (x,), path := tmp_path / "model.onnx", input_names=["x"], verbose=False
     )

@@ -77,6 +77,13 @@ def test_a_checkpoint_with_experts_of_version_2():
     assert "never reached" in nuq.report(plain, model)[0]["note"]
 
 
+def test_a_checkpoint_with_column_scales_of_version_2():
+    model = nuq.load(mlp(), DATA / "columns-v2.safetensors")
+    expected = safetensors.torch.load_file(DATA / "columns-expected-v2.safetensors")
+    assert_same_bits(model[0].weight, expected["weight"])
+    torch.testing.assert_close(model(expected["input"]), expected["output"])
+
+
 def test_an_integer_model_of_version_1():
     model = nuq.integer.IntegerModel.load(DATA / "integer-v1.safetensors")
     expected = safetensors.torch.load_file(DATA / "integer-expected-v1.safetensors")

@@ -6,6 +6,7 @@ The driver yields each layer's inputs, the solver turns them into codes, and a s
 import contextlib
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import nn
 from tqdm import tqdm
 
 from nuq_observers import _checks
-from nuq_observers.flows import config, driver, memory
+from nuq_observers.flows import config, curvature, driver, memory
 from nuq_observers.flows.batches import Numbered
 from nuq_observers.flows.conversion import plan_activations, plan_conversion
 from nuq_observers.flows.plan import Plan, Sink, naming
@@ -25,6 +26,9 @@ from nuq_observers.flows.survey import Survey
 from nuq_observers.flows.workspace import Workspace
 from nuq_observers.nn.replicas import Model, unwrapped
 from nuq_observers.observers.modes import statistics_mode
+
+RECIPES = None, "best"
+_NO_BACKWARD_PASS = "a model that is read block by block has no backward pass"
 
 
 def quantize_model(
@@ -39,6 +43,9 @@ def quantize_model(
     memory_budget: int | None = None,
     progress: bool = True,
     device: torch.device | str | None = None,
+    column_scales: bool = False,
+    output_aware: bool = False,
+    recipe: str | None = None,
 ) -> Model:
     """Prepares, calibrates in `eval()` and converts. On an error the model is unchanged.
 
@@ -58,9 +65,23 @@ def quantize_model(
             None is three quarters of the memory that is free.
         progress: whether to show progress bars.
         device: where the work is done, one block at a time. The result is where the model is.
+        column_scales: whether Linear layers also get a scale for each input column, of 16 bits.
+        output_aware: with error feedback, whether a layer's outputs make up for each other's
+            errors too, by what they do to the model's output. It takes a backward pass.
+        recipe: "best" turns on those of `rotate`, `column_scales` and `output_aware` that apply.
     """
     require_float_model(model)
-    options = Options(skip, error_feedback, rotate, memory_budget, progress, device)
+    options = Options(
+        skip,
+        error_feedback,
+        rotate,
+        memory_budget,
+        progress,
+        device,
+        column_scales,
+        output_aware,
+        recipe,
+    )
     plain = unwrapped(model)
     with statistics_mode():
         result = plan_quantization(plain, qconfig, calibration, options, Sink()).applied(
@@ -79,9 +100,26 @@ class Options:
     memory_budget: int | None
     progress: bool
     device: Any
+    column_scales: bool = False
+    output_aware: bool = False
+    recipe: str | None = None
+
+    @property
+    def rotates(self) -> bool:
+        return self.rotate or self.recipe == "best"
+
+    @property
+    def scales_columns(self) -> bool:
+        return self.column_scales or self.recipe == "best"
+
+    @property
+    def measures_curvature(self) -> bool:
+        return self.output_aware or self.recipe == "best"
 
     def __post_init__(self) -> None:
-        _checks.flag("rotate", self.rotate)
+        for name in ("rotate", "column_scales", "output_aware"):
+            _checks.flag(name, getattr(self, name))
+        _checks.one_of("recipe", self.recipe, RECIPES)
         if self.memory_budget is not None:
             _checks.integer("memory_budget", self.memory_budget, 1)
         if self.device is not None:
@@ -94,9 +132,12 @@ class Options:
 def plan_quantization(
     model: nn.Module, qconfig: Any, calibration: Iterable[Any] | None, options: Options, sink: Sink
 ) -> Plan:
-    if options.rotate and (calibration is None or not options.error_feedback):
-        raise ValueError("rotate=True needs calibration batches and error_feedback=True")
+    for name in ("rotate", "output_aware"):
+        if getattr(options, name) and (calibration is None or not options.error_feedback):
+            raise ValueError(f"{name}=True needs calibration batches and error_feedback=True")
     space = Workspace(model, options.device)
+    if options.output_aware and space.streams:
+        raise ValueError(f"output_aware=True is not possible here: {_NO_BACKWARD_PASS}")
     prepared = space.prepared(qconfig, options.skip)
     if calibration is None:
         sink.begin(prepared, 0)
@@ -105,7 +146,10 @@ def plan_quantization(
     rotations = (w.rotation_width for own in sink.layers.values() for w in own.values())
     if options.rotate and max(rotations, default=1) == 1:
         raise ValueError("rotate=True needs a Linear of even width that gets error feedback")
-    plan = plan_conversion(prepared, options.progress, sink, space.weights)
+    plan = plan_conversion(prepared, options.progress, sink, space.weights, options.scales_columns)
+    packed = [weight for own in sink.layers.values() for weight in own.values()]
+    if options.column_scales and all(weight.column_scale is None for weight in packed):
+        raise ValueError("column_scales=True needs a Linear whose weight has one of our observers")
     for name, (quantizer, _) in plan.activations.items() if space.streams else ():
         owner = prepared.get_submodule(name.rpartition(".")[0])
         quantizer.to(space.weights.home(next(owner.parameters())))
@@ -124,7 +168,9 @@ def _calibrate(
     if survey is not None and survey.order():
         budget = options.memory_budget or memory.default_budget(space.device)
         space.trim = memory.Trimmer(budget // 16)
-        kept, batches = survey.admit(batches, budget)
+        kept, batches = survey.admit(
+            batches, budget, options.measures_curvature and not space.streams
+        )
     sink.begin(prepared, len(kept))
     # Otherwise GPTQ measures all that the layers need.
     if survey is None or survey.reused or any(map(config.observer_of, prepared.modules())):
@@ -151,7 +197,9 @@ def _feed_back(
         name.rpartition(".")[0]: quantizer
         for name, (quantizer, _) in plan_activations(prepared).items()
     }
-    solver, source = Solver(options.rotate), space.weights
+    curvatures = _curvatures(space, order, batches, options)
+    solver = Solver(options.rotates, options.scales_columns, curvatures)
+    source = space.weights
     with contextlib.closing(driver.stops(space, activations, order, batches)) as stops:
         bar = tqdm(stops, "Error feedback", len(order), unit="layer", disable=not options.progress)
         for stop in bar:
@@ -169,3 +217,16 @@ def _feed_back(
             space.trim()
             home = {key: source.home(parameter) for key, parameter in parameters.items()}
             sink.put(stop.name, {key: w.to(home[key]) for key, w in stop.packed.items()})
+
+
+def _curvatures(
+    space: Workspace, order: list[str], batches: list[Numbered], options: Options
+) -> dict[str, curvature.Curvature]:
+    if not options.measures_curvature:
+        return {}
+    if space.streams:
+        warnings.warn(
+            f"the recipe does without output_aware, as {_NO_BACKWARD_PASS}.", stacklevel=2
+        )
+        return {}
+    return curvature.measure(space, order, batches, options.progress)

@@ -19,7 +19,7 @@ from nuq_observers.nn.packed_weight import PackedWeight
 FORMAT_VERSION = 2
 MANIFEST_KEY = "nuq_observers"
 # The tensors that a packed weight or an activation quantizer may have.
-PARTS = "codes", "levels", "scale", "tensor_scale", "rotation"
+PARTS = "codes", "levels", "scale", "tensor_scale", "rotation", "column_scale"
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -92,8 +92,9 @@ def describe(model: nn.Module) -> dict[str, Any]:
 
 
 def version_for(layers: dict[str, Any]) -> int:
-    """Only experts need version 2, so that earlier releases read all other files."""
-    return 1 + any("is_stack" in w for layer in layers.values() for w in layer["weights"].values())
+    """Only experts and column scales need version 2. Earlier releases read all other files."""
+    weights = (weight for layer in layers.values() for weight in layer["weights"].values())
+    return 1 + any(weight.keys() & {"is_stack", "has_column_scale"} for weight in weights)
 
 
 def describe_layer(packed: dict[str, PackedWeight], fused_relu: bool) -> dict[str, Any]:
@@ -107,6 +108,7 @@ def describe_layer(packed: dict[str, PackedWeight], fused_relu: bool) -> dict[st
             "method": weight.method,
         }
         | ({"is_stack": True, "note": weight.note} if weight.view.is_stack else {})
+        | ({} if weight.column_scale is None else {"has_column_scale": True})
         for key, weight in packed.items()
     }
     return {"weights": weights, "relu": fused_relu}

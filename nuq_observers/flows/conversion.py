@@ -59,13 +59,14 @@ def plan_conversion(
     progress: bool = False,
     sink: Sink | None = None,
     source: Weights | None = None,
+    scales_columns: bool = False,
 ) -> Plan:
     """`sink` takes each packed layer, and may hold some already. `source` gives the weights."""
     if not isinstance(prepared, nn.Module):
         raise TypeError(f"the model must be an nn.Module, got {type(prepared).__name__}")
     if not any(map(config.is_quantizer, prepared.modules())):
         raise ValueError("the model has no observers: call nuq.prepare or nuq.prepare_qat first")
-    return _require_work(plan_layers(prepared, progress, sink, source))
+    return _require_work(plan_layers(prepared, progress, sink, source, scales_columns))
 
 
 def _require_work(plan: Plan) -> Plan:
@@ -79,6 +80,7 @@ def plan_layers(
     progress: bool = False,
     sink: Sink | None = None,
     source: Weights | None = None,
+    scales_columns: bool = False,
 ) -> Plan:
     sink, source = sink or Sink(), source or Weights(prepared)
     for name, module in prepared.named_modules():
@@ -102,7 +104,7 @@ def plan_layers(
             else:
                 with naming(name):
                     layer = prepared.get_submodule(name)
-                    planned = _plan_layer(name, layer, packed, energies, source)
+                    planned = _plan_layer(name, layer, packed, energies, source, scales_columns)
                 sink.put(name, planned.weights)
                 trim()
             outer = name.rpartition(".")[0]
@@ -264,6 +266,7 @@ def _plan_layer(
     packed: dict[tuple[int, int], PackedWeight],
     energies: dict[int, Energy],
     source: Weights,
+    scales_columns: bool,
 ) -> LayerPlan:
     is_stock_qat = type(layer).__module__.startswith("torch.ao.")
     plan = LayerPlan({}, fused_relu=is_stock_qat and "ReLU" in type(layer).__name__)
@@ -276,7 +279,9 @@ def _plan_layer(
             packed[identity] = weights.pack_trained(layer, key, weight, trained)
         elif identity not in packed:
             constructor, energy = vars(layer)["qconfig"].weight, energies.get(id(parameter))
-            packed[identity] = weights.pack_fitted(layer, key, weight, constructor, energy)
+            packed[identity] = weights.pack_fitted(
+                layer, key, weight, constructor, energy, scales_columns
+            )
         plan.weights[key] = packed[identity].to(source.home(parameter))
     return plan
 

@@ -17,9 +17,10 @@ from nuq_observers.flows.plan import LayerPlan, Plan, fused_layer
 from nuq_observers.flows.preparation import require_float_model
 from nuq_observers.flows.selection import layer_weights
 from nuq_observers.nn import ActivationQuantizer, forwards, hooks, offload
+from nuq_observers.nn.basis import Basis, check_column_scale, rotation_width
 from nuq_observers.nn.kinds import weight_view
 from nuq_observers.nn.layers import PACKED_SUFFIX, WeightView
-from nuq_observers.nn.packed_weight import PackedWeight, rotation_width
+from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.packed import PackedTensor, validate
 
@@ -170,11 +171,14 @@ class Reader:
                 "rotation", self.tensor(f"{name}.rotation").tolist() if has_rotation else 1
             )
             _checks.one_of("rotation", rotation, (1, rotation_width(shape[1])))
+            columns = self.tensor(f"{name}.column_scale") if entry.get("has_column_scale") else None
+            if columns is not None:
+                check_column_scale(columns, shape[1])
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} is damaged: {error}") from error
         shared = self.weights.setdefault(
             self.sources[f"{name}.codes"],
-            PackedWeight(matrix, view, str(entry["method"]), rotation),
+            PackedWeight(matrix, view, str(entry["method"]), Basis(rotation, columns)),
         )
         shared.note = str(entry.get("note", ""))
         if shared.view != view:

@@ -1,5 +1,6 @@
 """Mixed precision: spends a budget of bits where they change the output most."""
 
+import contextlib
 import heapq
 import math
 from collections.abc import Iterable, Sequence
@@ -7,17 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 from tqdm import tqdm
 
 from nuq_observers import _ao, _checks, _ranks
-from nuq_observers.flows import config, selection, weights
+from nuq_observers.flows import config, driver, memory, outputs, selection, solver, weights
+from nuq_observers.flows.batches import Numbered
 from nuq_observers.flows.conversion import input_energies
 from nuq_observers.flows.plan import naming
 from nuq_observers.flows.preparation import SELECTED, require_float_model
+from nuq_observers.flows.survey import Survey
 from nuq_observers.flows.workspace import Workspace
 from nuq_observers.nn.inputs import Energy
-from nuq_observers.nn.kinds import weight_names
+from nuq_observers.nn.kinds import kind_of, weight_names, weight_view
 from nuq_observers.observers.modes import statistics_mode
 
 _PROBES = 8  # At least this many backward passes, however few the batches.
@@ -33,6 +35,7 @@ def allocate_bits(
     skip: Iterable[str] = (),
     metric: str | None = None,
     progress: bool = True,
+    error_feedback: bool = True,
 ) -> _ao.QConfigMapping:
     """A QConfigMapping that gives each layer the width that serves the model's output best.
 
@@ -46,9 +49,11 @@ def allocate_bits(
         bits_per_weight: the most that the layers may take on average, with scales and tables.
         metric: "kl" takes the output's last dimension for logits, and "mse" takes it as it is. None
             is "kl" for an output that has `logits`, and otherwise "mse".
+        error_feedback: whether the mapping is for `quantize_model` with batches. Its GPTQ makes up
+            for far more of the error in some layers than in others.
     """
     require_float_model(model)
-    _checks.one_of("metric", metric, (None, "kl", "mse"))
+    _checks.one_of("metric", metric, outputs.METRICS)
     _checks.positive("bits_per_weight", bits_per_weight)
     listed = qconfig if isinstance(qconfig, list) else None
     if not (widths if listed is None else listed):
@@ -67,7 +72,15 @@ def allocate_bits(
                 mapping.set_module_name(name, vars(layer).get("qconfig"))
         choices = [listed or _at_widths(layers[names[0]].qconfig, widths) for names, _ in units]
         parameters = [weight for _, own in units for weight in own.values()]
-        fisher = _fisher(space, prepared, parameters, calibration, metric, progress)
+        if not (batches := list(space.batches(calibration))):
+            raise ValueError("the calibration data is all padding: its attention_mask is zero")
+        kept = _kept_by_gptq(space, prepared, batches, progress) if error_feedback else {}
+        fisher = _fisher(space, prepared, parameters, batches, metric, progress)
+        for name, shares in kept.items():
+            view = weight_view(layer := layers[name], layer.weight)
+            rows = shares.repeat_interleave(view.matrix_shape[0] // len(shares), 0)
+            if id(layer.weight) in fisher:
+                fisher[id(layer.weight)] *= view.from_matrix(rows)
         energies, options = input_energies(layers.values()), []
         for (names, own), configs in zip(
             tqdm(units, "Trying widths", disable=not progress), choices, strict=True
@@ -113,26 +126,40 @@ def _at_widths(qconfig: Any, widths: Sequence[int]) -> list[Any]:
     return configs
 
 
+def _kept_by_gptq(
+    space: Workspace, prepared: nn.Module, batches: list[Numbered], progress: bool
+) -> dict[str, Tensor]:
+    """For each layer that it rounds, the share of each column's error that stays in the output."""
+    survey = Survey(space, prepared, batches[0])
+    order = [name for name in survey.order() if not kind_of(prepared.get_submodule(name)).is_stack]
+    if not order:
+        return {}
+    batches = survey.admit(iter(batches), memory.default_budget(space.device))[0]
+    with contextlib.closing(driver.stops(space, {}, order, batches)) as stops:
+        bar = tqdm(stops, "Correlations", len(order), unit="layer", disable=not progress)
+        return {stop.name: solver.kept_shares(stop) for stop in bar}
+
+
 def _fisher(
     space: Workspace,
     prepared: nn.Module,
     parameters: list[nn.Parameter],
-    batches: Iterable[Any],
+    batches: list[Numbered],
     metric: str | None,
     progress: bool,
 ) -> dict[int, Tensor]:
     """For each weight, how much the square of a small error in each value moves the output."""
     totals = {id(p): torch.zeros_like(p, dtype=torch.float32) for p in parameters}
-    kept, generator = list(space.batches(batches)), torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     for parameter in parameters:  # They are the workspace's own, and the caller's may be frozen.
         parameter.requires_grad_()
-    for batch in tqdm(kept, "Measuring", unit="batch", disable=not progress):
+    for batch in tqdm(batches, "Measuring", unit="batch", disable=not progress):
         with torch.enable_grad():
-            outputs, as_logits = _outputs(space.run(prepared, batch), metric)
-        for _ in range(math.ceil(_PROBES / len(kept))):
-            probes = [_probe(output.detach(), as_logits, generator) for output in outputs]
+            leaves, as_logits = outputs.differentiable(space.run(prepared, batch), metric)
+        for _ in range(math.ceil(_PROBES / len(batches))):
+            probes = [outputs.probe(leaf.detach(), as_logits, generator) for leaf in leaves]
             gradients = torch.autograd.grad(
-                outputs, parameters, probes, retain_graph=True, allow_unused=True
+                leaves, parameters, probes, retain_graph=True, allow_unused=True
             )
             for total, gradient in zip(totals.values(), gradients, strict=True):
                 if gradient is not None:
@@ -140,26 +167,6 @@ def _fisher(
     for total in totals.values():
         _ranks.add_up(total)
     return totals
-
-
-def _outputs(output: Any, metric: str | None) -> tuple[list[Tensor], bool]:
-    logits = getattr(output, "logits", None)
-    leaves = pytree.tree_leaves(output if logits is None else logits)
-    outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
-    if not outputs:
-        raise ValueError("the model's output does not depend differentiably on its weights")
-    return outputs, metric == "kl" or (metric is None and logits is not None)
-
-
-def _probe(output: Tensor, as_logits: bool, generator: torch.Generator) -> Tensor:
-    """A random direction whose covariance is the curvature of the metric."""
-    signs = torch.randint(2, output.shape, generator=generator, dtype=torch.int8, device="cpu")
-    signs = signs.mul_(2).sub_(1).to(output.device)
-    if not as_logits:
-        return signs.to(output.dtype)
-    shares = output.float().softmax(-1)
-    noise = shares.sqrt().mul_(signs)
-    return noise.addcmul_(shares, noise.sum(-1, keepdim=True), value=-1).to(output.dtype)
 
 
 def _try(
@@ -175,7 +182,7 @@ def _try(
         packed = weights.pack_fitted(
             layer, key, weight.detach(), qconfig.weight, energies.get(id(weight))
         )
-        bits += 8 * packed.matrix.nbytes
+        bits += 8 * packed.nbytes
         effect += float(
             (fisher[id(weight)] * (packed.dequantize() - weight).float().square()).sum()
         )

@@ -4,20 +4,21 @@ import collections
 import math
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nuq_observers import _ranks
-from nuq_observers._kernels.reference import hadamard
 from nuq_observers.fit.feedback import Hessian
 from nuq_observers.flows import weights
+from nuq_observers.flows.curvature import Curvature
 from nuq_observers.flows.driver import Stop
 from nuq_observers.flows.runners import Call
 from nuq_observers.nn import inputs
-from nuq_observers.nn.kinds import Kind, experts, kind_of, linear
-from nuq_observers.nn.packed_weight import PackedWeight, rotation_width
+from nuq_observers.nn.basis import Basis, column_scale, rotation_width
+from nuq_observers.nn.kinds import Kind, experts, kind_of, linear, weight_view
+from nuq_observers.nn.packed_weight import PackedWeight
 
 # The float model's input and the quantized one's, for each batch.
 Inputs = list[tuple[Tensor, Tensor]]
@@ -52,8 +53,10 @@ def bytes_for_rows(layer: Any, x: Tensor) -> int:
 class Solver:
     """Layers with the very same inputs, such as q, k and v, share their Hessian."""
 
-    def __init__(self, rotate: bool) -> None:
-        self.rotate = rotate
+    def __init__(
+        self, rotate: bool, scales_columns: bool, curvatures: dict[str, Curvature]
+    ) -> None:
+        self.rotate, self.scales_columns, self.curvatures = rotate, scales_columns, curvatures
         self._marks: list[tuple[weakref.ref[Tensor], int]] = []
         self._hessian: Hessian | None = None
 
@@ -66,13 +69,21 @@ class Solver:
             self.forget()
             return _solve_experts(stop, own, constructor)
         shape, weight = inputs.input_shapes(layer)["weight"], own["weight"]
-        rotation = rotation_width(shape[1]) if self.rotate and kind.is_dense else 1
+        basis = Basis(rotation_width(shape[1]) if self.rotate and kind.is_dense else 1)
         both = [(plain.x, quantized.x) for plain, quantized in stop.calls]
-        if not self._has_hessian_for(stop.name, kind, [x for _, x in both]):
+        if self.scales_columns or not self._has_hessian_for(stop.name, kind, [x for _, x in both]):
             self._hessian = None  # Two must never be held at once.
-            self._hessian = _hessian(kind, layer, both, shape, weight.device, rotation)
+            moments = _moments(kind, layer, both, shape, weight.device)
+            if self.scales_columns and kind.is_dense:
+                matrix = weight_view(layer, weight).to_matrix(weight)
+                basis = Basis(basis.rotation, column_scale(matrix, moments.own[0].diagonal()))
+            self._hessian = moments.hessian(basis)
+            del moments
         assert self._hessian is not None
-        packed = weights.pack_with_feedback(layer, weight, constructor, self._hessian, rotation)
+        curvature = self.curvatures.pop(stop.name, None)
+        packed = weights.pack_with_feedback(
+            layer, weight, constructor, self._hessian, basis, curvature
+        )
         return {"weight": packed}
 
     def forget(self) -> None:
@@ -87,6 +98,17 @@ class Solver:
             for (x, version), (y, other) in zip(old, self._marks, strict=True)
         )
         return self._hessian is not None and all(_ranks.gather(name, same))
+
+
+def kept_shares(stop: Stop) -> Tensor:
+    """What an error in each column costs after error feedback, over what it costs without."""
+    layer: Any = stop.layer
+    both, shape = (
+        [(plain.x, plain.x) for plain, _ in stop.calls],
+        inputs.input_shapes(layer)["weight"],
+    )
+    hessian = _moments(kind_of(layer), layer, both, shape, layer.weight.device).hessian(Basis())
+    return hessian.residual_importance() / hessian.in_given_order.diagonal(0, 1, 2)
 
 
 def _solve_experts(stop: Stop, own: dict[str, Tensor], constructor: Any) -> dict[str, PackedWeight]:
@@ -110,7 +132,7 @@ def _expert_hessians(
 ) -> Iterator[Hessian | None]:
     for expert, sums in enumerate(energy.sums):
         both, shape = rows.pop(expert, []), (1, len(sums))
-        yield _hessian(_ROWS, None, both, shape, device, 1) if sums.any() else None
+        yield _moments(_ROWS, None, both, shape, device).hessian(Basis()) if sums.any() else None
 
 
 def _expert_inputs(stop: Stop, key: str, rounded: dict[str, Tensor]) -> dict[int, Inputs]:
@@ -147,14 +169,25 @@ def _wanted(columns: int) -> int:
     return max(_SAMPLES_PER_COLUMN * columns, _LEAST_SAMPLES)
 
 
-def _hessian(
-    kind: Kind,
-    layer: Any,
-    both: Inputs,
-    shape: tuple[int, int],
-    device: torch.device,
-    rotation: int,
-) -> Hessian:
+class _Moments(NamedTuple):
+    """The arguments of a `Hessian`."""
+
+    own: Tensor
+    drift: Tensor
+    samples: int
+
+    def hessian(self, basis: Basis) -> Hessian:
+        """It takes the tensors over."""
+        for square in (self.own, self.drift) if basis.words else ():
+            for side in (square, square.mT):
+                for part in side.split(math.ceil(side.shape[1] / 8), 1):
+                    part.copy_(basis.inputs(part))
+        return Hessian(self.own, self.drift if self.drift.any() else None, self.samples)
+
+
+def _moments(
+    kind: Kind, layer: Any, both: Inputs, shape: tuple[int, int], device: torch.device
+) -> _Moments:
     groups, columns = shape
     count = sum(kind.sample_count(layer, x) for _, x in both)
     ends = (end for _, x in both for end in inputs.ordinary_part(x).aminmax())
@@ -178,7 +211,4 @@ def _hessian(
                 drift.baddbmm_(difference.mT, own)
     for square in (moments, drift):
         _ranks.add_up(square)
-        for side in (square, square.mT) if rotation > 1 else ():
-            for part in side.split(math.ceil(columns / 8), 1):
-                part.copy_(hadamard(part, rotation))
-    return Hessian(moments, drift if drift.any() else None, sum(_ranks.gather("samples", samples)))
+    return _Moments(moments, drift, sum(_ranks.gather("samples", samples)))

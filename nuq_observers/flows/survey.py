@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from nuq_observers import _ranks
-from nuq_observers.flows import memory, solver
+from nuq_observers.flows import curvature, memory, solver
 from nuq_observers.flows.batches import Numbered
 from nuq_observers.flows.config import observer_of
 from nuq_observers.flows.runners import note_keepers
@@ -73,13 +73,15 @@ class Survey:
         return [name for name in names if name not in self.reused]
 
     def admit(
-        self, batches: Iterator[Numbered], budget: int
+        self, batches: Iterator[Numbered], budget: int, with_curvature: bool = False
     ) -> tuple[list[Numbered], Iterator[Numbered]]:
         """The first batches that can wait at a layer beside its Hessian, and the others."""
         needs = {n: solver.bytes_for_weights(self.prepared.get_submodule(n)) for n in self.order()}
         largest = max(needs, key=needs.__getitem__)
         # As the batches pass from one block to the next, both are loaded.
         held, moving = needs[largest] + 2.0 * self.space.block_bytes(), 0.0
+        if with_curvature:
+            held += sum(curvature.nbytes(self.prepared.get_submodule(name)) for name in needs)
         runner = _RUNNER_BYTES + _MODULE_BYTES * len(note_keepers(self.space.model))
         kept: list[Numbered] = []
         for batch in batches:

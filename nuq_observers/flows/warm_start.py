@@ -10,6 +10,7 @@ from nuq_observers import ops, qat
 from nuq_observers._kernels.blocks import code_bits, compute_dtype
 from nuq_observers.flows import config
 from nuq_observers.nn import ActivationQuantizer, hooks
+from nuq_observers.nn.basis import Basis
 from nuq_observers.nn.kinds import weight_view
 from nuq_observers.nn.packed import packed_weights
 from nuq_observers.nn.replicas import unwrapped
@@ -81,12 +82,17 @@ def _from_codes(name: str, layer: nn.Module, key: str, quantizer: Any, source: A
     if key not in packed or packed[key].view != view:
         raise ValueError(f"start has no packed {key} of the shape {view.shape} in {name!r}")
     if packed[key].rotation_width > 1:
-        raise ValueError(f"training cannot go on from {name!r}, which was made with rotate=True")
-    matrix = packed[key].matrix
+        raise ValueError(
+            f"training cannot go on from {name!r}, which was made with rotate=True or with "
+            "recipe='best'. Use column_scales and output_aware."
+        )
+    matrix, basis = packed[key].matrix, packed[key].basis
     scale = matrix.scale.to(compute_dtype(weight.dtype))
-    values = _nearest_with_codes(view.to_matrix(weight), matrix, scale)
+    values = _nearest_with_codes(view.to_matrix(weight), matrix, scale, basis)
     if _can_adopt(name, quantizer, matrix):
-        qat.adopt(quantizer, matrix.levels, scale, values)
+        qat.adopt(quantizer, matrix.levels, scale, basis.into(values))
+        if basis.column_scale is not None:
+            qat.scale_columns(quantizer, basis.column_scale)
     return view.from_matrix(values)
 
 
@@ -108,11 +114,15 @@ def _can_adopt(name: str, quantizer: Any, source: Any) -> bool:
     return True
 
 
-def _nearest_with_codes(weight: Tensor, packed: PackedTensor, scale: Tensor) -> Tensor:
+def _nearest_with_codes(
+    weight: Tensor, packed: PackedTensor, scale: Tensor, basis: Basis
+) -> Tensor:
     """Values near `weight` that round to the packed codes, which error feedback may have moved."""
     grid, codes = (packed.levels, scale, packed.axis, packed.group_size), packed.codes()
-    rounded = values = packed.dequantize().to(weight.dtype)
+    rounded = values = basis.out_of(packed.dequantize()).to(weight.dtype)
     for share in (1 / 8, 1 / 4, 1 / 2, 1):
         candidate = torch.lerp(rounded, weight, share)
-        values = torch.where(ops.encode(candidate, *grid, None) == codes, candidate, values)
+        values = torch.where(
+            ops.encode(basis.into(candidate), *grid, None) == codes, candidate, values
+        )
     return values

@@ -9,11 +9,13 @@ from torch import Tensor
 from nuq_observers import ops
 from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import Blocks, code_bits
-from nuq_observers._kernels.reference import all_ordinary, hadamard, is_ordinary
-from nuq_observers.fit import feedback
+from nuq_observers._kernels.reference import all_ordinary, is_ordinary
+from nuq_observers.fit import feedback, two_sided
 from nuq_observers.flows import config, uniform
+from nuq_observers.flows.curvature import Curvature
+from nuq_observers.nn.basis import Basis, column_scale
 from nuq_observers.nn.inputs import Energy
-from nuq_observers.nn.kinds import weight_view
+from nuq_observers.nn.kinds import kind_of, weight_view
 from nuq_observers.nn.layers import WeightView
 from nuq_observers.nn.names import list_names
 from nuq_observers.nn.packed_weight import PackedWeight
@@ -21,7 +23,7 @@ from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of
 from nuq_observers.observers.grid import Grid
 from nuq_observers.observers.weights import WeightQuantizer
 from nuq_observers.packed import PackedTensor, quantize
-from nuq_observers.qat import FakeQuantize, grid_of, shipped
+from nuq_observers.qat import FakeQuantize, basis_of, grid_of, shipped
 
 _FEW_SAMPLES = 4  # With this many, an expert's inputs count as much as their typical size.
 
@@ -30,12 +32,18 @@ def pack_trained(layer: Any, key: str, weight: Tensor, trained: Any) -> PackedWe
     view = _checked_view(layer, key, weight)
     if not isinstance(trained, FakeQuantize):
         return PackedWeight(uniform.pack(view.to_matrix(weight), trained), view, "torch.ao, QAT")
-    method = _method(trained.activation_post_process, "QAT")
-    return PackedWeight(_round(*shipped(trained, view.to_matrix(weight))), view, method)
+    basis = basis_of(trained)
+    method = _method(trained.activation_post_process, "QAT", *basis.words)
+    return PackedWeight(_round(*shipped(trained, view.to_matrix(weight))), view, method, basis)
 
 
 def pack_fitted(
-    layer: Any, key: str, weight: Tensor, constructor: Any, energy: Energy | None = None
+    layer: Any,
+    key: str,
+    weight: Tensor,
+    constructor: Any,
+    energy: Energy | None = None,
+    scales_columns: bool = False,
 ) -> PackedWeight:
     view = _checked_view(layer, key, weight)
     matrix = view.to_matrix(weight)
@@ -43,26 +51,43 @@ def pack_fitted(
         observer = getattr(built, "activation_post_process", built).to(matrix.device)
         observer(matrix)
         return PackedWeight(uniform.pack(matrix, observer), view, "torch.ao")
-    observer = _fitted_observer(constructor, matrix, importance := _importance(energy))
-    method = _method(observer, None if importance is None else "calibrated")
-    packed = PackedWeight(_round(matrix, grid_of(observer)), view, method)
+    importance, basis = _importance(energy), Basis()
+    if scales_columns and kind_of(layer).is_dense:
+        basis = Basis(
+            1, columns := column_scale(matrix, None if importance is None else importance[0])
+        )
+        matrix = basis.into(matrix)
+        importance = None if importance is None else importance * columns.cpu().double().square()
+    observer = _fitted_observer(constructor, matrix, importance)
+    method = _method(observer, *["calibrated"] * (importance is not None), *basis.words)
+    packed = PackedWeight(_round(matrix, grid_of(observer)), view, method, basis)
     if energy is not None and importance is not None:
         packed.note = _scarce_experts(energy)
     return packed
 
 
 def pack_with_feedback(
-    layer: Any, weight: Tensor, constructor: Any, hessian: feedback.Hessian, rotation: int
+    layer: Any,
+    weight: Tensor,
+    constructor: Any,
+    hessian: feedback.Hessian,
+    basis: Basis,
+    curvature: Curvature | None,
 ) -> PackedWeight:
-    """`hessian` is of inputs that have been rotated alike."""
+    """`hessian` is of the inputs in `basis`."""
     view = _checked_view(layer, "weight", weight)
     matrix = view.to_matrix(weight)
-    target, zeros = _target(hadamard(matrix.float(), rotation), hessian)
+    target, zeros = _target(basis.into(matrix.float()), hessian)
     observer = _fitted_observer(constructor, target.flatten(0, 1), hessian.residual_importance())
     grid = _grid(observer, matrix.shape, zeros)
-    codes, scale = feedback.round_with_feedback(target, hessian, grid)
-    method = _method(observer, "error feedback" + ", rotated" * (rotation > 1))
-    return PackedWeight(_packed(codes, scale, grid, matrix.dtype), view, method, rotation)
+    if curvature is None:
+        codes, scale = feedback.round_with_feedback(target, hessian, grid)
+    else:
+        bands, samples = curvature.bands, curvature.samples
+        codes, scale = two_sided.round_for_output(target[0], hessian, grid, bands, samples)
+    how = "error feedback" if curvature is None else "output-aware"
+    packed = _packed(codes, scale, grid, matrix.dtype)
+    return PackedWeight(packed, view, _method(observer, how, *basis.words), basis)
 
 
 def pack_experts(
@@ -188,5 +213,6 @@ def _round(matrix: Tensor, grid: Grid) -> PackedTensor:
     return quantize(matrix, grid.levels, scale, **options)
 
 
-def _method(observer: NonUniformObserverBase, how: str | None) -> str:
-    return ", ".join(filter(None, [type(observer).__name__.removesuffix("Observer"), how]))
+def _method(observer: NonUniformObserverBase, *how: str) -> str:
+    integers = ["integer levels"] * (quantizer_of(observer).spec.level_bits is not None)
+    return ", ".join([type(observer).__name__.removesuffix("Observer"), *integers, *how])

@@ -42,6 +42,8 @@ def quantize_to_folder(
     memory_budget: int | None = None,
     progress: bool = True,
     device: torch.device | str | None = None,
+    column_scales: bool = False,
+    recipe: str | None = None,
 ) -> None:
     """Writes a folder for `from_pretrained`, holding only one block's weights at a time.
 
@@ -53,14 +55,17 @@ def quantize_to_folder(
         model: a name on the hub, a folder of safetensors files, or a model, which may be offloaded.
         folder: a new or empty one.
         config: a `NuqConfig`, a QConfig or a QConfigMapping. None is ``NuqConfig()``.
+        calibration, recipe: as for `NuqConfig`. Sampling reads all weights for each token.
     """
     folder, config = Path(folder), configs.NuqConfig() if config is None else config
     if isinstance(config, configs.NuqConfig) and config.calibration is not None:
         if calibration is not None:
             raise ValueError("both config and calibration have batches: pass only one of them")
         calibration = config.calibration
-    options = Options(skip, error_feedback, rotate, memory_budget, progress, device)
-    batches = None if calibration is None else [batch for _, batch in each_batch(calibration)]
+    recipe = recipe or getattr(config, "recipe", None)
+    options = Options(
+        skip, error_feedback, rotate, memory_budget, progress, device, column_scales, recipe=recipe
+    )
     earlier = shards.unfinished_job(folder)
     with _process_group(options.device), _opened(model, folder) as model, statistics_mode():
         require_float_model(model)
@@ -74,6 +79,8 @@ def quantize_to_folder(
                 own + configs.float_layers(config, model),
             )
         rank, count = _ranks.place()
+        calibration = configs.batches_for(model, calibration, recipe, progress and rank == 0)
+        batches = None if calibration is None else [batch for _, batch in each_batch(calibration)]
         if batches is not None and len(batches) < count:
             raise ValueError(f"{count} ranks need as many calibration batches, got {len(batches)}")
         if options.memory_budget is None:
@@ -86,6 +93,7 @@ def quantize_to_folder(
             ),
             "calibration batches": shards.digest(batches or ()),
             "error_feedback or rotate": [error_feedback, rotate],
+            "column_scales or recipe": [column_scales, recipe],
             "number of ranks": count,
         }
         if any(other != inputs for other in _ranks.gather("the job", inputs)):

@@ -7,11 +7,16 @@ from typing import Any
 from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from nuq_observers import _checks
 from nuq_observers.flows import config
+from nuq_observers.flows.calibration import RECIPES
+from nuq_observers.hf.sampling import can_write, sample_batches
 from nuq_observers.nn.kinds import experts
 from nuq_observers.observers.fitted import OptimalObserver
 
 METHOD = "nuq_observers"
+SAMPLED = "sampled"
+_UNSAVED = "calibration", "recipe"
 
 
 @register_quantization_config(METHOD)
@@ -22,10 +27,14 @@ class NuqConfig(QuantizationConfigMixin):
         bits, group_size: None for `group_size` is a scale for each output channel.
         skip: names and globs of modules that stay float. The output embedding and the routers of
             a mixture of experts always do.
-        calibration: batches, as from `text_batches`, for a far better model. They are not saved.
+        calibration: for a far better model: batches, as from `text_batches`, or "sampled" for those
+            of `sample_batches`. They are not saved.
+        recipe: "best" is that of `quantize_model`. With no `calibration` it samples text, if the
+            model can generate any.
     """
 
     calibration: Iterable[Any] | None = None
+    recipe: str | None = None
 
     def __init__(
         self,
@@ -35,16 +44,21 @@ class NuqConfig(QuantizationConfigMixin):
         *,
         quant_method: str = METHOD,
         calibration: Iterable[Any] | None = None,
+        recipe: str | None = None,
     ) -> None:
-        if isinstance(calibration, str):
-            raise TypeError("calibration takes batches: make them with nuq.hf.text_batches")
+        if isinstance(calibration, str) and calibration != SAMPLED:
+            raise TypeError(
+                'calibration takes batches or "sampled": make them with nuq.hf.text_batches'
+            )
+        _checks.one_of("recipe", recipe, RECIPES)
+        self.recipe = recipe
         self.quant_method: Any = quant_method
         self.bits, self.group_size, self.calibration = bits, group_size, calibration
         self.skip = [skip] if isinstance(skip, str) else list(skip)
         qconfig_of(self)
 
     def to_dict(self) -> dict[str, Any]:
-        return copy.deepcopy({key: v for key, v in vars(self).items() if key != "calibration"})
+        return copy.deepcopy({key: v for key, v in vars(self).items() if key not in _UNSAVED})
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())
@@ -67,6 +81,13 @@ def float_layers(options: NuqConfig, model: Any) -> list[str]:
     head = model.get_output_embeddings()
     heads = [name for name, module in model.named_modules() if module is head]
     return options.skip + heads + experts.routers(model)
+
+
+def batches_for(model: Any, calibration: Any, recipe: str | None, progress: bool = True) -> Any:
+    is_asked = isinstance(calibration, str) and calibration == SAMPLED
+    if is_asked or (calibration is None and recipe == "best" and can_write(model)):
+        return sample_batches(model, progress=progress)
+    return calibration
 
 
 def without_data(options: NuqConfig) -> NuqConfig:

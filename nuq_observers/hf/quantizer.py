@@ -69,7 +69,7 @@ class Quantizer(HfQuantizer):
         planned = None if self._plan is None else self._plan.layers.get(layer)
         if planned is None or key not in planned.weights:
             return param.element_size()
-        return planned.weights[key].matrix.nbytes
+        return planned.weights[key].nbytes
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         model = dequantize(model, inplace=True)
@@ -103,7 +103,10 @@ class Quantizer(HfQuantizer):
             given = self.quantization_config
             self.quantization_config = options.without_data(given)
             qconfig, skip = options.qconfig_of(given), options.float_layers(given, model)
-            return quantize_model(model, qconfig, given.calibration, skip=skip, inplace=True)
+            batches = options.batches_for(model, given.calibration, given.recipe)
+            return quantize_model(
+                model, qconfig, batches, skip=skip, inplace=True, recipe=given.recipe
+            )
         plan = self.__dict__.pop("_plan")
         for name, planned in plan.layers.items():
             for key, weight in planned.weights.items():

@@ -51,9 +51,13 @@ def text_batches(
         warnings.warn(f"the text has only {tokens - left} of the {tokens} tokens.", stacklevel=2)
     return [
         {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        for length, rows in sorted(by_length.items(), reverse=True)
-        for ids in torch.tensor(rows).split(max(_BATCH_TOKENS // length, 1))
+        for _, rows in sorted(by_length.items(), reverse=True)
+        for ids in as_batches(torch.tensor(rows))
     ]
+
+
+def as_batches(windows: Tensor) -> tuple[Tensor, ...]:
+    return windows.split(max(_BATCH_TOKENS // windows.shape[1], 1))
 
 
 def _read(text: str | Iterable[str], limit: int) -> list[str]:

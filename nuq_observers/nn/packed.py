@@ -33,7 +33,7 @@ class PackedLayer(nn.Module):
     _inner_layers: tuple[str, ...] = ()
 
     def packed(self, name: str = "weight") -> PackedTensor:
-        """A weight as it is stored: (output channels, the rest), rotated under `rotate=True`."""
+        """A weight as it is stored: (output channels, the rest), in its rotation and scaling."""
         weights = packed_weights(self)
         if name not in weights:
             raise ValueError(f"this layer's packed weights are {list(weights)}, got {name!r}")

@@ -1,7 +1,6 @@
 """A weight as codes, scales and levels."""
 
 import dataclasses
-import math
 from typing import Any, cast
 
 import torch
@@ -10,22 +9,18 @@ from torch import Tensor, nn
 from nuq_observers import ops
 from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import Blocks, compute_dtype, packed_size
-from nuq_observers._kernels.reference import hadamard
 from nuq_observers._kernels.tracing import autocasts
+from nuq_observers.nn.basis import Basis, check_column_scale
 from nuq_observers.nn.buffers import ExactBuffers
 from nuq_observers.nn.layers import WeightView
 from nuq_observers.packed import PackedTensor, validate
-
-
-def rotation_width(columns: int) -> int:
-    return math.gcd(columns, 64)
 
 
 class PackedWeight(ExactBuffers):
     """One weight, as the buffers of a module. Tied layers share it.
 
     Attributes:
-        rotation_width: above 1, the codes are those of the Hadamard transform of the matrix.
+        rotation_width, column_scale: the `Basis` in which the codes are.
         note: what the report says of it.
     """
 
@@ -34,11 +29,13 @@ class PackedWeight(ExactBuffers):
     levels: Tensor
     scale: Tensor
     tensor_scale: Tensor | None
+    column_scale: Tensor | None
 
     def __init__(
-        self, matrix: PackedTensor, view: WeightView, method: str, rotation: int = 1
+        self, matrix: PackedTensor, view: WeightView, method: str, basis: Basis | None = None
     ) -> None:
         super().__init__()
+        rotation, column_scale = basis or Basis()
         self.rotation_width = rotation
         self.view, self.dtype, self.method = view, matrix.dtype, method
         self.axis, self.group_size = matrix.axis, matrix.group_size
@@ -48,6 +45,15 @@ class PackedWeight(ExactBuffers):
         self.register_buffer("tensor_scale", matrix.tensor_scale)
         # As a buffer it is in the state_dict, which then cannot be taken for an unrotated one.
         self.register_buffer("rotation", torch.tensor(rotation) if rotation > 1 else None)
+        self.register_buffer("column_scale", column_scale)
+
+    @property
+    def basis(self) -> Basis:
+        return Basis(self.rotation_width, self.column_scale)
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrix.nbytes + (0 if self.column_scale is None else self.column_scale.nbytes)
 
     @property
     def matrix(self) -> PackedTensor:
@@ -60,7 +66,7 @@ class PackedWeight(ExactBuffers):
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """With `dtype`, the values that it would have after a cast of the layer."""
         matrix = self._as(dtype or self.dtype).dequantize()
-        return self.view.from_matrix(hadamard(matrix, self.rotation_width))
+        return self.view.from_matrix(self.basis.out_of(matrix))
 
     def linear(self, x: Tensor, bias: Tensor | None, rows: slice | None = None) -> Tensor:
         """``x @ matrix[rows].T + bias`` in the dtype of `x`, without the float matrix."""
@@ -70,17 +76,20 @@ class PackedWeight(ExactBuffers):
         if bias is not None and bias.dtype is not x.dtype:
             bias = bias.to(x.dtype)
         # Reading the buffers as attributes would cost as much as a small layer's product.
-        codes, levels, stored, unit, _ = cast(tuple[Tensor, ...], self._buffers.values())
+        codes, levels, stored, unit, _, columns = cast(tuple[Tensor, ...], self._buffers.values())
         shape = self.view.matrix_shape
         if rows is not None:
             part = self.slab(rows)
             codes, levels, stored, shape = part.data, part.levels, part.stored_scale, part.shape  # type: ignore[assignment]
         scale = scales.join(stored, unit).to(compute_dtype(dtype))
         weight = codes, levels, scale, self.axis, self.group_size, shape, dtype
-        if self.rotation_width > 1 and x.dtype is torch.float16:  # Rotated, it could overflow.
-            wide = hadamard(x.float(), self.rotation_width)
-            return ops.linear(wide, *weight, None if bias is None else bias.float(), False).half()
-        return ops.linear(hadamard(x, self.rotation_width), *weight, bias, False)
+        if self.rotation_width == 1 and columns is None:
+            return ops.linear(x, *weight, bias, False)
+        basis = Basis(self.rotation_width, columns)
+        if x.dtype is torch.float16:  # In the basis, it could overflow or underflow.
+            bias = None if bias is None else bias.float()
+            return ops.linear(basis.inputs(x.float()), *weight, bias, False).half()
+        return ops.linear(basis.inputs(x), *weight, bias, False)
 
     def slab(self, rows: slice, dtype: torch.dtype | None = None) -> PackedTensor:
         """A run of the matrix's rows. It shares their codes, if they fill whole bytes."""
@@ -109,11 +118,12 @@ class PackedWeight(ExactBuffers):
         levels, scale = blocks.of_rows(matrix.levels, matrix.scale, indices.flatten())
         shape = torch.Size((indices.numel(), columns))
         chosen = PackedTensor(data, levels, scale, shape, self.dtype, self.axis, self.group_size)
-        return hadamard(chosen.dequantize(), self.rotation_width).view(*indices.shape, columns)
+        return self.basis.out_of(chosen.dequantize()).view(*indices.shape, columns)
 
     def extra_repr(self) -> str:
         rotation = f", rotation={self.rotation_width}" * (self.rotation_width > 1)
-        return f"bits={self.matrix.bits}, axis={self.axis}, group_size={self.group_size}{rotation}"
+        basis = rotation + ", column_scale=True" * (self.column_scale is not None)
+        return f"bits={self.matrix.bits}, axis={self.axis}, group_size={self.group_size}{basis}"
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain pickle fails on tensors of float8.
@@ -126,6 +136,7 @@ class PackedWeight(ExactBuffers):
     def __setstate__(self, state: dict[str, Any]) -> None:
         dtype = state.pop("_scale_dtype", None)
         super().__setstate__(state)
+        self._buffers.setdefault("column_scale", None)
         if dtype is not None:
             self.scale = self.scale.view(dtype)
 
@@ -135,6 +146,12 @@ class PackedWeight(ExactBuffers):
             raise RuntimeError(
                 f"cannot load {prefix.rstrip('.')}: its rotation is {saved}, and the layer's is "
                 f"{self.rotation_width}. Quantize with the same rotate=, or use nuq.load."
+            )
+        is_scaled = prefix + "column_scale" in state_dict
+        if prefix + "codes" in state_dict and is_scaled != (self.column_scale is not None):
+            raise RuntimeError(
+                f"cannot load {prefix.rstrip('.')}: only one of it and the layer has column "
+                "scales. Quantize with the same column_scales=, or use nuq.load."
             )
         super()._load_from_state_dict(state_dict, prefix, *args)
 
@@ -147,5 +164,7 @@ class PackedWeight(ExactBuffers):
             tensor_scale=buffers.get("tensor_scale"),
         )
         validate(incoming)
+        if "column_scale" in buffers:
+            check_column_scale(buffers["column_scale"], incoming.shape[1])
         if incoming.bits != self.matrix.bits:
             raise ValueError(f"it has {incoming.bits} bits, but the layer has {self.matrix.bits}")

@@ -72,6 +72,15 @@ class TestFlows:
         assert_ships_what_it_trained(prepared, randn(5, 32, 16))
         assert all(parameter.grad.any() for parameter in prepared.parameters())
 
+    def test_the_best_recipe_and_distillation(self):
+        model, x = mlp().to(DEVICE), randn(9, 128, 16) + 1
+        qconfig, batches = nuq.qconfig(optimal(bits=2, group_size=8)), x[1:].unbind()
+        blind = nuq.quantize_model(model, qconfig, recipe="best", progress=False)
+        best = nuq.quantize_model(model, qconfig, batches, recipe="best", progress=False)
+        tuned = nuq.distill(blind, model, batches, progress=False)
+        first, *others = (relative_error(each(x[0]), model(x[0])) for each in (blind, best, tuned))
+        assert max(others) < 0.7 * first
+
     @pytest.mark.filterwarnings("ignore:these layers stay float")
     @pytest.mark.parametrize("flow", ["eager", "fx"])
     def test_torchs_flows(self, flow):

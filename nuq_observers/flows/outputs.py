@@ -1,0 +1,62 @@
+"""How far one model's output is from another's, and the curvature of that distance.
+
+The metric "kl" takes an output's last dimension for logits, and "mse" takes it as it is. None is
+"kl" for an output that has `logits`, and otherwise "mse".
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+METRICS = None, "kl", "mse"
+
+
+def compared(output: Any, metric: str | None) -> tuple[list[Tensor], bool]:
+    """The tensors that count, and whether they are logits."""
+    logits = getattr(output, "logits", None)
+    leaves = pytree.tree_leaves(output if logits is None else logits)
+    floats = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    return floats, metric == "kl" or (metric is None and logits is not None)
+
+
+def differentiable(output: Any, metric: str | None) -> tuple[list[Tensor], bool]:
+    leaves, as_logits = compared(output, metric)
+    if not (leaves := [leaf for leaf in leaves if leaf.requires_grad]):
+        raise ValueError("the model's output does not depend differentiably on its weights")
+    return leaves, as_logits
+
+
+def probe(output: Tensor, as_logits: bool, generator: torch.Generator) -> Tensor:
+    """A random direction whose covariance is the curvature of the metric.
+
+    For logits, that is the covariance of the gradient under labels that the model samples itself.
+    """
+    signs = torch.randint(2, output.shape, generator=generator, dtype=torch.int8, device="cpu")
+    signs = signs.mul_(2).sub_(1).to(output.device)
+    if not as_logits:
+        return signs.to(output.dtype)
+    shares = output.float().softmax(-1)
+    noise = shares.sqrt().mul_(signs)
+    return noise.addcmul_(shares, noise.sum(-1, keepdim=True), value=-1).to(output.dtype)
+
+
+def distance(actual: Any, expected: Any, metric: str | None) -> Tensor:
+    """The mean KL divergence from `expected` of each row of logits, or the mean squared error."""
+    (ours, as_logits), (theirs, _) = compared(actual, metric), compared(expected, metric)
+    if (shapes := [tuple(x.shape) for x in ours]) != (wanted := [tuple(x.shape) for x in theirs]):
+        raise ValueError(
+            f"the teacher does not match: its outputs have the shapes {wanted}, and the model's "
+            f"{shapes}"
+        )
+    total, count = torch.zeros((), device="cpu"), 0
+    for own, other in zip(ours, theirs, strict=True):
+        own, other = own.float(), other.to(own.device, torch.float32)
+        if as_logits:
+            # A mask of minus infinity has a share of zero, which must not make NaN.
+            own, other = (x.log_softmax(-1).clamp(min=-1e30) for x in (own, other))
+            total, count = total + (other.exp() * (other - own)).sum(), count + own[..., 0].numel()
+        else:
+            total, count = total + (own - other).square().sum(), count + own.numel()
+    return total / max(count, 1)

@@ -1,0 +1,102 @@
+"""Calibration on the model's own text, and the recipe through transformers."""
+
+import json
+
+import pytest
+import tiny
+import torch
+import transformers
+from helpers import assert_same_bits, relative_error, snapshot
+
+import nuq_observers as nuq
+
+
+def sampled(model, **options):
+    return nuq.hf.sample_batches(
+        model, **{"tokens": 256, "window": 16, "progress": False} | options
+    )
+
+
+def ids(batches):
+    return torch.cat([batch["input_ids"] for batch in batches])
+
+
+def test_it_is_seeded_and_leaves_the_model_and_torchs_generator_alone():
+    model = tiny.model(attention_dropout=0.5).train()
+    model.generation_config.update(num_beams=2, repetition_penalty=9.0, max_new_tokens=3)
+    before, state = snapshot(model), torch.get_rng_state()
+    first = ids(sampled(model))
+    assert torch.get_rng_state().equal(state) and snapshot(model) == before
+    assert model.generation_config.num_beams == 2
+    model.generation_config = transformers.GenerationConfig(bos_token_id=0)
+    assert first.shape == (16, 16) and first.equal(ids(sampled(model.eval())))
+    assert not first.equal(ids(sampled(model, generator=torch.Generator().manual_seed(1))))
+
+
+def test_tokens_follow_the_models_own_distribution():
+    """Their mean surprise is then its mean entropy. Greedy or uniform tokens are far off."""
+    tokens = ids(sampled(model := tiny.model(initializer_range=0.3), tokens=4096))
+    with torch.no_grad():
+        shares = model(tokens).logits[:, :-1].log_softmax(-1)
+    surprise, entropy = -shares.gather(2, tokens[:, 1:, None]), -(shares.exp() * shares).sum(-1)
+    assert abs(surprise.mean() - entropy.mean()) < 0.1 and entropy.mean() < 3
+
+
+def test_an_encoder_decoder_and_a_short_context():
+    sizes = {
+        "vocab_size": 50,
+        "d_model": 32,
+        "d_kv": 8,
+        "d_ff": 32,
+        "num_layers": 1,
+        "num_heads": 2,
+    }
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0)
+    batches = sampled(model := transformers.T5ForConditionalGeneration(config).eval())
+    assert ids(batches).shape == (16, 8) and ids(batches).min() > 1
+    assert not batches[0]["decoder_input_ids"][:, 0].any()
+    qconfig = nuq.qconfig(nuq.OptimalObserver.with_args(axis=0))
+    result = nuq.quantize_model(
+        model, qconfig, batches, skip="lm_head", recipe="best", progress=False
+    )
+    assert relative_error(result(**batches[0]).logits, model(**batches[0]).logits) < 0.05
+    config = transformers.GPT2Config(n_positions=12, n_embd=16, n_layer=1, n_head=2)
+    assert ids(sampled(transformers.GPT2LMHeadModel(config))).shape == (22, 12)
+
+
+def test_a_model_that_cannot_write_is_refused():
+    model = tiny.model()
+    for subject in (model.model, torch.nn.Linear(2, 2)):
+        with pytest.raises(TypeError, match="cannot generate text"):
+            sampled(subject)
+    model.lm_head.weight.data[3] = torch.nan
+    with pytest.raises(ValueError, match="logits hold NaN"):
+        sampled(model)
+
+
+def test_the_config_samples_and_the_folder_reloads(tmp_path):
+    source, errors = tiny.saved(tmp_path / "float"), []
+    expected = tiny.logits(tiny.Auto.from_pretrained(source))
+    for options in ({}, {"calibration": "sampled"}, {"recipe": "best"}):
+        config = nuq.hf.NuqConfig(3, 32, **options)
+        model = tiny.Auto.from_pretrained(source, quantization_config=config)
+        errors.append(relative_error(tiny.logits(model), expected))
+    assert errors == sorted(errors, reverse=True) and errors[2] < 0.7 * errors[0]
+    model.save_pretrained(tmp_path / "best")
+    assert_same_bits(tiny.logits(tiny.Auto.from_pretrained(tmp_path / "best")), tiny.logits(model))
+    saved = json.loads((tmp_path / "best" / "config.json").read_text())["quantization_config"]
+    assert saved.keys() == {"bits", "group_size", "skip", "quant_method"}
+
+
+def test_block_by_block_it_samples_and_scales_columns_alike(tmp_path):
+    source = tiny.saved(tmp_path / "float", max_position_embeddings=16, num_hidden_layers=1)
+    config = nuq.hf.NuqConfig(4, 32, recipe="best")
+    with pytest.warns(UserWarning, match="does without output_aware"):
+        nuq.hf.quantize_to_folder(source, tmp_path / "packed", config, progress=False)
+    model = tiny.Auto.from_pretrained(source)
+    options = {"skip": "lm_head", "rotate": True, "column_scales": True, "progress": False}
+    qconfig = nuq.qconfig(nuq.OptimalObserver.with_args(group_size=32))
+    expected = nuq.quantize_model(model, qconfig, nuq.hf.sample_batches(model), **options)
+    assert_same_bits(
+        tiny.logits(tiny.Auto.from_pretrained(tmp_path / "packed")), tiny.logits(expected)
+    )

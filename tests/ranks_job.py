@@ -84,11 +84,19 @@ def check_error_feedback():
     assert relative_error(quantized[0].weight, alone[0].weight) < 1e-3
 
 
+def check_distillation():
+    blind = nuq.quantize_model(MODEL, nuq.qconfig(optimal(bits=2, axis=0)), progress=False)
+    tuned = nuq.distill(blind, MODEL, list(OWN), steps=20 + dist.get_rank(), progress=False)
+    assert_ranks_agree(tuned)
+    assert relative_error(tuned(ALL), MODEL(ALL)) < relative_error(blind(ALL), MODEL(ALL))
+
+
 for wrapper in (DistributedDataParallel, sharded):
     check_calibration(wrapper)
     check_training(wrapper, optimal())
     check_training(wrapper, nuq.FakeQuantize.with_args(learn_scale=True))
 check_other_grids()
 check_error_feedback()
+check_distillation()
 print("agreed", flush=True)
 dist.destroy_process_group()

@@ -18,6 +18,7 @@ from nuq_observers import _checks
 from nuq_observers.flows import config, curvature, driver, memory
 from nuq_observers.flows.batches import Numbered
 from nuq_observers.flows.conversion import plan_activations, plan_conversion
+from nuq_observers.flows.outputs import NoGradientError
 from nuq_observers.flows.plan import Plan, Sink, naming
 from nuq_observers.flows.preparation import require_float_model
 from nuq_observers.flows.selection import layer_weights
@@ -104,9 +105,9 @@ class Options:
     output_aware: bool = False
     recipe: str | None = None
 
-    @property
-    def rotates(self) -> bool:
-        return self.rotate or self.recipe == "best"
+    def rotates(self, weight: torch.Tensor) -> bool:
+        """The recipe leaves a pruned weight its zeros."""
+        return self.rotate or (self.recipe == "best" and bool((weight == 0).float().mean() < 0.01))
 
     @property
     def scales_columns(self) -> bool:
@@ -224,9 +225,13 @@ def _curvatures(
 ) -> dict[str, curvature.Curvature]:
     if not options.measures_curvature:
         return {}
-    if space.streams:
-        warnings.warn(
-            f"the recipe does without output_aware, as {_NO_BACKWARD_PASS}.", stacklevel=2
-        )
-        return {}
-    return curvature.measure(space, order, batches, options.progress)
+    reason = _NO_BACKWARD_PASS
+    if not space.streams:
+        try:
+            return curvature.measure(space, order, batches, options.progress)
+        except NoGradientError as error:
+            if options.output_aware:
+                raise
+            reason = str(error)
+    warnings.warn(f"the recipe does without output_aware: {reason}", stacklevel=2)
+    return {}

@@ -64,11 +64,13 @@ def measure(
         count = sum(map(len, found[name].bands))
         if not isinstance(output, Tensor) or output.shape[axis:][:1] != (count,):
             return output  # A subclass has made something else of the product.
+        if not torch.is_grad_enabled():
+            return output
         output = output + anchor  # The gradient must pass here, though no weight needs one.
         output.register_hook(lambda g: found[name].add(g.movedim(axis, -1).reshape(-1, count)))
         return output
 
-    with contextlib.ExitStack() as exits, torch.enable_grad():
+    with contextlib.ExitStack() as exits, space.differentiating():
         for name in found:
             hook = functools.partial(watch, name)
             exits.enter_context(layers[name].register_forward_hook(hook, prepend=True))
@@ -79,7 +81,12 @@ def measure(
             leaves, as_logits = outputs.differentiable(space.run(space.model, batch), None)
             for _ in range(passes):
                 probes = [outputs.probe(leaf.detach(), as_logits, generator) for leaf in leaves]
-                torch.autograd.grad(leaves, anchor, probes, retain_graph=True, allow_unused=True)
+                try:
+                    torch.autograd.grad(
+                        leaves, anchor, probes, retain_graph=True, allow_unused=True
+                    )
+                except RuntimeError as error:
+                    raise outputs.NoGradientError(f"the backward pass failed: {error}") from error
             del leaves, probes
     for own in found.values():
         own.samples = sum(_ranks.gather("samples", own.samples))
@@ -88,7 +95,7 @@ def measure(
     return {
         name: own
         for name, own in found.items()
-        if own.samples and all(band.isfinite().all() for band in own.bands)
+        if any(map(torch.any, own.bands)) and all(band.isfinite().all() for band in own.bands)
     }
 
 

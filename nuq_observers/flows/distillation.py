@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from nuq_observers import _checks
+from nuq_observers import _checks, _ranks
 from nuq_observers.flows import memory, outputs, tunables
 from nuq_observers.flows.batches import Numbered, run_batch
 from nuq_observers.flows.watchers import LiveBytes
 from nuq_observers.flows.workspace import Workspace
-from nuq_observers.nn import ActivationQuantizer, PackedLayer
+from nuq_observers.nn import ActivationQuantizer, PackedLayer, forwards
+from nuq_observers.nn.buffers import ExactBuffers
 from nuq_observers.nn.packed import all_packed_weights, packed_weights, unpack_layer
 from nuq_observers.nn.replicas import Model, copy_sharing, unwrapped
 
@@ -43,7 +44,8 @@ def distill(
     model changes. It needs 9 bytes for each packed weight, or 21 where the codes move.
 
     Args:
-        batches: at least two, as for `quantize_model`. Each step takes one.
+        batches: at least two, as for `quantize_model`. Each step takes one, or of a padded
+            batch the rows of one length. Under torch.distributed, each rank passes its own.
         steps: None is two passes over the batches, and at least 64 steps.
         loss: "kl" or "mse", as the `metric` of `allocate_bits`, or a function of the model's output
             and the teacher's.
@@ -61,10 +63,12 @@ def distill(
     if steps is not None:
         _checks.integer("steps", steps, 1)
     with torch.inference_mode(False), torch.no_grad():
-        result = copy_sharing(unwrapped(quantized))
+        modules = (plain := unwrapped(quantized)).named_modules()
+        forwards.require_copyable(plain, [n for n, m in modules if isinstance(m, PackedLayer)])
+        result = copy_sharing(plain)
         lessons = _Lessons(unwrapped(teacher), batches, loss)
         steps = steps or max(_PASSES * len(lessons.training), _LEAST_STEPS)
-        has_improved = _train(result, lessons, steps, progress)
+        has_improved = _train(result, lessons, max(_ranks.gather("steps", steps)), progress)
     if not has_improved:
         message = "distillation did not help on the held-out batches, so the model is as it was."
         warnings.warn(message, stacklevel=2)
@@ -76,7 +80,7 @@ def _train(model: nn.Module, lessons: "_Lessons", steps: int, progress: bool) ->
     first = best = lessons.held_out_loss(model)
     if not math.isfinite(first):
         raise ValueError(f"the loss of the quantized model is {first} before any step")
-    student, kept = _Student(model, lessons.teacher.model), _state(model)
+    student, kept = _Student(model, lessons.teacher), _state(model)
     with tqdm(total=steps, desc="Distilling", unit="step", disable=not progress) as bar:
         for number, batch in enumerate(lessons.shuffled(steps), 1):
             loss = student.learn(lessons, batch, _schedule(number, steps))
@@ -133,7 +137,7 @@ class _Lessons:
     def held_out_loss(self, model: nn.Module) -> float:
         space = Workspace(model)
         losses = [float(self.loss(space.run(space.model, b), b)) for b in self.held_out]
-        return sum(losses) / len(losses)
+        return _mean_of_ranks(sum(losses) / len(losses))
 
 
 class _Student:
@@ -143,7 +147,7 @@ class _Student:
         memory: what it and its optimizer hold, and the activations of its first batch.
     """
 
-    def __init__(self, converted: nn.Module, teacher: nn.Module) -> None:
+    def __init__(self, converted: nn.Module, teacher: Workspace) -> None:
         weights = all_packed_weights(converted)
         self.space = Workspace(copy_sharing(converted, [*weights, *converted.parameters()]))
         self.bytes = sum(
@@ -167,9 +171,12 @@ class _Student:
             for each in self.tunables
         ]
 
-    def _unpack(self, converted: nn.Module, teacher: nn.Module) -> Iterator[tunables.Tunable]:
+    def _unpack(self, converted: nn.Module, teacher: Workspace) -> Iterator[tunables.Tunable]:
         model, leaves = self.space.model, {}
-        floats = dict(teacher.named_parameters(remove_duplicate=False))
+        floats = dict(teacher.model.named_parameters(remove_duplicate=False))
+        # A cast through `.data`, as PEFT makes, has passed the packed weights by.
+        dtypes = {p.dtype for p in converted.parameters() if p.is_floating_point()}
+        dtype = dtypes.pop() if len(dtypes) == 1 else None
         for leaf, stored in zip(model.parameters(), converted.parameters(), strict=True):
             if leaf.is_floating_point() and leaf.numel() == max(leaf.shape, default=1):
                 leaf.data = leaf.data.clone()
@@ -182,14 +189,16 @@ class _Student:
                 continue
             for key, weight in (own := packed_weights(source)).items():
                 if weight not in leaves:
-                    leaves[weight] = nn.Parameter(weight.dequantize())
-                    zeros = _pruned(floats.get(f"{name}.{key}".lstrip(".")), leaves[weight])
-                    zeros = None if zeros is None else weight.view.to_matrix(zeros)
-                    yield tunables.Weight(leaves[weight], weight, zeros)
+                    leaves[weight] = leaf = nn.Parameter(weight.dequantize(dtype))
+                    original, zeros = floats.get(f"{name}.{key}".lstrip(".")), None
+                    if original is not None and original.shape == leaf.shape:
+                        zeros = (teacher.weights.fetch(original, leaf.device) == 0) & (leaf == 0)
+                        zeros = weight.view.to_matrix(zeros) if zeros.any() else None
+                    yield tunables.Weight(leaf, weight, zeros)
             unpack_layer(module, {key: leaves[weight] for key, weight in own.items()})
 
     def learn(self, lessons: _Lessons, batch: Numbered, schedule: float) -> float:
-        with torch.enable_grad():
+        with self.space.differentiating():
             if self.memory:
                 loss = self._loss(lessons, batch)
             else:
@@ -199,11 +208,15 @@ class _Student:
             if not loss.requires_grad:
                 raise ValueError("the loss does not depend differentiably on the model's output")
             loss.backward()
+            mean = _mean_of_ranks(float(loss.detach()))
             torch.clear_autocast_cache()  # It holds casts of the leaves, which now change.
             # One at a time, so that only one weight's intermediate tensors exist.
             for each, optimizer in zip(self.tunables, self.optimizers, strict=True):
                 gradient, each.leaf.grad = each.leaf.grad, None
-                if gradient is None or not loss.isfinite():
+                if _ranks.are_several():  # Adam does not mind that it is a sum.
+                    gradient = torch.zeros_like(each.leaf) if gradient is None else gradient
+                    _ranks.add_up(gradient := gradient.to_dense().contiguous())
+                if gradient is None or not math.isfinite(mean):
                     continue
                 with torch.autocast(gradient.device.type, enabled=False):
                     each().backward(gradient.to_dense())
@@ -212,7 +225,7 @@ class _Student:
                     optimizer.step()
                     optimizer.zero_grad()
                     each.refresh()
-        return float(loss)
+        return mean
 
     def store(self) -> None:
         for each in self.tunables:
@@ -227,11 +240,8 @@ class _Student:
         return lessons.loss(run_batch(self.space.model, *batch, self.space.device), batch)
 
 
-def _pruned(original: Tensor | None, rounded: Tensor) -> Tensor | None:
-    if original is None or original.is_meta or original.shape != rounded.shape:
-        return None
-    zeros = (original == 0).to(rounded.device) & (rounded == 0)
-    return zeros if zeros.any() else None
+def _mean_of_ranks(loss: float) -> float:
+    return sum(losses := _ranks.gather("the loss", loss)) / len(losses)
 
 
 def _schedule(number: int, steps: int) -> float:
@@ -242,7 +252,8 @@ def _schedule(number: int, steps: int) -> float:
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
     """All that a tunable may change."""
     vectors = {n: p for n, p in model.named_parameters() if p.numel() == max(p.shape, default=1)}
-    return vectors | dict(model.named_buffers())
+    owners = (m for m in model.named_modules() if isinstance(m[1], ExactBuffers))
+    return vectors | {key: t for name, m in owners for key, t in m.named_buffers(name)}
 
 
 def _state(model: nn.Module) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import contextlib
 import heapq
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -48,7 +49,7 @@ def allocate_bits(
         calibration: batches, as for `quantize_model`. A few are enough.
         bits_per_weight: the most that the layers may take on average, with scales and tables.
         metric: "kl" takes the output's last dimension for logits, and "mse" takes it as it is. None
-            is "kl" for an output that has `logits`, and otherwise "mse".
+            is "kl" for an output with `logits` of several classes, and otherwise "mse".
         error_feedback: whether the mapping is for `quantize_model` with batches. Its GPTQ makes up
             for far more of the error in some layers than in others.
     """
@@ -81,6 +82,11 @@ def allocate_bits(
             rows = shares.repeat_interleave(view.matrix_shape[0] // len(shares), 0)
             if id(layer.weight) in fisher:
                 fisher[id(layer.weight)] *= view.from_matrix(rows)
+        # The experts' Hessians would take too long here, so they count as a typical layer.
+        for layer in (m for m in layers.values() if kept and kind_of(m).is_stack):
+            for key in weight_names(layer):
+                if (total := fisher.get(id(getattr(layer, key)))) is not None:
+                    total *= statistics.median(float(shares.mean()) for shares in kept.values())
         energies, options = input_energies(layers.values()), []
         for (names, own), configs in zip(
             tqdm(units, "Trying widths", disable=not progress), choices, strict=True
@@ -154,7 +160,7 @@ def _fisher(
     for parameter in parameters:  # They are the workspace's own, and the caller's may be frozen.
         parameter.requires_grad_()
     for batch in tqdm(batches, "Measuring", unit="batch", disable=not progress):
-        with torch.enable_grad():
+        with space.differentiating():
             leaves, as_logits = outputs.differentiable(space.run(prepared, batch), metric)
         for _ in range(math.ceil(_PROBES / len(batches))):
             probes = [outputs.probe(leaf.detach(), as_logits, generator) for leaf in leaves]

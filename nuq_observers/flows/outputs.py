@@ -1,7 +1,7 @@
 """How far one model's output is from another's, and the curvature of that distance.
 
 The metric "kl" takes an output's last dimension for logits, and "mse" takes it as it is. None is
-"kl" for an output that has `logits`, and otherwise "mse".
+"kl" for an output with `logits` of several classes or tokens, and otherwise "mse".
 """
 
 from typing import Any
@@ -13,18 +13,27 @@ from torch.utils import _pytree as pytree
 METRICS = None, "kl", "mse"
 
 
+class NoGradientError(ValueError):
+    pass
+
+
 def compared(output: Any, metric: str | None) -> tuple[list[Tensor], bool]:
     """The tensors that count, and whether they are logits."""
     logits = getattr(output, "logits", None)
     leaves = pytree.tree_leaves(output if logits is None else logits)
     floats = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
-    return floats, metric == "kl" or (metric is None and logits is not None)
+    has_classes = all(leaf.shape[-1:] > (1,) for leaf in floats)
+    if metric == "kl" and not has_classes:
+        raise ValueError('"kl" needs several logits in the last dimension: use "mse"')
+    # An image of logits has its classes elsewhere.
+    are_logits = logits is not None and has_classes and all(leaf.dim() < 4 for leaf in floats)
+    return floats, metric == "kl" or (metric is None and are_logits)
 
 
 def differentiable(output: Any, metric: str | None) -> tuple[list[Tensor], bool]:
     leaves, as_logits = compared(output, metric)
     if not (leaves := [leaf for leaf in leaves if leaf.requires_grad]):
-        raise ValueError("the model's output does not depend differentiably on its weights")
+        raise NoGradientError("the model's output does not depend differentiably on its weights")
     return leaves, as_logits
 
 

@@ -3,7 +3,7 @@
 import collections
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -54,9 +54,12 @@ class Solver:
     """Layers with the very same inputs, such as q, k and v, share their Hessian."""
 
     def __init__(
-        self, rotate: bool, scales_columns: bool, curvatures: dict[str, Curvature]
+        self,
+        rotates: Callable[[Tensor], bool],
+        scales_columns: bool,
+        curvatures: dict[str, Curvature],
     ) -> None:
-        self.rotate, self.scales_columns, self.curvatures = rotate, scales_columns, curvatures
+        self.rotates, self.scales_columns, self.curvatures = rotates, scales_columns, curvatures
         self._marks: list[tuple[weakref.ref[Tensor], int]] = []
         self._hessian: Hessian | None = None
 
@@ -69,7 +72,7 @@ class Solver:
             self.forget()
             return _solve_experts(stop, own, constructor)
         shape, weight = inputs.input_shapes(layer)["weight"], own["weight"]
-        basis = Basis(rotation_width(shape[1]) if self.rotate and kind.is_dense else 1)
+        basis = Basis(rotation_width(shape[1]) if kind.is_dense and self.rotates(weight) else 1)
         both = [(plain.x, quantized.x) for plain, quantized in stop.calls]
         if self.scales_columns or not self._has_hessian_for(stop.name, kind, [x for _, x in both]):
             self._hessian = None  # Two must never be held at once.

@@ -45,6 +45,8 @@ class Workspace:
             # Otherwise each waiting batch would keep the keys and values of every block.
             if getattr(config := vars(module).get("config"), "use_cache", None) is True:
                 config.use_cache = False  # type: ignore[union-attr]
+            if isinstance(module, nn.TransformerEncoder):  # Nested, it gives zeros for padding.
+                module.use_nested_tensor = False
             for key, buffer in module._buffers.items() if self.streams else ():
                 module._buffers[key] = None if buffer is None else weights.fetch(buffer)
         self.trim = memory.Trimmer()
@@ -68,6 +70,16 @@ class Workspace:
         """`model` is one of the copies."""
         with self.loading(model), self.guard:
             return batching.run_batch(model, *batch, self.device)
+
+    @contextlib.contextmanager
+    def differentiating(self) -> Iterator[None]:
+        """cuDNN has no backward pass for a recurrent layer in `eval()`."""
+        is_recurrent = any(isinstance(module, nn.RNNBase) for module in self.model.modules())
+        cudnn = (
+            torch.backends.cudnn.flags(enabled=False) if is_recurrent else contextlib.nullcontext()
+        )
+        with torch.enable_grad(), cudnn:
+            yield
 
     def block_bytes(self) -> int:
         """The size of the largest block that has to be loaded."""

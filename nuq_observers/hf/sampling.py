@@ -39,7 +39,9 @@ def sample_batches(
     _checks.integer("window", window, 2)
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
-    writer = _Writer(unwrapped(model), generator or torch.Generator().manual_seed(0))
+    model = unwrapped(model)
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's wrapper.
+    writer = _Writer(model, generator or torch.Generator().manual_seed(0))
     config = writer.model.config.get_text_config()
     window = min(window, tokens, getattr(config, "max_position_embeddings", None) or window)
     count, rows = math.ceil(tokens / window), []

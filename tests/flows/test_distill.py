@@ -109,6 +109,29 @@ def test_every_kind_of_layer_learns(name):
     assert [type(m) for m in result.modules()] == [type(m) for m in quantized.modules()]
 
 
+def test_padding_that_a_nested_teacher_would_zero_is_not_learned():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
+    padding = torch.arange(12) >= torch.tensor([12, 3, 4, 5])[:, None]
+    unseen, *batches = (
+        {"src": x, "src_key_padding_mask": padding} for x in torch.randn(17, 4, 12, 16)
+    )
+    quantized = nuq.quantize_model(model, nuq.qconfig(optimal(bits=3, axis=0)), progress=False)
+    before, after = (
+        relative_error(each(**unseen)[~padding], model(**unseen)[~padding])
+        for each in (quantized, distilled(quantized, model, batches))
+    )
+    assert after < before
+
+
+def test_a_cast_through_data_and_an_expanded_buffer():
+    model, quantized, x = task(dtype=torch.bfloat16)
+    for parameter in quantized.parameters():
+        parameter.data = parameter.data.float()
+    quantized.register_buffer("ones", torch.ones(1).expand(3))
+    result = distilled(quantized, model.float(), (x := x.float())[1:].unbind())
+    assert relative_error(result(x[0]), model(x[0])) < relative_error(quantized(x[0]), model(x[0]))
+
+
 def test_a_model_that_only_gets_worse_on_the_held_out_batch_comes_back_as_it_was():
     _, quantized, x = task()
 

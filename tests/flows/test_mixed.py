@@ -47,7 +47,7 @@ class Correlated(nn.Module):
         self.register_buffer("mixing", torch.randn(8, 256) / 8**0.5)
 
     def forward(self, x):
-        return 2 * self.easy(x[:, :8] @ self.mixing) + self.hard(x)
+        return self.easy(x[:, :8] @ self.mixing) + self.hard(x)
 
 
 def test_bits_go_where_gptq_cannot_help():

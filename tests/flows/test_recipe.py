@@ -1,6 +1,7 @@
 """Column scales, output-aware rounding, and the recipe that turns them on."""
 
 import io
+from types import SimpleNamespace
 
 import pytest
 import safetensors
@@ -113,11 +114,11 @@ def test_output_aware_rounding_hides_errors_from_a_narrow_head(grid, kind):
     assert aware < 0.5 * plain
 
 
-def test_output_aware_rounding_keeps_pruned_weights():
+def test_the_recipe_keeps_pruned_weights():
     model, x = mlp(), torch.randn(256, 16)
     pruned = torch.rand_like(model[0].weight) < 0.5
     model[0].weight.data[pruned] = 0
-    result = quantized(model, [x], output_aware=True, column_scales=True)
+    result = quantized(model, [x], recipe="best")
     assert not result[0].weight[pruned].any()
 
 
@@ -139,6 +140,38 @@ def test_the_recipe_takes_any_model_in_any_grad_mode(build, x):
     assert relative_error(result(x), model(x)) < 0.01
     torch.save(result, file := io.BytesIO())
     assert torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x).equal(result(x))
+
+
+class Wrapped(nn.Module):
+    def __init__(self, function, outputs=4):
+        super().__init__()
+        self.body, self.head, self.function = nn.Linear(64, 96), nn.Linear(96, outputs), function
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def test_a_single_logit_is_compared_by_its_square():
+    model = Wrapped(lambda m, x: SimpleNamespace(logits=m.head(m.body(x))), outputs=1)
+    x, unseen = torch.randn(2, 1024, 64)
+    plain, aware = (
+        relative_error(each(unseen).logits, model(unseen).logits)
+        for each in (quantized(model, [x], skip="head", output_aware=on) for on in (False, True))
+    )
+    assert aware < 0.5 * plain
+    with pytest.raises(ValueError, match="needs several logits"):
+        nuq.allocate_bits(model, THREE, [x], bits_per_weight=5, metric="kl", progress=False)
+
+
+def test_the_recipe_does_without_gradients_that_the_model_withholds():
+    model, x = Wrapped(lambda m, x: m.head(torch.no_grad()(m.body)(x))), torch.randn(64, 64)
+    methods = [row["method"] for row in nuq.report(model, quantized(model, [x], recipe="best"))]
+    assert "error feedback" in methods[0] and "output-aware" in methods[1]
+    model.function = lambda m, x: m.head(m.body(x)).argmax(1)
+    with pytest.warns(UserWarning, match="does without output_aware.* differentiably"):
+        quantized(model, [x], recipe="best")
+    with pytest.raises(ValueError, match="differentiably"):
+        quantized(model, [x], output_aware=True)
 
 
 def test_options_that_cannot_apply_are_refused():

@@ -1,9 +1,7 @@
 """Mixed precision: spends a budget of bits where they change the output most."""
 
-import contextlib
 import heapq
 import math
-import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,15 +10,14 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from nuq_observers import _ao, _checks, _ranks
-from nuq_observers.flows import config, driver, memory, outputs, selection, solver, weights
+from nuq_observers.flows import config, outputs, selection, weights
 from nuq_observers.flows.batches import Numbered
 from nuq_observers.flows.conversion import input_energies
 from nuq_observers.flows.plan import naming
 from nuq_observers.flows.preparation import SELECTED, require_float_model
-from nuq_observers.flows.survey import Survey
 from nuq_observers.flows.workspace import Workspace
 from nuq_observers.nn.inputs import Energy
-from nuq_observers.nn.kinds import kind_of, weight_names, weight_view
+from nuq_observers.nn.kinds import weight_names
 from nuq_observers.observers.modes import statistics_mode
 
 _PROBES = 8  # At least this many backward passes, however few the batches.
@@ -36,7 +33,6 @@ def allocate_bits(
     skip: Iterable[str] = (),
     metric: str | None = None,
     progress: bool = True,
-    error_feedback: bool = True,
 ) -> _ao.QConfigMapping:
     """A QConfigMapping that gives each layer the width that serves the model's output best.
 
@@ -50,8 +46,6 @@ def allocate_bits(
         bits_per_weight: the most that the layers may take on average, with scales and tables.
         metric: "kl" takes the output's last dimension for logits, and "mse" takes it as it is. None
             is "kl" for an output with `logits` of several classes, and otherwise "mse".
-        error_feedback: whether the mapping is for `quantize_model` with batches. Its GPTQ makes up
-            for far more of the error in some layers than in others.
     """
     require_float_model(model)
     _checks.one_of("metric", metric, outputs.METRICS)
@@ -75,18 +69,7 @@ def allocate_bits(
         parameters = [weight for _, own in units for weight in own.values()]
         if not (batches := list(space.batches(calibration))):
             raise ValueError("the calibration data is all padding: its attention_mask is zero")
-        kept = _kept_by_gptq(space, prepared, batches, progress) if error_feedback else {}
         fisher = _fisher(space, prepared, parameters, batches, metric, progress)
-        for name, shares in kept.items():
-            view = weight_view(layer := layers[name], layer.weight)
-            rows = shares.repeat_interleave(view.matrix_shape[0] // len(shares), 0)
-            if id(layer.weight) in fisher:
-                fisher[id(layer.weight)] *= view.from_matrix(rows)
-        # The experts' Hessians would take too long here, so they count as a typical layer.
-        for layer in (m for m in layers.values() if kept and kind_of(m).is_stack):
-            for key in weight_names(layer):
-                if (total := fisher.get(id(getattr(layer, key)))) is not None:
-                    total *= statistics.median(float(shares.mean()) for shares in kept.values())
         energies, options = input_energies(layers.values()), []
         for (names, own), configs in zip(
             tqdm(units, "Trying widths", disable=not progress), choices, strict=True
@@ -130,20 +113,6 @@ def _at_widths(qconfig: Any, widths: Sequence[int]) -> list[Any]:
             )
         configs.append(qconfig._replace(weight=factory))
     return configs
-
-
-def _kept_by_gptq(
-    space: Workspace, prepared: nn.Module, batches: list[Numbered], progress: bool
-) -> dict[str, Tensor]:
-    """For each layer that it rounds, the share of each column's error that stays in the output."""
-    survey = Survey(space, prepared, batches[0])
-    order = [name for name in survey.order() if not kind_of(prepared.get_submodule(name)).is_stack]
-    if not order:
-        return {}
-    batches = survey.admit(iter(batches), memory.default_budget(space.device))[0]
-    with contextlib.closing(driver.stops(space, {}, order, batches)) as stops:
-        bar = tqdm(stops, "Correlations", len(order), unit="layer", disable=not progress)
-        return {stop.name: solver.kept_shares(stop) for stop in bar}
 
 
 def _fisher(

@@ -103,17 +103,6 @@ class Solver:
         return self._hessian is not None and all(_ranks.gather(name, same))
 
 
-def kept_shares(stop: Stop) -> Tensor:
-    """What an error in each column costs after error feedback, over what it costs without."""
-    layer: Any = stop.layer
-    both, shape = (
-        [(plain.x, plain.x) for plain, _ in stop.calls],
-        inputs.input_shapes(layer)["weight"],
-    )
-    hessian = _moments(kind_of(layer), layer, both, shape, layer.weight.device).hessian(Basis())
-    return hessian.residual_importance() / hessian.in_given_order.diagonal(0, 1, 2)
-
-
 def _solve_experts(stop: Stop, own: dict[str, Tensor], constructor: Any) -> dict[str, PackedWeight]:
     packed: dict[str, PackedWeight] = {}
     for key, weight in own.items():

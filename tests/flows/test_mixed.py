@@ -38,27 +38,6 @@ def test_bits_go_where_the_output_hears_them():
     assert relative_error(mixed(x), model(x)) < relative_error(plain(x), model(x)) / 2
 
 
-class Correlated(nn.Module):
-    """Two alike layers. GPTQ can hide nearly all of the error of the one with a few real inputs."""
-
-    def __init__(self):
-        super().__init__()
-        self.easy, self.hard = (nn.Linear(256, 32) for _ in range(2))
-        self.register_buffer("mixing", torch.randn(8, 256) / 8**0.5)
-
-    def forward(self, x):
-        return self.easy(x[:, :8] @ self.mixing) + self.hard(x)
-
-
-def test_bits_go_where_gptq_cannot_help():
-    model, (x, unseen), errors = Correlated(), torch.randn(2, 2048, 256), []
-    for flag in (False, True):
-        mapping = allocate(model, CONFIG, [x], bits_per_weight=4.3, error_feedback=flag)
-        result = nuq.quantize_model(model, mapping, [x], progress=False)
-        errors.append(relative_error(result(unseen), model(unseen)))
-    assert result.easy.packed().bits < result.hard.packed().bits and errors[1] < 0.6 * errors[0]
-
-
 def test_the_kl_probe_has_the_covariance_of_the_fisher_matrix():
     logits = torch.tensor([0.0, 1, 2.5])
     probes, shares = probe(logits.expand(200_000, 3), True, torch.Generator()), logits.softmax(0)

@@ -24,8 +24,8 @@ class Ways:
 
     def __init__(self, model: nn.Module, text: Tensor, arguments: argparse.Namespace) -> None:
         self.model, self.steps, self.peer_steps = model, arguments.steps, arguments.peer_steps
-        self.observer = FAMILIES[arguments.levels]
-        self.windows = language.spread(text, arguments.windows)
+        self.observer, self.bfloat16 = FAMILIES[arguments.levels], arguments.bfloat16
+        self.windows = language.spread(text, arguments.calibration_windows or arguments.windows)
         self.batches = language.batches(self.windows)
         # Its batches hold two windows, and eight more are held out.
         self.lessons = language.batches(language.spread(text, min(2 * self.steps + 16, len(text))))
@@ -54,7 +54,7 @@ class Ways:
 
     def distilled(self, bits: int) -> nn.Module:
         start = self._best(bits)
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.bfloat16):
             return nuq.distill(start, self.model, self.lessons, steps=self.steps, progress=False)
 
     def mixed(self, bits: int) -> nn.Module:
@@ -82,7 +82,8 @@ class Ways:
         return language_peers.sinq(self.model, bits, gate=False)
 
     def auto_round(self, bits: int) -> tuple[nn.Module, float]:
-        return language_peers.auto_round(self.model, bits, self.windows, self.peer_steps)
+        effort = self.windows, self.peer_steps, self.bfloat16
+        return language_peers.auto_round(self.model, bits, *effort)
 
     def _with(self, bits: int, data: object, **options: object) -> nn.Module:
         return language.quantize(self.model, self.observer(bits), data, progress=False, **options)
@@ -107,9 +108,14 @@ def main() -> None:
     )
     parser.add_argument("--model", default=language.MODEL)
     parser.add_argument("--windows", type=int, default=32, help="of 256 tokens, from each text")
+    parser.add_argument("--calibration-windows", type=int, help="if not as many as --windows")
     parser.add_argument("--levels", choices=FAMILIES, default="fitted")
     parser.add_argument("--steps", type=int, default=200, help="of distillation")
     parser.add_argument("--peer-steps", type=int, default=100, help="of AutoRound, for each block")
+    parser.add_argument(
+        "--bfloat16", action="store_true", help="autocast in both, for processors that have it"
+    )
+    parser.add_argument("--threads", type=int, default=timing.THREADS)
     arguments = parser.parse_args()
     test, seen = (
         language.read_windows(path, None, arguments.model)
@@ -119,7 +125,7 @@ def main() -> None:
         parser.error("--calibration must be another text than --text")
     manual = "".join(dict.fromkeys(topics[name] for name in sorted(topics)))
     texts = language.spread(test, arguments.windows), language.windows(manual, 16, arguments.model)
-    timing.set_up()
+    timing.set_up(threads=arguments.threads)
     model = language.load_model(arguments.model)
     ways, judges = Ways(model, seen, arguments), [language.Judge(model, text) for text in texts]
     nf4 = [judge(language.quantize(model, language.NF4, progress=False)) for judge in judges]
@@ -134,15 +140,15 @@ def main() -> None:
         yield ["NF4", "4.25", *cells(nf4), ""]
         for way, width in arguments.rows:
             quantize: Callable[[int], object] = getattr(ways, way)
-            start = time.process_time()
-            result, seconds = quantize(width), time.process_time() - start
+            start = time.perf_counter()
+            result, seconds = quantize(width), time.perf_counter() - start
             if isinstance(result, nn.Module):
                 result = result, language.bits_per_weight(result)
             quality = cells([judge(result[0]) for judge in judges])
             yield [way, f"{result[1]:.2f}", *quality, f"{seconds:.0f}"]
 
     header = ["", "Bits", "KL", "/ NF4's", "Perplexity", "KL on Python's manual", "/ NF4's"]
-    timing.print_table([*header, "CPU seconds"], measure())
+    timing.print_table([*header, "Seconds"], measure())
 
 
 if __name__ == "__main__":

@@ -42,8 +42,10 @@ def sinq(model: nn.Module, bits: int, gate: bool) -> tuple[nn.Module, float]:
     return model, bits + 16 / GROUP + 16 * columns / count
 
 
-def auto_round(model: nn.Module, bits: int, windows: Tensor, steps: int) -> tuple[nn.Module, float]:
-    """Symmetric, with a scale of 16 bits. Each block takes `steps` of two windows, in bfloat16."""
+def auto_round(
+    model: nn.Module, bits: int, windows: Tensor, steps: int, bfloat16: bool
+) -> tuple[nn.Module, float]:
+    """Symmetric, with a scale of 16 bits. Each block takes `steps` of two windows."""
     from auto_round import AutoRound
 
     tuned, _ = AutoRound(
@@ -56,6 +58,7 @@ def auto_round(model: nn.Module, bits: int, windows: Tensor, steps: int) -> tupl
         seqlen=windows.shape[1],
         iters=steps,
         batch_size=2,
+        amp=bfloat16,
         device_map="cpu",
         low_cpu_mem_usage=False,
         enable_torch_compile=False,

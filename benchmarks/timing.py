@@ -14,9 +14,9 @@ import nuq_observers as nuq
 THREADS = 2
 
 
-def set_up(device: str = "cpu") -> None:
+def set_up(device: str = "cpu", threads: int = THREADS) -> None:
     """Fixes the thread count, warms the allocator, and prints what the figures were measured on."""
-    torch.set_num_threads(THREADS)
+    torch.set_num_threads(threads)
     torch.manual_seed(0)
     if platform.libc_ver()[0] == "glibc":
         # glibc returns large blocks to the system, and page faults would then hide everything.
@@ -25,7 +25,7 @@ def set_up(device: str = "cpu") -> None:
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
     hardware = (
-        f"{_processor()}, {THREADS} threads" if device == "cpu" else torch.cuda.get_device_name()
+        f"{_processor()}, {threads} threads" if device == "cpu" else torch.cuda.get_device_name()
     )
     print(f"{hardware}, torch {torch.__version__}, {nuq.backend(device)}\n")
 

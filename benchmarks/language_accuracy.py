@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200, help="of distillation")
     parser.add_argument("--peer-steps", type=int, default=100, help="of AutoRound, for each block")
     parser.add_argument(
-        "--bfloat16", action="store_true", help="autocast in both, for processors that have it"
+        "--bfloat16", action="store_true", help="autocast in distillation and in AutoRound"
     )
     parser.add_argument("--threads", type=int, default=timing.THREADS)
     arguments = parser.parse_args()

@@ -17,15 +17,24 @@ _SUMS = "a sum of step_gradients"  # Each backend adds in its own order.
 
 def check(kernels: Kernels, device: torch.device) -> None:
     """Raises RuntimeError if a kernel cannot launch, or gives another result."""
+    for name, fault in compare(kernels, device).items():
+        if fault is not None:
+            raise RuntimeError(f"{name} {fault}")
+
+
+def compare(kernels: Kernels, device: torch.device) -> dict[str, str | None]:
+    """What is wrong with each kernel, or None."""
+    faults: dict[str, str | None] = {}
     with torch.device("cpu"), torch.no_grad(), torch.autocast(device.type, enabled=False):
         for dtype in (torch.float32, torch.float16, torch.bfloat16):
             expected = _results(Kernels(), torch.device("cpu"), dtype)
             for (name, result), (_, wanted) in zip(
                 _results(kernels, device, dtype), expected, strict=True
             ):
-                tolerance = 1e-3 if name == _SUMS else 0
-                if not torch.allclose(result.cpu(), wanted, tolerance, 0):
-                    raise RuntimeError(f"{name} differs from the reference for {dtype}")
+                agrees = torch.allclose(result.cpu(), wanted, 1e-3 if name == _SUMS else 0, 0)
+                fault = None if agrees else f"differs from the reference for {dtype}"
+                faults[name] = faults.get(name) or fault
+    return faults
 
 
 def _results(

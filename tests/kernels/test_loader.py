@@ -6,7 +6,7 @@ from helpers import run_python
 
 import nuq_observers as nuq
 from nuq_observers._kernels import abi, loader, native
-from nuq_observers._kernels.reference import Reference
+from nuq_observers._kernels.reference_step import Kernels
 
 
 def test_forcing_a_backend(backend):
@@ -35,14 +35,14 @@ print(nuq.backend())
     assert result.stderr.count("native kernels were not built") == 1
 
 
-class Skewed(Reference):
+class Skewed(Kernels):
     name = "cuda"
 
     def pack(self, codes, bits):
         return super().pack(codes.flip(0), bits)
 
 
-class Unlaunchable(Reference):
+class Unlaunchable(Kernels):
     def block_scale(self, *arguments):
         raise RuntimeError("a CUDA kernel could not be launched: no kernel image")
 

@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 # Packages are installed without bytecode. Uncached, each subprocess of a test would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-versions test-install fuzz lint docs gpu-check clean
+.PHONY: install demo test test-versions test-install test-llama-cpp fuzz lint docs gpu-check clean
 
 install: $(INSTALLED)
 
@@ -28,6 +28,14 @@ test-versions:
 
 test-install:
 	tests/install.sh $(PYTHON) '$(TORCH)'
+
+# Runs exported files in the real llama.cpp, from conda-forge. It needs micromamba.
+LLAMA_CPP := build/llama.cpp
+test-llama-cpp: $(INSTALLED) $(LLAMA_CPP)
+	PATH="$$PATH:$(CURDIR)/$(LLAMA_CPP)/bin" $(BIN)/python -m pytest -q tests/llama_cpp/in_llama_cpp.py
+
+$(LLAMA_CPP):
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge 'llama.cpp=*=cpu*'
 
 # Damaged checkpoints and messages, against kernels built with AddressSanitizer. It needs GCC.
 INPUTS ?= 3000

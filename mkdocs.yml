@@ -9,6 +9,8 @@ nav:
   - choosing.md
   - flows.md
   - language-models.md
+  - command.md
+  - gguf.md
   - training.md
   - integer.md
   - accuracy.md

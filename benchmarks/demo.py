@@ -27,12 +27,11 @@ def main() -> None:
         language.windows("\n\n".join(half), count)
         for half, count in zip(halves, (8, 4), strict=True)
     )
-    judge = language.Judge(model, unseen)
     rows = []
 
     def measure(name: str, candidate: nn.Module, bits: float) -> None:
         size = sum(t.nbytes for t in (*candidate.parameters(), *candidate.buffers()))
-        kl, perplexity = judge(candidate)
+        kl, perplexity, *_ = language.quality(model, candidate, unseen)
         rows.append(f"{name:28}{bits:12.2f}{size / 1e6:10.0f}{kl:8.3f}{perplexity:12.2f}")
 
     measure("float32", model, 32)

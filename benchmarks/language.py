@@ -1,24 +1,19 @@
 """Measures a quantized language model against its float original."""
 
-import math
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nuq_observers as nuq
+from nuq_observers.cli import paths
+from nuq_observers.hf import evaluation
+from nuq_observers.hf.evaluation import WINDOW, Quality
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-WINDOW = 256
 # As bitsandbytes rounds, but with 16-bit scales, so that it takes the same 4.25 bits a weight.
 NF4 = nuq.FixedLevelsObserver.with_args(levels=nuq.levels.nf4(), group_size=64, clip="max")
-
-
-class Quality(NamedTuple):
-    kl: float
-    perplexity: float
 
 
 def fitted(bits: int) -> object:
@@ -38,19 +33,14 @@ def load_model(name: str | Path = MODEL) -> nn.Module:
 
 def read_windows(path: Path, count: int | None, model_name: str = MODEL) -> Tensor:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise SystemExit(f"cannot read {path} as UTF-8 text: {error}") from None
-    if "\0" in text:
-        raise SystemExit(f"{path} holds NUL bytes, as UTF-16 does: save it as UTF-8")
-    return windows(text, count, model_name)
+        return windows(paths.read_text(path), count, model_name)
+    except (OSError, ValueError) as error:
+        raise SystemExit(error) from None
 
 
 def windows(text: str, count: int | None, model_name: str = MODEL) -> Tensor:
     """`count` windows of tokens, or with None all."""
-    tokenizer = AutoTokenizer.from_pretrained(model_name, model_max_length=10**9)
-    tokens = torch.tensor(tokenizer(text)["input_ids"])
-    every = tokens[: len(tokens) // WINDOW * WINDOW].view(len(tokens) // WINDOW, WINDOW)
+    every = evaluation.windows(AutoTokenizer.from_pretrained(model_name), text)
     return every if count is None else spread(every, count)
 
 
@@ -60,40 +50,16 @@ def spread(every: Tensor, count: int) -> Tensor:
         raise SystemExit(
             f"the text has {len(every)} windows of {WINDOW} tokens, and {count} are needed"
         )
-    return every[:: len(every) // count][:count]
+    return evaluation.spread(every, count)
+
+
+def quality(model: nn.Module, quantized: nn.Module, tokens: Tensor) -> Quality:
+    """As `nuq evaluate` measures it."""
+    return evaluation.compare(model, quantized, tokens.split(2))
 
 
 def batches(tokens: Tensor) -> list[dict[str, object]]:
     return [{"input_ids": batch} for batch in tokens.split(2)]
-
-
-class Judge:
-    """Remembers the float model's last hidden states, which are far smaller than its logits."""
-
-    @torch.no_grad()
-    def __init__(self, model: nn.Module, tokens: Tensor) -> None:
-        self.batches = tokens.split(2)
-        self.head = model.get_output_embeddings()
-        self.hidden = [model.base_model(batch).last_hidden_state for batch in self.batches]
-        losses = (
-            nn.functional.cross_entropy(
-                self.head(hidden[:, :-1]).flatten(0, 1), batch[:, 1:].flatten(), reduction="sum"
-            )
-            for batch, hidden in zip(self.batches, self.hidden, strict=True)
-        )
-        self.perplexity = math.exp(sum(losses) / tokens[:, 1:].numel())
-
-    @torch.no_grad()
-    def __call__(self, model: nn.Module) -> Quality:
-        """The mean KL divergence from the float model for each token, and the perplexity."""
-        kl = loss = count = 0.0
-        for batch, hidden in zip(self.batches, self.hidden, strict=True):
-            expected = self.head(hidden[:, :-1]).log_softmax(-1)
-            actual = model(batch).logits[:, :-1].log_softmax(-1)
-            loss -= actual.gather(-1, batch[:, 1:, None]).sum().item()
-            kl -= actual.sub_(expected).mul_(expected.exp_()).sum().item()
-            count += batch[:, 1:].numel()
-        return Quality(kl / count, math.exp(loss / count))
 
 
 def quantize(

@@ -127,16 +127,20 @@ def main() -> None:
     texts = language.spread(test, arguments.windows), language.windows(manual, 16, arguments.model)
     timing.set_up(threads=arguments.threads)
     model = language.load_model(arguments.model)
-    ways, judges = Ways(model, seen, arguments), [language.Judge(model, text) for text in texts]
-    nf4 = [judge(language.quantize(model, language.NF4, progress=False)) for judge in judges]
+    ways = Ways(model, seen, arguments)
+
+    def judged(quantized: nn.Module) -> list[language.Quality]:
+        return [language.quality(model, quantized, text) for text in texts]
+
+    nf4 = judged(language.quantize(model, language.NF4, progress=False))
 
     def cells(results: list[language.Quality]) -> list[str]:
-        (kl, perplexity), other = results[0], results[1].kl
+        (kl, perplexity, *_), other = results[0], results[1].kl
         ratios = f"{kl / nf4[0].kl:.2f}", f"{other / nf4[1].kl:.2f}"
         return [f"{kl:.4f}", ratios[0], f"{perplexity:.2f}", f"{other:.4f}", ratios[1]]
 
     def measure() -> Iterator[list[str]]:
-        yield ["float32", "32", "", "", f"{judges[0].perplexity:.2f}", "", "", ""]
+        yield ["float32", "32", "", "", f"{nf4[0].float_perplexity:.2f}", "", "", ""]
         yield ["NF4", "4.25", *cells(nf4), ""]
         for way, width in arguments.rows:
             quantize: Callable[[int], object] = getattr(ways, way)
@@ -144,7 +148,7 @@ def main() -> None:
             result, seconds = quantize(width), time.perf_counter() - start
             if isinstance(result, nn.Module):
                 result = result, language.bits_per_weight(result)
-            quality = cells([judge(result[0]) for judge in judges])
+            quality = cells(judged(result[0]))
             yield [way, f"{result[1]:.2f}", *quality, f"{seconds:.0f}"]
 
     header = ["", "Bits", "KL", "/ NF4's", "Perplexity", "KL on Python's manual", "/ NF4's"]

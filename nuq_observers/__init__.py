@@ -17,6 +17,7 @@ from nuq_observers.flows.distillation import distill
 from nuq_observers.flows.folding import fold_batch_norm
 from nuq_observers.flows.loading import load
 from nuq_observers.flows.mixed import allocate_bits
+from nuq_observers.flows.onnx_export import export_onnx
 from nuq_observers.flows.preparation import prepare, prepare_qat
 from nuq_observers.flows.recalibration import recalibrate
 from nuq_observers.flows.stock import backend_config, module_mappings, qat_module_mappings
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from nuq_observers import bfp as bfp
     from nuq_observers import compat as compat
     from nuq_observers import compress as compress
+    from nuq_observers import gguf as gguf
     from nuq_observers import hf as hf
     from nuq_observers import integer as integer
     from nuq_observers import plot as plot
@@ -61,6 +63,7 @@ __all__ = [
     "convert",
     "dequantize",
     "distill",
+    "export_onnx",
     "fake_quantize",
     "fit_levels",
     "fold_batch_norm",
@@ -80,7 +83,7 @@ __all__ = [
     "save",
 ]
 
-_LOADED_ON_USE = ("bfp", "compat", "compress", "hf", "integer", "plot", "pt2e")
+_LOADED_ON_USE = ("bfp", "compat", "compress", "gguf", "hf", "integer", "plot", "pt2e")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -139,3 +139,11 @@ def table(levels: Any) -> Tensor:
     levels = table_shape(levels)
     table_values(levels)
     return levels
+
+
+def device(name: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (AssertionError, RuntimeError, ImportError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise ValueError(f"cannot work on device={name!r}: {reason}") from error

@@ -22,6 +22,8 @@ ROWS = [
     {"qat", "learning", "nn", "compress", "bfp"},
     {"flows"},
     {"plot", "reporting", "compat", "pt2e", "hf", "integer", "__init__"},
+    {"gguf"},
+    {"cli", "__main__"},
 ]
 
 

@@ -18,6 +18,7 @@ from nuq_observers import bfp, compress
 
 DATA = Path(__file__).parent / "data"
 SUBMODULES = "levels", "nn", "plot", "compress", "bfp", "compat", "pt2e", "hf", "integer"
+SUBMODULES += ("gguf",)
 NO_PUBLIC_CONSTRUCTOR = "integer.IntegerModel", "integer.PreparedModel"
 
 

@@ -39,6 +39,13 @@ def kernels_for(device: torch.device) -> Kernels:
     return _select(device, os.environ.get("NUQ_BACKEND", ""))
 
 
+def unchecked(device: torch.device, name: str) -> Kernels:
+    """One native backend, whatever NUQ_BACKEND says. Raises OSError if it was not built."""
+    if device.type == "cuda":
+        return native.Cuda(_open("libnuq_cuda.so"), device.index)
+    return native.Cpu(_load_cpu_library(), name)
+
+
 def cpu_backends() -> list[str]:
     """Every backend that can run on this CPU, fastest first."""
     try:

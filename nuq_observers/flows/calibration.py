@@ -124,10 +124,7 @@ class Options:
         if self.memory_budget is not None:
             _checks.integer("memory_budget", self.memory_budget, 1)
         if self.device is not None:
-            try:
-                self.device = torch.empty(0, device=self.device).device
-            except (AssertionError, RuntimeError) as error:
-                raise ValueError(f"cannot work on device={self.device!r}: {error}") from error
+            self.device = _checks.device(self.device)
 
 
 def plan_quantization(

@@ -20,6 +20,8 @@ FORMAT_VERSION = 2
 MANIFEST_KEY = "nuq_observers"
 # The tensors that a packed weight or an activation quantizer may have.
 PARTS = "codes", "levels", "scale", "tensor_scale", "rotation", "column_scale"
+# In a transformers folder. transformers lists this key when it fails on the stubs of weights.
+HINT = "import nuq_observers.hf before loading this model"
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -134,6 +136,12 @@ def tensor_names(manifest: dict[str, Any]) -> set[str]:
         for key in layer["weights"]
     )
     return {f"{owner}.{part}" for owner in (*weights, *manifest["activations"]) for part in PARTS}
+
+
+def bookkeeping(manifest: dict[str, Any]) -> set[str]:
+    """The names in a file that are no float tensor of the model's own."""
+    stubs = (join(name, key) for name, own in manifest["layers"].items() for key in own["weights"])
+    return {*tensor_names(manifest), *stubs, *manifest["transient"], HINT}
 
 
 def aliases(model: nn.Module) -> dict[str, str]:

@@ -50,22 +50,50 @@ def write(path: AnyPath, tensors: dict[str, Tensor], metadata: dict[str, str]) -
 @contextlib.contextmanager
 def replacing(path: AnyPath) -> Iterator[Path]:
     """A file to write, which takes the place of `path` once it is whole."""
+    target = check_target(path)
+    with _scratch_beside(target, path) as scratch:
+        (partial := scratch / "file").touch()
+        mode = (target if target.exists() else partial).stat().st_mode
+        yield partial
+        _settle(partial, mode)
+        partial.replace(target)
+
+
+@contextlib.contextmanager
+def replacing_folder(path: AnyPath) -> Iterator[Path]:
+    """A folder to fill, which takes the place of `path`, and of all in it, once it is whole."""
+    target = Path(path).resolve()
+    with _scratch_beside(target, path) as scratch:
+        (partial := scratch / "new").mkdir()
+        yield partial
+        for file in filter(Path.is_file, partial.iterdir()):
+            _settle(file, partial.stat().st_mode & 0o666)
+        try:
+            if target.exists():
+                target.rename(scratch / "old")
+            partial.rename(target)
+        finally:
+            if not target.exists() and (scratch / "old").exists():
+                (scratch / "old").rename(target)
+
+
+def _settle(path: Path, mode: int) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+    path.chmod(mode)  # safetensors would leave it readable by its owner alone.
+
+
+@contextlib.contextmanager
+def _scratch_beside(target: Path, path: AnyPath) -> Iterator[Path]:
+    """A folder even for one file, since safetensors has temporary files of its own."""
     from filelock import FileLock
 
-    target = check_target(path)
     clear_leftovers(target.parent)
-    # A folder, since safetensors has temporary files of its own.
     folder = target.with_name(_PARTIAL + uuid.uuid4().hex)
     try:
         folder.mkdir()
         with FileLock(folder / _LOCK):
-            (partial := folder / "file").touch()
-            mode = (target if target.exists() else partial).stat().st_mode
-            yield partial
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            partial.chmod(mode)  # safetensors would leave it readable by its owner alone.
-            partial.replace(target)
+            yield folder
     except SafetensorError as error:
         raise OSError(f"cannot save to {path}: {error}") from error
     except OSError as error:

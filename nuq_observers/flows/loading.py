@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in _checks.SCALE_D
 # What torch.ao's fuse_modules replaces with an Identity.
 _FUSED_AWAY = (nn.modules.batchnorm._BatchNorm, nn.ReLU)
 _ELSEWHERE = "It was saved from another architecture."
+INDEX = "model.safetensors.index.json"
 
 
 def load(model: Model, path: str | os.PathLike[str]) -> Model:
@@ -41,9 +43,23 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
         model = graphs.with_plain_layers(model)
     else:
         require_float_model(model)
-    files.check_source(path)
-    with reading(path), safe_open(path, "pt") as file:
+    with open_shard(path) as file, reading(path):
         return Reader([file]).build(model)
+
+
+def open_shard(path: files.AnyPath) -> Any:
+    files.check_source(path)
+    with reading(path):
+        return safe_open(path, "pt")
+
+
+def shards_of(folder: files.AnyPath) -> list[Path]:
+    """The weights' files in a folder of transformers."""
+    if not (index := Path(folder, INDEX)).is_file():
+        return list(Path(folder).glob("model.safetensors"))
+    with reading(index):
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        return [Path(folder, name) for name in sorted(names)]
 
 
 @contextlib.contextmanager
@@ -73,6 +89,11 @@ class Reader:
         self.sources = {name: name for name in self.files} | self.manifest["aliases"]
         self.tensors: dict[str, Tensor] = {}
         self.weights: dict[str, PackedWeight] = {}
+
+    def forget(self) -> None:
+        """Lets go of what has been read."""
+        self.tensors.clear()
+        self.weights.clear()
 
     def build(self, model: Model) -> Model:
         if self.manifest["graph"] and not isinstance(model, torch.fx.GraphModule):

@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import logging
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,22 +10,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-from safetensors import SafetensorError
 
-from nuq_observers import _extras, _ranks
-from nuq_observers.flows import files, memory, shards
+from nuq_observers import _ranks
+from nuq_observers.flows import files, loading, memory, shards
 from nuq_observers.flows.batches import each_batch
 from nuq_observers.flows.calibration import Options, plan_quantization
 from nuq_observers.flows.plan import Plan
 from nuq_observers.flows.preparation import require_float_model
 from nuq_observers.hf import options as configs
-from nuq_observers.hf.quantizer import contents, open_shard
+from nuq_observers.hf import sources
+from nuq_observers.hf.quantizer import contents
 from nuq_observers.nn import offload
 from nuq_observers.nn.replicas import copy_sharing
 from nuq_observers.observers.modes import statistics_mode
 
 _SHARD_BYTES = 2**28
-_INDEX = "model.safetensors.index.json"
 
 
 def quantize_to_folder(
@@ -132,7 +129,7 @@ def _finish(model: Any, plan: Plan, source: offload.Weights, sink: shards.ShardS
     model.config.save_pretrained(sink.folder)
     if model.can_generate():
         model.generation_config.save_pretrained(sink.folder)
-    (sink.folder / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
+    (sink.folder / loading.INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
     (sink.folder / shards.JOB).unlink()
 
 
@@ -152,7 +149,6 @@ def _process_group(device: torch.device | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _opened(model: Any, folder: Path) -> Iterator[Any]:
-    """The model, with its weights still on the disk if it comes by name."""
     if isinstance(model, transformers.PreTrainedModel):
         yield model
         return
@@ -160,43 +156,11 @@ def _opened(model: Any, folder: Path) -> Iterator[Any]:
         raise TypeError(
             f"model must be a name, a folder or a model of transformers, got {type(model).__name__}"
         )
-    with _extras.required("accelerate", "transformers"):
-        import accelerate  # noqa: F401
-    if (index := Path(model, _INDEX)).is_file():
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
-    else:
-        names = {path.name for path in Path(model).glob("model.safetensors")}
-    for name in sorted(names):  # transformers would not say which one is damaged.
-        open_shard(Path(model, name))
-    config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
-    if getattr(config, "quantization_config", None) is not None:
-        raise ValueError(f"{model} is quantized already: start from a float model")
+    config = sources.float_config(model)
     cls = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
     if cls is None:
         raise ValueError(
             f"transformers has no {config.architectures[0]}: load it and pass the model"
         )
-    # transformers writes here the weights that it has to rearrange, such as those of experts.
-    scratch = folder / f".nuq-offload-{_ranks.place()[0]}"
-    # accelerate would warn of the offloading, which the caller never sees.
-    (logger := logging.getLogger("accelerate.big_modeling")).addFilter(_is_error)
-    try:
-        loaded, info = cls.from_pretrained(
-            model,
-            device_map={"": "disk"},
-            offload_folder=scratch,
-            use_safetensors=True,
-            output_loading_info=True,
-        )
-        if info["missing_keys"]:
-            raise ValueError(f"the files of {model} lack {min(info['missing_keys'])!r}")
+    with sources.on_disk(cls, model, folder / f".nuq-offload-{_ranks.place()[0]}") as loaded:
         yield loaded
-    except SafetensorError as error:
-        raise OSError(f"cannot read {model}, or write to {folder}: {error}") from error
-    finally:
-        logger.removeFilter(_is_error)
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _is_error(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR

@@ -5,19 +5,15 @@ import json
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantizer
 
-from nuq_observers.flows import checkpoint, files, loading
+from nuq_observers.flows import checkpoint, loading
 from nuq_observers.flows.calibration import quantize_model
 from nuq_observers.flows.dequantization import dequantize
 from nuq_observers.flows.plan import LayerPlan, Plan
 from nuq_observers.hf import options
 from nuq_observers.nn.packed import packed_weights
-
-# transformers lists this key when it fails on the file's stubs.
-_HINT = "import nuq_observers.hf before loading this model"
 
 
 def contents(model: Any, keep_vars: bool = False) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -29,7 +25,9 @@ def contents(model: Any, keep_vars: bool = False) -> tuple[dict[str, Tensor], di
     for name, layer in model.named_modules(remove_duplicate=False):
         for key, weight in packed_weights(layer).items():
             tensors[checkpoint.join(name, key)] = torch.zeros(1, dtype=weight.dtype)
-    return tensors | {_HINT: torch.zeros(1)}, {checkpoint.MANIFEST_KEY: json.dumps(manifest)}
+    return tensors | {checkpoint.HINT: torch.zeros(1)}, {
+        checkpoint.MANIFEST_KEY: json.dumps(manifest)
+    }
 
 
 @register_quantizer(options.METHOD)
@@ -84,7 +82,7 @@ class Quantizer(HfQuantizer):
                 "a model that nuq_observers quantized loads only from its safetensors files"
             )
         with contextlib.ExitStack() as stack:
-            shards = [stack.enter_context(open_shard(path)) for path in paths]
+            shards = [stack.enter_context(loading.open_shard(path)) for path in paths]
             with loading.reading(paths[0]):
                 reader = loading.Reader(shards)
                 self._plan = plan = reader.plan(model, place=_places(model, reader.manifest).get)
@@ -96,7 +94,7 @@ class Quantizer(HfQuantizer):
             layer._is_hf_initialized = True
         ignored = model._keys_to_ignore_on_load_unexpected or []
         ours = rf"\.({'|'.join(checkpoint.PARTS)})$"
-        model._keys_to_ignore_on_load_unexpected = {*ignored, ours, _HINT}
+        model._keys_to_ignore_on_load_unexpected = {*ignored, ours, checkpoint.HINT}
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if not self.pre_quantized:
@@ -120,12 +118,6 @@ class Quantizer(HfQuantizer):
             )
         plan.apply(model)
         return model
-
-
-def open_shard(path: files.AnyPath) -> Any:
-    files.check_source(path)
-    with loading.reading(path):
-        return safe_open(path, "pt")
 
 
 def _places(model: Any, manifest: dict[str, Any]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from nuq_observers.hf.text import as_batches
 from nuq_observers.nn import offload
 from nuq_observers.nn.replicas import copy_sharing, unwrapped
 
-_ROWS = 32  # Windows that are written side by side.
+_ROWS = 40  # Windows that are written side by side.
 _SEED_TOKENS = 8
 
 

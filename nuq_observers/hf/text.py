@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nuq_observers import _checks
 
-_CHARACTERS_PER_TOKEN = 256  # It reads this many for each token wanted, to have a choice.
+CHARACTERS_PER_TOKEN = 256  # It reads this many for each token wanted, to have a choice.
 _BATCH_TOKENS = 512
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -29,10 +29,10 @@ def text_batches(
     """
     _checks.integer("tokens", tokens, 1)
     window = min(_checks.integer("window", window, 1), tokenizer.model_max_length)
-    before, after = _special_tokens(tokenizer)
+    before, after = special_tokens(tokenizer)
     if (room := window - len(before) - len(after)) < 1:
         raise ValueError(f"a window of {window} has no room beside the special tokens")
-    strings = _read(text, tokens * _CHARACTERS_PER_TOKEN)
+    strings = _read(text, tokens * CHARACTERS_PER_TOKEN)
     encoded = tokenizer(strings, add_special_tokens=False, verbose=False) if strings else {}
     windows = [
         ids[start : start + room]
@@ -75,7 +75,7 @@ def _read(text: str | Iterable[str], limit: int) -> list[str]:
     return strings
 
 
-def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+def special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
     """Those that the tokenizer puts before and after a text."""
     bare, whole = (tokenizer("a", add_special_tokens=flag)["input_ids"] for flag in (False, True))
     start = next(i for i in range(len(whole) + 1) if whole[i : i + len(bare)] == bare)

@@ -1,0 +1,73 @@
+"""The command `nuq`. Results go to standard output, and all else to standard error."""
+
+import contextlib
+import importlib
+import json
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from nuq_observers.cli import arguments
+
+_FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
+_EXPECTED = OSError, ValueError, TypeError, ImportError, MemoryError, torch.OutOfMemoryError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit code."""
+    options = None
+    try:
+        options = arguments.parse(argv)
+        with _one_line_warnings(), _interruptible(), contextlib.redirect_stdout(sys.stderr):
+            # Each command imports what it needs, so `check` works without the extras.
+            command = importlib.import_module(f"{__name__}.{options.command}")
+            result = command.run(options)
+        print(
+            json.dumps(result, indent=2) if options.json else command.describe(result), flush=True
+        )
+        return _FAILED if result.get("ok") is False else 0
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        _say("interrupted", "nothing was written under the final name")
+        return _INTERRUPTED
+    except Exception as error:
+        if options is not None and options.debug:
+            raise
+        is_expected = isinstance(error, _EXPECTED) and str(error)
+        _say("error", error if is_expected else f"{error!r}. --debug shows where this came from.")
+        return _BAD_USAGE if isinstance(error, arguments.UsageError) else _FAILED
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"nuq: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _one_line_warnings() -> Iterator[None]:
+    def show(message: object, *place: Any, **more: Any) -> None:
+        _say("warning", message)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """A scheduler's SIGTERM then cleans up as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

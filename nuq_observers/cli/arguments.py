@@ -1,0 +1,161 @@
+"""The commands' arguments and help."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import nuq_observers
+
+FORMATS = "iq4_nl", "q4_0", "q5_0", "q8_0", "mxfp4"
+_MODEL = "HuggingFaceTB/SmolLM2-135M"
+_SAVED = "a GGUF file, a transformers folder, or a file from nuq.save"
+_EXAMPLES = {
+    "quantize": [
+        f"{_MODEL} --out model.gguf",
+        f"{_MODEL} --out model.gguf --format q4_0 --text notes.txt",
+        "./float --out ./packed --bits 3",
+    ],
+    "evaluate": [f"{_MODEL} model.gguf --text test.txt", "./float ./packed --json"],
+    "inspect": ["model.gguf", "./packed --html layers.html"],
+    "export": ["./packed --out model.gguf", f"model.safetensors --base {_MODEL} --out model.gguf"],
+    "check": ["--json"],
+}
+
+
+class UsageError(ValueError):
+    pass
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    firsts = [f"{name} {lines[0]}" for name, lines in _EXAMPLES.items()]
+    parser = _Parser("nuq", **_help("Quantizes language models.", firsts))
+    parser.add_argument("--version", action="version", version=nuq_observers.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, add, summary in (
+        ("quantize", _quantize, "quantize a model into a GGUF file or a transformers folder"),
+        ("evaluate", _evaluate, "measure KL, perplexity and top-1 agreement against float"),
+        ("inspect", _inspect, "list a saved model's layers, bits and sizes"),
+        ("export", _export, "turn a saved model into GGUF, without rounding it again"),
+        ("check", None, "print versions, and compare each kernel with the reference"),
+    ):
+        examples = [f"{name} {line}" for line in _EXAMPLES[name]]
+        description = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(name, help=summary, **_help(description, examples))
+        if add is not None:
+            add(command.add_argument)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        command.add_argument("--debug", action="store_true", help="show an error's traceback")
+    return parser.parse_args(argv)
+
+
+def _help(description: str, examples: list[str]) -> dict[str, Any]:
+    return {
+        "description": description,
+        "epilog": "\n  nuq ".join(["examples:", *examples]),
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+        "allow_abbrev": False,  # A later option must not break a script that shortened another.
+    }
+
+
+Add = Callable[..., object]
+
+
+def _quantize(add: Add) -> None:
+    add("model", help="a name on the Hugging Face hub, or a folder")
+    add("--out", type=Path, required=True, metavar="PATH", help="a .gguf file, or else a folder")
+    add(
+        "--bits",
+        type=int,
+        choices=range(2, 9),
+        metavar="N",
+        help="2 to 8, or for GGUF 4, 5 or 8 (default: 4)",
+    )
+    add(
+        "--format",
+        type=str.lower,
+        choices=FORMATS,
+        help="a block type of llama.cpp (default: by --bits, or fitted levels in a folder)",
+    )
+    add(
+        "--embedding",
+        type=str.lower,
+        choices=("float", *FORMATS),
+        metavar="FORMAT",
+        help="of the embedding and the head, or float (default: q8_0 for the head, and --format "
+        "for an embedding that is not tied to it; float beside fitted levels)",
+    )
+    _text(add, "calibrate")
+    _force(add)
+
+
+def _evaluate(add: Add) -> None:
+    add("model", help="the float model: a name on the Hugging Face hub, or a folder")
+    add("quantized", type=Path, help=_SAVED)
+    _text(add, "evaluate")
+
+
+def _inspect(add: Add) -> None:
+    add("path", type=Path, help=_SAVED)
+    add("--html", type=Path, metavar="FILE", help="also write a page of levels and code usage")
+    _force(add)
+
+
+def _export(add: Add) -> None:
+    add("path", type=Path, help="a transformers folder, or a file from nuq.save")
+    add("--out", type=Path, required=True, metavar="FILE", help="the GGUF file")
+    add(
+        "--base",
+        metavar="MODEL",
+        help="the float model's name or folder, for its tokenizer and architecture",
+    )
+    _force(add)
+
+
+def _text(add: Add, purpose: str) -> None:
+    """And the other options of the commands that run a model."""
+    add(
+        "--text",
+        type=Path,
+        metavar="FILE",
+        help=f"plain UTF-8 text to {purpose} on (default: the model writes its own)",
+    )
+    add(
+        "--tokens",
+        type=_between(int, 512, 2**22),
+        default=8192,
+        metavar="N",
+        help=f"how many to {purpose} on (default: %(default)s)",
+    )
+    add("--device", help="such as cpu or cuda:1 (default: cuda if there is one)")
+    add(
+        "--memory",
+        type=_between(float, 0.01, 2**20),
+        metavar="GIB",
+        help="what the work may take on that device (default: three quarters of what is free)",
+    )
+    add("--trust-remote-code", action="store_true", help="run Python code that the model brings")
+    add("--quiet", action="store_true", help="show no progress")
+
+
+def _force(add: Add) -> None:
+    add("--force", action="store_true", help="replace the output if it exists")
+
+
+def _between(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}, got {text!r}")
+        return value
+
+    return number

@@ -1,0 +1,124 @@
+"""`nuq inspect`: what a saved model holds. It needs no architecture, and reads layer by layer."""
+
+import argparse
+import contextlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nuq_observers import _extras
+from nuq_observers._records import Records
+from nuq_observers.cli import page, paths
+from nuq_observers.flows import checkpoint, files, loading
+from nuq_observers.nn.layers import PACKED_SUFFIX, WeightView
+from nuq_observers.packed import PackedTensor
+
+Record = dict[str, Any]
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    path = options.path
+    if options.html is not None:
+        paths.check_output(options.html, options.force, path)
+    layers = list(_gguf_layers(path) if paths.is_gguf(path) else _safetensors_layers(path))
+    weights, size = (sum(layer[key] for layer in layers) for key in ("weights", "bytes"))
+    result = {
+        "path": str(path),
+        "bytes": paths.size_of(path),
+        "weights": weights,
+        "bits_per_weight": 8 * size / max(weights, 1),
+        "layers": layers,
+    }
+    if options.html is not None:
+        with files.replacing(options.html) as partial:
+            partial.write_text(page.render(result, _total(result)), "utf-8", "backslashreplace")
+    return result
+
+
+def describe(result: dict[str, Any]) -> str:
+    table = _Table(layer | {"shape": page.shape(layer)} for layer in result["layers"])
+    table.total = _total(result)
+    return repr(table)
+
+
+class _Table(Records):
+    total = ""
+    _columns = (
+        ("name", "tensor", ""),
+        ("format", "format", ""),
+        ("shape", "shape", ""),
+        ("bits_per_weight", "bits", ".2f"),
+        ("bytes", "bytes", ","),
+    )
+
+    def _total(self) -> str:
+        return self.total
+
+
+def _total(result: dict[str, Any]) -> str:
+    return (
+        f"{len(result['layers'])} tensors hold {result['weights']:,} weights, at "
+        f"{result['bits_per_weight']:.2f} bits each. "
+        f"On disk that is {paths.megabytes(result['bytes'])}."
+    )
+
+
+def _record(
+    name: str, kind: str, shape: tuple[int, ...], size: int, matrix: PackedTensor | None = None
+) -> Record:
+    """With a table for each channel, the levels are the means of those tables."""
+    count = math.prod(shape)
+    record = {"name": name, "format": kind, "shape": list(shape), "weights": count, "bytes": size}
+    record |= {"bits_per_weight": 8 * size / max(count, 1), "levels": None, "code_counts": None}
+    if matrix is not None:
+        levels = torch.atleast_2d(matrix.levels).mean(0)
+        counts = matrix.codes().flatten().bincount(minlength=len(levels))
+        record |= {"levels": levels.tolist(), "code_counts": counts.tolist()}
+    return record
+
+
+def _gguf_layers(path: Path) -> Iterator[Record]:
+    with _extras.required("gguf"):
+        from nuq_observers.gguf import reading
+    for name, stored in reading.tensors(path).items():
+        yield _record(name, stored.type.name, stored.shape, stored.data.nbytes, stored.packed())
+
+
+def _safetensors_layers(path: Path) -> Iterator[Record]:
+    if not (names := loading.shards_of(path) if path.is_dir() else [path]):
+        raise FileNotFoundError(f"{path} holds no model.safetensors")
+    with contextlib.ExitStack() as stack:
+        shards = [stack.enter_context(loading.open_shard(name)) for name in names]
+        owners = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118
+        records: list[Record] = []
+        with loading.reading(path):
+            if any(checkpoint.MANIFEST_KEY in (shard.metadata() or {}) for shard in shards):
+                reader = loading.Reader(shards)
+                records += _packed_layers(reader)
+                for name in checkpoint.bookkeeping(reader.manifest):
+                    owners.pop(name, None)
+            for name, shard in owners.items():
+                tensor = shard.get_tensor(name)
+                kind = str(tensor.dtype).removeprefix("torch.")
+                records.append(_record(name, kind, tuple(tensor.shape), tensor.nbytes))
+    yield from sorted(records, key=lambda record: _in_reading_order(record["name"]))
+
+
+def _packed_layers(reader: loading.Reader) -> Iterator[Record]:
+    for layer, entry in reader.manifest["layers"].items():
+        for key, described in entry["weights"].items():
+            name = checkpoint.join(layer, key)
+            if f"{name}{PACKED_SUFFIX}.codes" in reader.files:  # Else it is tied to another.
+                layout = described["transposed_groups"], described.get("is_stack", False)
+                view = WeightView(tuple(described["shape"]), *layout)
+                weight = reader.weight(name + PACKED_SUFFIX, described, view)
+                kind = f"{weight.matrix.bits}-bit {weight.method}"
+                yield _record(name, kind, view.shape, weight.nbytes, weight.matrix)
+                reader.forget()
+
+
+def _in_reading_order(name: str) -> list[str]:
+    return [part.zfill(12) if part.isdigit() else part for part in name.split(".")]

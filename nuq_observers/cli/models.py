@@ -1,0 +1,124 @@
+"""The models that a user names, and whether they fit in memory."""
+
+import argparse
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import nuq_observers as nuq
+from nuq_observers import _checks, _extras
+from nuq_observers.cli import paths
+from nuq_observers.flows import memory
+from nuq_observers.hf import sources
+
+with _extras.required("transformers"):
+    import transformers
+    from transformers import AutoModelForCausalLM
+
+# In memory, each weight takes four bytes, and as many again go to gradients and Hessians.
+_BYTES_PER_WEIGHT, _LEAST_WORK = 8, 2 << 30
+
+
+class Source:
+    """A causal language model's configuration and tokenizer. No weight is read until asked.
+
+    Attributes:
+        skeleton: the model on the meta device.
+    """
+
+    def __init__(self, name: str, trusts: bool = False, is_float: bool = True) -> None:
+        self.name, self.trust = name, {"trust_remote_code": trusts}
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        if Path(name).is_file():
+            raise ValueError(f"{name} is a file: give a model's folder, or its name on the hub")
+        if Path(name).is_dir() and not Path(name, "config.json").is_file():
+            raise FileNotFoundError(f"{name} holds no model: it has no config.json")
+        with self._explaining():
+            read = sources.float_config if is_float else transformers.AutoConfig.from_pretrained
+            self.config = config = read(name, **self.trust)
+            self._require_causal()
+            with torch.device("meta"):
+                self.skeleton = AutoModelForCausalLM.from_config(config, **self.trust).eval()
+
+    def tokenizer(self) -> Any:
+        with self._explaining():
+            try:
+                found = transformers.AutoTokenizer.from_pretrained(self.name, **self.trust)
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"cannot load the tokenizer of {self.name}: {error}") from error
+        # Without its files, transformers makes one that knows only the special tokens.
+        if len(found) <= len(found.all_special_ids) + 1:
+            raise FileNotFoundError(f"{self.name} holds no tokenizer")
+        return found
+
+    def load(self, **options: Any) -> Any:
+        return sources.load(AutoModelForCausalLM, self.name, **self.trust, **options)
+
+    @contextlib.contextmanager
+    def opened(self, place: "Place", scratch: Path | None = None) -> Iterator[Any]:
+        """In float32 if it fits. Otherwise it stays on the disk, in its own dtype."""
+        if place.fits(self):
+            yield self.load(dtype=torch.float32, device_map={"": place.device})
+            return
+        with (
+            tempfile.TemporaryDirectory(prefix=".nuq-offload-", dir=scratch) as folder,
+            sources.on_disk(AutoModelForCausalLM, self.name, Path(folder), **self.trust) as model,
+        ):
+            yield model
+
+    def _require_causal(self) -> None:
+        config = self.config
+        known = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+        is_remote = AutoModelForCausalLM.__name__ in getattr(config, "auto_map", {})
+        is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        if (known is None and not is_remote) or config.is_encoder_decoder or is_encoder:
+            raise ValueError(
+                f"{self.name} is a {config.model_type} model, and the command takes causal "
+                "language models only. nuq.quantize_model takes any"
+            )
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            if "trust_remote_code" in str(error):
+                raise ValueError(
+                    f"{self.name} needs Python code of its own, which runs only with "
+                    "--trust-remote-code"
+                ) from error
+            if isinstance(error, OSError) and not Path(self.name).is_dir():
+                raise OSError(
+                    f"{self.name} is no folder, and the hub does not give a model of that name: "
+                    f"{str(error).splitlines()[0]}"
+                ) from error
+            raise
+
+
+class Place:
+    """The device that does the work, and the bytes that it may take."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        default = "cuda" if torch.cuda.is_available() else "cpu"
+        self.device = _checks.device(options.device or default)
+        given = options.memory and int(options.memory * 2**30)
+        self.is_given, self.budget = bool(given), given or memory.default_budget(self.device)
+
+    def fits(self, source: Source) -> bool:
+        return _BYTES_PER_WEIGHT * source.skeleton.num_parameters() + _LEAST_WORK <= self.budget
+
+
+def load_saved(path: Path, model: Any, trusts: bool = False, **options: Any) -> Any:
+    """A saved model of any kind. `model` gives the architecture that a single file lacks."""
+    if path.is_dir():
+        return Source(str(path), trusts, is_float=False).load(**options)
+    if not paths.is_gguf(path):
+        return nuq.load(model, path)
+    with _extras.required("gguf"):
+        from nuq_observers.gguf import reading
+    return reading.load(model, path)

@@ -1,0 +1,75 @@
+"""The files that a user names."""
+
+import json
+import os
+from pathlib import Path
+
+from nuq_observers.flows import files
+
+_GGUF_MAGIC = b"GGUF"
+
+
+def read_text(path: Path, limit: int = -1) -> str:
+    """Its first `limit` characters."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(limit)
+    except OSError as error:
+        raise OSError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: save it as that") from error
+    if "\0" in text:
+        raise ValueError(f"{path} holds NUL bytes, as UTF-16 does: save it as UTF-8 text")
+    if not text.strip():
+        raise ValueError(f"{path} holds no text")
+    return text
+
+
+def is_gguf(path: Path) -> bool:
+    if path.is_dir():
+        return False
+    files.check_source(path)
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".gguf" or file.read(len(_GGUF_MAGIC)) == _GGUF_MAGIC
+
+
+def check_output(path: Path, force: bool, *inputs: object, is_folder: bool = False) -> None:
+    """Refuses now what would fail after the work, or would destroy something."""
+    target = path.resolve()
+    for source in (Path(str(name)) for name in inputs if name is not None):
+        if source.exists() and source.resolve().is_relative_to(target):
+            raise ValueError(f"writing {path} would replace the input {source}")
+    if not is_folder or not target.exists():
+        files.check_target(path)
+    elif not target.is_dir():
+        raise NotADirectoryError(f"{path} is a file. The name of a GGUF file must end in .gguf")
+    elif Path.cwd().is_relative_to(target):
+        raise ValueError(f"cannot replace {path}, which is the current folder: name a new one")
+    elif not any(target.iterdir()):
+        force = True
+    elif not _holds_our_model(target):
+        raise FileExistsError(
+            f"{path} is not empty, and --force replaces only a folder with a model that "
+            "nuq_observers quantized"
+        )
+    if target.exists() and not force:
+        raise FileExistsError(f"{path} exists: pass --force to replace it")
+    if not os.access(target.parent, os.W_OK):
+        raise PermissionError(f"cannot save to {path}: the folder {target.parent} is read-only")
+
+
+def size_of(path: Path) -> int:
+    parts = path.iterdir() if path.is_dir() else [path]
+    return sum(part.stat().st_size for part in parts if part.is_file())
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 1e5 else f"{size:,} bytes"
+
+
+def _holds_our_model(folder: Path) -> bool:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        return bool(config["quantization_config"]["quant_method"] == "nuq_observers")
+    except (OSError, ValueError, KeyError, TypeError):
+        return False

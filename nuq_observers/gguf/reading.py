@@ -1,0 +1,86 @@
+"""Reads the tensors of a GGUF file, whoever wrote it, to list them or to measure the model."""
+
+import dataclasses
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nuq_observers.flows import files
+from nuq_observers.flows.plan import LayerPlan, Plan
+from nuq_observers.gguf.architectures import Layout
+from nuq_observers.gguf.blocks import TYPES
+from nuq_observers.gguf.writing import EMBEDDING, HEAD
+from nuq_observers.nn import offload
+from nuq_observers.nn.layers import WeightView
+from nuq_observers.nn.packed_weight import PackedWeight
+from nuq_observers.nn.replicas import Model, copy_sharing
+from nuq_observers.packed import PackedTensor
+
+
+@dataclasses.dataclass
+class Stored:
+    """One tensor. Its data is still on the disk."""
+
+    type: gguf.GGMLQuantizationType
+    shape: tuple[int, ...]
+    data: np.ndarray
+
+    def packed(self, rows: Any = slice(None)) -> PackedTensor | None:
+        """None if its type has no preset."""
+        kind = TYPES.get(self.type.name.lower())
+        if kind is None:
+            return None
+        data = torch.tensor(self.data).flatten(0, -2) if self.data.ndim > 1 else None
+        return None if data is None else kind.from_bytes(data[rows])
+
+    def values(self, rows: Any) -> Tensor:
+        try:
+            return torch.tensor(gguf.dequantize(self.data, self.type)).view(self.shape)[rows]
+        except NotImplementedError as error:
+            raise ValueError(f"the gguf package cannot decode {self.type.name}") from error
+
+
+def tensors(path: files.AnyPath) -> dict[str, Stored]:
+    files.check_source(path)
+    try:
+        found = gguf.GGUFReader(path).tensors
+    except (ValueError, KeyError, IndexError, OverflowError) as error:
+        raise ValueError(f"cannot load {path}: it is cut off, or not GGUF ({error})") from error
+    return {t.name: Stored(t.tensor_type, tuple(t.shape[::-1].tolist()), t.data) for t in found}
+
+
+def load(model: Model, path: files.AnyPath) -> Model:
+    """A float32 model with the file's weights. `model` gives the architecture, and is unchanged."""
+    layout, stored = Layout(model.config), tensors(path)
+    result = copy_sharing(model, [*model.parameters(), *model.buffers()])
+    offload.remove_hooks(result)
+    plan, read = Plan(), dict[str, Any]()
+    for name, old in list(result.named_parameters(remove_duplicate=False)):
+        key = layout.tensor_name(name)
+        key = EMBEDDING if key == HEAD and key not in stored else key
+        if key not in stored or stored[key].shape != old.shape:
+            raise ValueError(
+                f"{path} has no {key} of the shape {tuple(old.shape)}: it holds another model"
+            )
+        if key not in read:
+            order = layout.row_order(key, len(old))
+            read[key] = _weight(stored[key], order.argsort() if torch.is_tensor(order) else order)
+            read[key] = read[key].to("cpu" if old.is_meta else old.device)
+        layer, _, attribute = name.rpartition(".")
+        if isinstance(read[key], PackedWeight):
+            plan.layers[layer] = LayerPlan({attribute: read[key]})
+        else:
+            setattr(result.get_submodule(layer), attribute, nn.Parameter(read[key], False))
+    if unused := stored.keys() - read.keys() - layout.own_tensors().keys():
+        raise ValueError(f"{path} has {min(unused)}, and the model does not: it holds another one")
+    plan.apply(result)
+    return result
+
+
+def _weight(stored: Stored, rows: Any) -> Tensor | PackedWeight:
+    if (matrix := stored.packed(rows)) is None:
+        return stored.values(rows)
+    return PackedWeight(matrix, WeightView(stored.shape), stored.type.name)

@@ -1,0 +1,62 @@
+"""Opens a model by its name or folder. Weights come from safetensors only, and all of them must."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import transformers
+from safetensors import SafetensorError
+
+from nuq_observers import _extras
+from nuq_observers.flows.files import AnyPath
+from nuq_observers.flows.loading import open_shard, shards_of
+
+
+def float_config(name: AnyPath, trust_remote_code: bool = False) -> Any:
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    if getattr(config, "quantization_config", None) is not None:
+        raise ValueError(f"{name} is quantized already: start from a float model")
+    return config
+
+
+def load(cls: Any, name: AnyPath, **options: Any) -> Any:
+    with _extras.required("accelerate", "transformers"):
+        import accelerate  # noqa: F401
+    if Path(name).is_dir() and not shards_of(name):
+        raise FileNotFoundError(
+            f"{name} has no model.safetensors. Pickled weights are never loaded"
+        )
+    for path in shards_of(name):  # transformers would not say which one is damaged.
+        open_shard(path)
+    options = {"trust_remote_code": False} | options
+    model, info = cls.from_pretrained(
+        name, use_safetensors=True, output_loading_info=True, **options
+    )
+    if info["missing_keys"]:
+        raise ValueError(f"the files of {name} lack {min(info['missing_keys'])!r}")
+    return model
+
+
+@contextlib.contextmanager
+def on_disk(cls: Any, name: AnyPath, scratch: Path, **options: Any) -> Iterator[Any]:
+    """The model, with its weights left in their files.
+
+    Args:
+        scratch: where transformers writes those that it has to rearrange, as for experts.
+    """
+    # accelerate would warn of the offloading, which the caller never sees.
+    (logger := logging.getLogger("accelerate.big_modeling")).addFilter(_is_error)
+    try:
+        yield load(cls, name, device_map={"": "disk"}, offload_folder=scratch, **options)
+    except SafetensorError as error:
+        raise OSError(f"cannot read {name}, or write to {scratch.parent}: {error}") from error
+    finally:
+        logger.removeFilter(_is_error)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR

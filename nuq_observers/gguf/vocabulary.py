@@ -11,8 +11,6 @@ from typing import Any
 import gguf
 from gguf import TokenType
 
-from nuq_observers.hf.text import special_tokens
-
 _SPACE = "▁"
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
@@ -55,6 +53,8 @@ class Vocabulary:
             pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]
         ]
         self.tokens, self.types = _tokens(whole, size)
+        from nuq_observers.hf.text import special_tokens  # Reading a file needs no transformers.
+
         self.before, self.after = special_tokens(tokenizer)
         if len(self.before) > 1 or len(self.after) > 1:
             raise _unknown("it adds several tokens at one end of a text")

@@ -6,6 +6,8 @@ Tensors here are (groups, rows, columns): each group of a convolution has inputs
 
 import dataclasses
 import functools
+import itertools
+import math
 
 import torch
 from torch import Tensor
@@ -144,24 +146,25 @@ class _Solver:
         self.chosen = self.tables.gather(2, self.codes.long())
 
     def refit_scales(self) -> None:
-        """Least squares for one group of columns after another."""
+        """Least squares for one group of columns after another, a batch of them at a time."""
         blocks, hessian = self.grid.blocks, self.hessian
         chosen, error = map(hessian.restore, (self.chosen, self.weight - self.rounded()))
         scale = self.scale.view(blocks.shape[0] if self.scale.numel() > 1 else 1, -1)
         width = blocks.group_size or blocks.shape[1]
-        for group in range(scale.shape[1]):
-            own = slice(group * width, (group + 1) * width)
+        whole = min(blocks.shape[1] // width, scale.shape[1])  # A short group goes by itself.
+        ends = [*range(0, whole, _groups_at_once(scale, self.grid.scale_dtype)), whole]
+        for first, end in itertools.pairwise(sorted({*ends, scale.shape[1]})):
+            own, old = slice(first * width, end * width), scale[:, first:end]
             levels, coupling = chosen[..., own], hessian.in_given_order[:, own]
-            gain, curvature = (
-                (levels * product).reshape(len(scale), -1).sum(1)
-                for product in (error @ coupling.mT, levels @ coupling[..., own])
+            moves = _scale_moves(levels, error @ coupling.mT, coupling[..., own], old != 0)
+            best = scales.round_scale(old + moves * self.unit, self.grid.scale_dtype)
+            best = torch.where(old == 0, old, best)
+            step = ((best - old) / self.unit).expand(blocks.shape[0], -1)
+            by_group = *error.shape[:2], end - first, -1
+            error[..., own].view(by_group).addcmul_(
+                levels.view(by_group), step.view(by_group), value=-1
             )
-            old = scale[:, group]
-            best = old + (gain / curvature).nan_to_num(0, 0, 0) * self.unit
-            best = torch.where(old == 0, old, scales.round_scale(best, self.grid.scale_dtype))
-            step = ((best - old) / self.unit).expand(blocks.shape[0]).view(*error.shape[:2], 1)
-            error[..., own].addcmul_(levels, step, value=-1)
-            scale[:, group] = best
+            old.copy_(best)
         self._spread_scale()
 
     def _spread_scale(self) -> None:
@@ -170,3 +173,31 @@ class _Solver:
         self.steps = self.hessian.arrange(steps.reshape(self.weight.shape))
         if self.zeros is not None:
             self.steps.masked_fill_(self.zeros, 0)
+
+
+def _groups_at_once(scale: Tensor, scale_dtype: torch.dtype) -> int:
+    """A batch saves launches on a GPU. At this size it takes as much memory as the weight.
+
+    Within a batch, no scale makes up for the rounding of another, which in 8 bits is coarse.
+    """
+    return 1 if scale.is_cpu or scale_dtype.itemsize == 1 else math.isqrt(scale.shape[1])
+
+
+def _scale_moves(levels: Tensor, pull: Tensor, square: Tensor, is_free: Tensor) -> Tensor:
+    """The best change of each group's scale, once the groups before it have made theirs.
+
+    `pull` is the error times H, and `square` is H, both in the columns of `levels`. `is_free` and
+    the result have a column for each group, and a row for each set of scales.
+    """
+    sets, count = is_free.shape
+    gain = (levels * pull).reshape(sets, count, -1).sum(2)
+    through = levels.unflatten(2, (count, -1)).transpose(1, 2) @ square.unflatten(1, (count, -1))
+    curvature = through.mul_(levels[:, None]).transpose(1, 2).reshape(sets, count, count, -1).sum(3)
+    if count == 1:
+        return (gain / curvature[:, 0]).nan_to_num(0, 0, 0)
+    is_free = is_free & (curvature.diagonal(0, 1, 2) > 0)
+    curvature = curvature.where(
+        is_free[..., None], torch.eye(count, dtype=gain.dtype, device=gain.device)
+    )
+    moves = torch.linalg.solve_triangular(curvature, (gain * is_free)[..., None], upper=False)
+    return moves[..., 0].nan_to_num(0, 0, 0)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nuq_observers import _ranks
 from nuq_observers.fit.feedback import Hessian
+from nuq_observers.fit.precision import full_float32
 from nuq_observers.flows import weights
 from nuq_observers.flows.curvature import Curvature
 from nuq_observers.flows.driver import Stop
@@ -63,6 +64,7 @@ class Solver:
         self._marks: list[tuple[weakref.ref[Tensor], int]] = []
         self._hessian: Hessian | None = None
 
+    @full_float32()
     def solve(
         self, stop: Stop, own: dict[str, Tensor], constructor: Any
     ) -> dict[str, PackedWeight]:

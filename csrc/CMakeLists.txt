@@ -3,8 +3,7 @@ project(nuq_kernels LANGUAGES NONE)
 
 option(NUQ_WERROR "Treat warnings and register spills as errors, and require a compiler" OFF)
 set(NUQ_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if nvcc is found")
-# The PTX of the last entry serves every later device.
-set(NUQ_CUDA_ARCHITECTURES "75-real;80-real;90" CACHE STRING "As in CMAKE_CUDA_ARCHITECTURES")
+set(NUQ_CUDA_ARCHITECTURES "" CACHE STRING "As in CMAKE_CUDA_ARCHITECTURES, in place of the usual")
 
 # The package works without the kernels, so a missing compiler must not stop the install.
 include(CheckLanguage)
@@ -84,6 +83,17 @@ if(NOT nvcc OR nvcc_failed)
   endif()
   message(STATUS "No working nvcc: installing without the CUDA kernels. ${nvcc_message}")
   return()
+endif()
+
+if(NOT NUQ_CUDA_ARCHITECTURES)
+  # The PTX of sm_90 serves every later device that has no code of its own.
+  set(NUQ_CUDA_ARCHITECTURES 75-real 80-real 90)
+  execute_process(COMMAND ${nvcc} --list-gpu-code OUTPUT_VARIABLE known_to_nvcc)
+  foreach(newer 100 120)
+    if(known_to_nvcc MATCHES "sm_${newer}")
+      list(APPEND NUQ_CUDA_ARCHITECTURES ${newer}-real)
+    endif()
+  endforeach()
 endif()
 
 set(CMAKE_CUDA_COMPILER ${nvcc})

@@ -107,6 +107,20 @@ static inline bool are_codes(const uint8_t* from, int64_t count, int bits, const
   return from && to && count > 0 && bits >= 1 && bits <= 8;
 }
 
+static inline bool is_packing(const nuq_grid* grid, const void* x, const nuq_packing* job) {
+  if (!is_grid_with_levels(grid, x, job) || !job->packed || !job->exceeded) return false;
+  const bool runs_start_on_bytes = (grid->run % 8 == 0 || grid->run == grid->row) &&
+                                   (grid->row % 8 == 0 || grid->row == grid->size);
+  return job->limit >= 0 &&
+         (!job->computes_scales || (runs_start_on_bytes && grid->scale_count == run_count(*grid)));
+}
+
+static inline bool is_sweep(const nuq_sweep* job) {
+  return job && job->target && job->change && job->scale && job->coupling && job->levels &&
+         job->codes && job->rows > 0 && job->columns > 0 && job->rows_each > 0 &&
+         job->table_count > 0 && job->level_count >= 2 && job->level_count <= kMaxLevels;
+}
+
 static inline bool is_product(const nuq_grid* grid, const uint8_t* packed,
                               const nuq_product* product) {
   return is_grid_with_levels(grid, packed, product) && product->x && product->out &&

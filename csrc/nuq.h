@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#define NUQ_ABI_VERSION 5
+#define NUQ_ABI_VERSION 6
 #define NUQ_EXPORT __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -49,6 +49,27 @@ typedef struct {
   void* out;
   int64_t rows;
 } nuq_product;
+
+// Rounding to packed codes, in one pass that can also compute the grid's scales. Each run must then
+// have its own scale, and start on a multiple of 8 values.
+typedef struct {
+  int64_t computes_scales, scale_dtype;
+  double limit;
+  uint8_t* packed;
+  uint8_t* exceeded;  // becomes 1 if a value is NaN, or greater in magnitude than the limit
+} nuq_packing;
+
+// Rounds each row's targets from left to right. `change` arrives holding a base, from which each
+// rounded value is subtracted, and then target[k] += change[j] * coupling[j][k] for all k > j.
+// `target` is scratch memory afterwards.
+typedef struct {
+  int64_t rows, columns, rows_each, table_count, level_count;
+  float *target, *change;
+  const float* scale;     // one for each value
+  const float* coupling;  // columns x columns, for each `rows_each` rows
+  const float* levels;    // one table, or one for each row
+  uint8_t* codes;
+} nuq_sweep;
 
 // Values of float32 or float64, of which each `run` (the last may be short) is rotated by itself.
 typedef struct {
@@ -112,6 +133,8 @@ NUQ_EXPORT int nuq_scale_from_range(const nuq_target* on, const nuq_grid* grid, 
                                     int cover, const void* low, const void* high);
 NUQ_EXPORT int nuq_encode(const nuq_target* on, const nuq_grid* grid, const void* x,
                           uint8_t* codes);
+NUQ_EXPORT int nuq_quantize(const nuq_target* on, const nuq_grid* grid, const void* x,
+                            const nuq_packing* job);
 NUQ_EXPORT int nuq_dequantize(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed,
                               void* out);
 NUQ_EXPORT int nuq_mask_gradient(const nuq_target* on, const nuq_grid* grid, const void* x,
@@ -132,6 +155,7 @@ NUQ_EXPORT int nuq_unpack(const nuq_target* on, const uint8_t* packed, int64_t c
                           uint8_t* codes);
 NUQ_EXPORT int nuq_linear(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed,
                           const nuq_product* product);
+NUQ_EXPORT int nuq_sweep_columns(const nuq_target* on, const nuq_sweep* job);
 // In these two, `out` may be `x`.
 NUQ_EXPORT int nuq_rotate(const nuq_target* on, const nuq_rotation* job, const void* x, void* out);
 NUQ_EXPORT int nuq_round_block_float(const nuq_target* on, const nuq_block_float* job,
@@ -141,6 +165,12 @@ NUQ_EXPORT int nuq_round_block_float(const nuq_target* on, const nuq_block_float
 
 // Describes the calling thread's last NUQ_DEVICE_ERROR.
 NUQ_EXPORT const char* nuq_device_error(void);
+// Whether the device, and this library's code for it, are of sm_80 or later.
+NUQ_EXPORT int nuq_has_tensor_cores(const nuq_target* on, int* answer);
+// nuq_linear for float16 and bfloat16, with one table of 2 to 4 bits, which it rounds to that type.
+// Rows and runs are multiples of 64 long. The inputs start on 16 bytes, and the codes on 8.
+NUQ_EXPORT int nuq_linear_on_tensor_cores(const nuq_target* on, const nuq_grid* grid,
+                                          const uint8_t* packed, const nuq_product* product);
 
 // The CPU library alone
 
@@ -151,19 +181,6 @@ typedef int32_t (*nuq_parallel_for)(int64_t begin, int64_t end, int64_t grain, n
 NUQ_EXPORT int nuq_supports(int isa);
 // Lends the caller's thread pool to the kernels. Without one they run on the calling thread.
 NUQ_EXPORT void nuq_set_parallel_for(nuq_parallel_for parallel_for);
-
-// Rounds each row's targets from left to right. `change` arrives holding a base, from which each
-// rounded value is subtracted, and then target[k] += change[j] * coupling[j][k] for all k > j.
-typedef struct {
-  int64_t rows, columns, rows_each, table_count, level_count;
-  float *target, *change;
-  const float* scale;     // one for each value
-  const float* coupling;  // columns x columns, for each `rows_each` rows
-  const float* levels;    // one table, or one for each row
-  uint8_t* codes;
-} nuq_sweep;
-
-NUQ_EXPORT int nuq_sweep_columns(const nuq_sweep* job);
 
 // The best `level_count` levels for `count` > `level_count` increasing, weighted points. Every
 // pinned point becomes a level, as do the two ends when `stochastic` is set.

@@ -86,12 +86,13 @@ def quantize(
         levels, scale, axis, group_size, seed = ops.resolve_grid(
             x, levels, scale, axis, group_size, scale_dtype, rounding, generator
         )
-        if scale is None:
-            scale = ops.block_scale(x, levels, axis, group_size, scale_dtype, seed is not None)
-        _require_finite("x", x)
+        data, computed, non_finite = ops.quantize(
+            x, levels, scale, axis, group_size, scale_dtype, seed, torch.finfo(x.dtype).max
+        )
+        if not x.is_meta and non_finite:
+            _require_finite("x", x)
+        scale = computed if scale is None else scale
         _require_finite("scale", scale)
-        codes = ops.encode(x, levels, scale, axis, group_size, seed)
-        data = ops.pack(codes, code_bits(levels.shape[-1]))
         stored, unit = scales.split(scale, scale_dtype)
         return PackedTensor(data, levels.clone(), stored, x.shape, x.dtype, axis, group_size, unit)
 

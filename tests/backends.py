@@ -8,18 +8,20 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from helpers import assert_same_bits
 from torch.utils import _pytree as pytree
 
-from nuq_observers._kernels import abi, loader, native
+from nuq_observers._kernels import abi, cuda, loader
 
 # tests/kernels/test_emulator.py sets this, for a second run of the suite under the sanitizers.
 EMULATOR = os.environ.get("NUQ_TEST_EMULATOR")
 
 
-class Emulated(native.Cuda):
-    def __init__(self, backwards):
+class Emulated(cuda.Cuda):
+    def __init__(self, backwards, architecture=90):
         super().__init__(abi.open_library(Path(EMULATOR)), 0)
         ctypes.c_int.in_dll(self._library, "emulator_runs_backwards").value = backwards
+        ctypes.c_int.in_dll(self._library, "emulator_architecture").value = architecture
 
     def _call(self, function, *arguments):
         return function(abi.TARGET.pack(0, 0), *arguments)
@@ -73,3 +75,11 @@ def using(backend):
     kernels = OnGpu() if backend == "cuda" else Emulated(backend == "backwards")
     with mock.patch.object(loader, "_select", lambda device, forced: kernels):
         yield
+
+
+def assert_parity(native, compute):
+    with using("reference"):
+        expected = compute()
+    with using(native):
+        for actual, wanted in zip(compute(), expected, strict=True):
+            assert_same_bits(actual, wanted)

@@ -208,6 +208,7 @@ def test_operators_pass_opcheck():
         "scale_and_round": (learned[0], NF4, None, 2, torch.bfloat16, None),
         "mask_gradient": (x, *grid, torch.randn(x.shape, requires_grad=True)),
         "encode": (x, *grid, None),
+        "quantize": (x, NF4, None, None, 2, torch.bfloat16, None, 1.0),
         "block_range": (x, None, 2),
         "block_scale": (x, NF4, 1, None, torch.float16, True),
         "pack": (codes, 4),

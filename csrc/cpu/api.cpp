@@ -39,7 +39,7 @@ int check(const nuq_target* on, const nuq_grid* checked, Pointers... pointers) {
 
 // Runs a kernel that maps values through the grid's levels and scales.
 template <class Kernel, class... Pointers>
-int map_values(const nuq_target* on, Kernel Kernels::*kernel, const nuq_grid* grid,
+int map_values(const nuq_target* on, Kernel Kernels::* kernel, const nuq_grid* grid,
                Pointers... pointers) {
   if (const int status = check(on, grid, pointers...)) return status;
   const Kernel run = kernels_on(on)->*kernel;
@@ -100,7 +100,29 @@ int nuq_scale_from_range(const nuq_target* on, const nuq_grid* grid, int scale_d
 }
 
 int nuq_encode(const nuq_target* on, const nuq_grid* grid, const void* x, uint8_t* codes) {
-  return map_values(on, &Kernels::encode, grid, x, codes);
+  if (const int status = check(on, grid, x, codes)) return status;
+  const nuq_packing as_bytes = {0, 0, 0, codes, nullptr};
+  return parallel_values(grid->size, [&](int64_t begin, int64_t end) {
+    kernels_on(on)->quantize(*grid, begin, end, x, as_bytes, 8);
+  });
+}
+
+int nuq_quantize(const nuq_target* on, const nuq_grid* grid, const void* x,
+                 const nuq_packing* job) {
+  if (!is_packing(grid, x, job)) return NUQ_BAD_ARGUMENT;
+  if (const int status = check(on, grid, x)) return status;
+  const int bits = bits_for(grid->level_count);
+  std::atomic<bool> exceeded{false};
+  const auto of_values = [&](int64_t begin, int64_t end) {
+    if (kernels_on(on)->quantize(*grid, begin, end, x, *job, bits)) exceeded = true;
+  };
+  const auto of_runs = [&](int64_t first, int64_t last) {
+    of_values(run_begin(*grid, first), run_begin(*grid, last));
+  };
+  const int status =
+      job->computes_scales ? parallel_runs(*grid, of_runs) : parallel_values(grid->size, of_values);
+  if (exceeded) *job->exceeded = 1;
+  return status;
 }
 
 int nuq_dequantize(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed, void* out) {
@@ -191,12 +213,8 @@ int nuq_round_block_float(const nuq_target* on, const nuq_block_float* job, cons
   });
 }
 
-int nuq_sweep_columns(const nuq_sweep* job) {
-  if (!job || !job->target || !job->change || !job->scale || !job->coupling || !job->levels ||
-      !job->codes || job->rows < 1 || job->columns < 1 || job->rows_each < 1 ||
-      job->table_count < 1 || job->level_count < 2 || job->level_count > kMaxLevels) {
-    return NUQ_BAD_ARGUMENT;
-  }
+int nuq_sweep_columns(const nuq_target* on, const nuq_sweep* job) {
+  if (!kernels_on(on) || !is_sweep(job)) return NUQ_BAD_ARGUMENT;
   return parallel(job->rows, ceil_div(kTile, job->columns),
                   [&](int64_t first, int64_t last) { sweep_rows(*job, first, last); });
 }

@@ -5,6 +5,7 @@
 #include "cpu/block_float.h"
 #include "cpu/histogram.h"
 #include "cpu/linear.h"
+#include "cpu/packing.h"
 #include "cpu/ranges.h"
 #include "cpu/rotation.h"
 #include "cpu/rounding.h"
@@ -44,36 +45,39 @@ void fake_quantize(const nuq_grid& grid, int64_t begin, int64_t end, const void*
   });
 }
 
-// Computes each scale just before its values are rounded, while they are in the L1 cache.
 void scale_and_round(const nuq_grid& grid, int64_t first_run, int64_t end_run, int scale_dtype,
                      const void* x, void* out) {
   with_format(grid, [&](auto stored, auto depth) {
-    RangeReader<decltype(stored)> ranges(grid, x, first_run);
-    int64_t run = first_run;
-    const auto compute_scales = [&](int64_t stop) {
-      RealOf<decltype(stored)> low[kTile], high[kTile];
-      int count = 0;
-      for (; ranges.position() < stop; ++count) ranges.next(low[count], high[count]);
-      write_scales(grid, scale_dtype, grid.seed != nullptr, run, count, low, high);
-      run += count;
-    };
-    round_values<decltype(stored), depth>(grid, ranges.position(), run_begin(grid, end_run), x, out,
-                                          compute_scales);
+    const int64_t begin = run_begin(grid, first_run);
+    RunScaler<decltype(stored)> scaler(grid, x, begin, scale_dtype);
+    round_values<decltype(stored), depth>(grid, begin, run_begin(grid, end_run), x, out,
+                                          [&](int64_t stop) { scaler.scale_until(stop); });
   });
 }
 
-void encode(const nuq_grid& grid, int64_t begin, int64_t end, const void* x, uint8_t* codes) {
+bool quantize(const nuq_grid& grid, int64_t begin, int64_t end, const void* x,
+              const nuq_packing& job, int bits) {
+  bool exceeded = false;
   with_format(grid, [&](auto stored, auto depth) {
-    using Real = RealOf<decltype(stored)>;
+    using Stored = decltype(stored);
+    using Real = RealOf<Stored>;
     Rounder<Real, depth> rounder(grid, end - begin);
-    Staging<decltype(stored)> input;
-    alignas(64) typename Lanes<Real>::Index wide[kTile];
-    for_each_tile<Real>(grid, begin, end, [&](const Tile<Real>& tile) {
-      rounder.round(tile, input.read(x, tile.begin, tile.count), wide);
-      uint8_t* to = codes + tile.begin;
-      for (int i = 0, count = tile.count; i < count; ++i) to[i] = static_cast<uint8_t>(wide[i]);
+    RunScaler<Stored> scaler(grid, x, begin, static_cast<int>(job.scale_dtype));
+    CodeWriter writer(job.packed, begin, bits);
+    Staging<Stored> input;
+    alignas(64) typename Lanes<Real>::Index codes[kTile];
+    const auto round = [&](const Tile<Real>& tile) {
+      const Real* values = input.read(x, tile.begin, tile.count);
+      rounder.round(tile, values, codes);
+      writer.add(codes, tile.count);
+      if (job.exceeded) exceeded |= any_exceeds(values, tile.count, static_cast<Real>(job.limit));
+    };
+    for_each_tile<Real>(grid, begin, end, round, [&](int64_t stop) {
+      if (job.computes_scales) scaler.scale_until(stop);
     });
+    writer.finish();
   });
+  return exceeded;
 }
 
 void mask_gradient(const nuq_grid& grid, int64_t begin, int64_t end, const void* x,
@@ -130,58 +134,6 @@ void level_gradients(const nuq_grid& grid, int64_t part, const nuq_backward& job
 }
 
 // Packing
-
-constexpr int kWords = 32;
-
-void pack(const uint8_t* __restrict codes, int64_t count, int bits, uint8_t* __restrict packed) {
-  if (bits == 4) {  // The usual width, in a form that the compiler vectorises.
-    for (int64_t i = 0; i < count / 2; ++i) packed[i] = (codes[2 * i] & 15) | codes[2 * i + 1] << 4;
-    if (count % 2) packed[count / 2] = codes[count - 1] & 15;
-    return;
-  }
-  with_bits(bits, [=](auto width) {
-    const int64_t whole = count / 8, rest = count % 8;
-    int64_t i = 0;
-    // In two loops the first is vectorised. Each store's spare bytes are overwritten by the next.
-    for (; i + kWords + 8 <= whole; i += kWords) {
-      uint64_t words[kWords];
-      for (int j = 0; j < kWords; ++j)
-        words[j] = pack_eight(load<uint64_t>(codes + 8 * (i + j)), width);
-      for (int j = 0; j < kWords; ++j) store(packed + (i + j) * width, words[j]);
-    }
-    for (; i < whole; ++i) {
-      const uint64_t word = pack_eight(load<uint64_t>(codes + 8 * i), width);
-      memcpy(packed + i * width, &word, width);
-    }
-    uint64_t word = 0;
-    memcpy(&word, codes + 8 * whole, rest);
-    word = pack_eight(word, width);
-    memcpy(packed + whole * width, &word, (rest * width + 7) / 8);
-  });
-}
-
-void unpack(const uint8_t* __restrict packed, int64_t count, int bits, uint8_t* __restrict codes) {
-  if (bits == 4) {
-    for (int64_t i = 0; i < count / 2; ++i)
-      codes[2 * i] = packed[i] & 15, codes[2 * i + 1] = packed[i] >> 4;
-    if (count % 2) codes[count - 1] = packed[count / 2] & 15;
-    return;
-  }
-  with_bits(bits, [=](auto width) {
-    const int64_t bytes = (count * width + 7) / 8;
-    int64_t i = 0;
-    // Whole words are read only while they lie inside the input.
-    for (; i * width + 8 <= bytes && 8 * i + 8 <= count; ++i) {
-      store(codes + 8 * i, unpack_eight(load<uint64_t>(packed + i * width), width));
-    }
-    for (; 8 * i < count; ++i) {
-      uint64_t word = 0;
-      memcpy(&word, packed + i * width, lesser<int64_t>(width, bytes - i * width));
-      word = unpack_eight(word, width);
-      memcpy(codes + 8 * i, &word, lesser<int64_t>(8, count - 8 * i));
-    }
-  });
-}
 
 void dequantize(const nuq_grid& grid, int64_t begin, int64_t end, const uint8_t* packed,
                 void* out) {
@@ -243,7 +195,7 @@ void accumulate(const nuq_grid& grid, int64_t begin, int64_t end, const void* x,
 }  // namespace
 
 const Kernels kKernels = {
-    fake_quantize, scale_and_round, scales_from_ranges, encode,       dequantize,
+    fake_quantize, scale_and_round, scales_from_ranges, quantize,     dequantize,
     mask_gradient, run_range,       accumulate,         pack,         unpack,
     linear,        rotate,          block_float,        measure_runs, measure_columns,
     run_gradients, level_gradients};

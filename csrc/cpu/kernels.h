@@ -33,7 +33,10 @@ struct Kernels {
                           const void* x, void* out);
   void (*scale_from_range)(const nuq_grid&, int64_t first, int64_t end, int scale_dtype, bool cover,
                            const void* low, const void* high);
-  void (*encode)(const nuq_grid&, int64_t begin, int64_t end, const void* x, uint8_t* codes);
+  // Writes codes of `bits` bits. `begin` is a multiple of 8. If the job has a flag for it, this
+  // returns whether a value exceeded the limit.
+  bool (*quantize)(const nuq_grid&, int64_t begin, int64_t end, const void* x, const nuq_packing&,
+                   int bits);
   void (*dequantize)(const nuq_grid&, int64_t begin, int64_t end, const uint8_t* packed, void* out);
   void (*mask_gradient)(const nuq_grid&, int64_t begin, int64_t end, const void* x,
                         const void* gradient, void* out);

@@ -1,6 +1,8 @@
 // The range of each run of a grid, and the scale that follows from it.
 #pragma once
 
+#include <limits>
+
 #include "cpu/tiles.h"
 
 namespace nuq::NUQ_ISA {
@@ -86,6 +88,46 @@ void write_scales(const nuq_grid& grid, int dtype, bool cover, int64_t first, in
     return;
   }
   for (int64_t i = 0; i < count; ++i) write(i, levels_of_run(grid, first + i), cover);
+}
+
+// Computes each run's scale just before its values are rounded, so that they are read only once
+// from memory.
+template <class Stored>
+class RunScaler {
+  using Real = RealOf<Stored>;
+
+ public:
+  RunScaler(const nuq_grid& grid, const void* x, int64_t begin, int dtype)
+      : grid_(grid),
+        dtype_(dtype),
+        run_(begin / grid.row * runs_in_row(grid) + begin % grid.row / grid.run),
+        ranges_(grid, x, run_) {}
+
+  // For the runs that begin before `stop`, which is at most a tile further than the last time.
+  __attribute__((noinline)) void scale_until(int64_t stop) {
+    Real low[kTile], high[kTile];
+    int count = 0;
+    for (; ranges_.position() < stop; ++count) ranges_.next(low[count], high[count]);
+    write_scales(grid_, dtype_, grid_.seed != nullptr, run_, count, low, high);
+    run_ += count;
+  }
+
+ private:
+  const nuq_grid& grid_;
+  const int dtype_;
+  int64_t run_;
+  RangeReader<Stored> ranges_;
+};
+
+// Whether a value is NaN, or greater in magnitude than the limit. As integers, magnitudes keep
+// their order, and NaN comes last.
+template <class Real>
+__attribute__((noinline)) static bool any_exceeds(const Real* values, int count, Real limit) {
+  using Bits = typename Lanes<Real>::Index;
+  Bits peak = 0;
+  for (int i = 0; i < count; ++i)
+    peak = greater<Bits>(peak, load<Bits>(values + i) & std::numeric_limits<Bits>::max());
+  return peak > bit_cast<Bits>(limit);
 }
 
 }  // namespace nuq::NUQ_ISA

@@ -1,68 +1,25 @@
 // The C interface on CUDA: checks arguments, and enqueues kernels on the caller's stream.
 #include "cuda/block_float.cuh"
 #include "cuda/codes.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/one_scale.cuh"
+#include "cuda/quantize.cuh"
 #include "cuda/rotation.cuh"
 #include "cuda/rounding.cuh"
 #include "cuda/step.cuh"
+#include "cuda/sweep.cuh"
+#include "cuda/tensor_cores.cuh"
 
 namespace nuq {
 namespace {
 
-thread_local cudaError_t last_error = cudaSuccess;
-
-bool failed(cudaError_t error) {
-  if (error != cudaSuccess) last_error = error;
-  return error != cudaSuccess;
-}
-
-// Launches at most the blocks that the device holds at once. Their threads stride over the work,
-// so each block prepares its tables only once.
-template <class... Parameters, class... Arguments>
-int launch(const nuq_target* on, int64_t threads, void (*kernel)(Parameters...),
-           Arguments... arguments) {
-  if (on == nullptr) return NUQ_BAD_ARGUMENT;
-  const int device = static_cast<int>(on->unit);
-  int processors = 0, blocks_each = 0;
-  if (failed(cudaSetDevice(device)) ||
-      failed(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device)) ||
-      failed(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_each, kernel, kThreads, 0))) {
-    return NUQ_DEVICE_ERROR;
-  }
-  const int64_t blocks = lesser<int64_t>(ceil_div(threads, kThreads), processors * blocks_each);
-  cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(static_cast<unsigned>(blocks));
-  config.blockDim = dim3(kThreads);
-  config.stream = static_cast<cudaStream_t>(on->stream);
-  return failed(cudaLaunchKernelEx(&config, kernel, arguments...)) ? NUQ_DEVICE_ERROR : NUQ_OK;
-}
-
 template <class Stored>
-struct Call {
-  static const Stored* in(const void* tensor) { return static_cast<const Stored*>(tensor); }
-  static Stored* out(void* tensor) { return static_cast<Stored*>(tensor); }
-
-  template <class Kernel, class... Arguments>
-  int by_pack(Kernel kernel, Arguments... arguments) const {
-    return launch(on, ceil_div(grid.size, kPackSize<Stored>), kernel, grid, arguments...);
+int fake_quantize(const Call<Stored>& call, const Stored* x, Stored* out) {
+  if constexpr (sizeof(Stored) < sizeof(double)) {
+    if (call.grid.scale_count.value == 1 && call.grid.uses_packs && call.grid.seed == nullptr)
+      return call.by_pack(round_with_one_scale<Stored>, x, out);
   }
-  template <class Kernel, class... Arguments>
-  int by_run(Kernel kernel, Arguments... arguments) const {
-    return launch(on, grid.runs * grid.team, kernel, grid, arguments...);
-  }
-
-  const nuq_target* on;
-  Grid<Stored> grid;
-};
-
-// Returns body(call), with the grid's storage type. `tensors` are read or written in packs.
-template <class Body, class... Tensors>
-int dispatch(const nuq_target* on, const nuq_grid* grid, Body body, Tensors... tensors) {
-  const bool aligned = ((reinterpret_cast<uintptr_t>(tensors) % 16 == 0) && ...);
-  int status = NUQ_BAD_ARGUMENT;
-  with_dtype(grid->dtype, [&](auto stored) {
-    status = body(stored, Call<decltype(stored)>{on, {*grid, aligned}});
-  });
-  return status;
+  return call.by_pack(round_values<Stored, Stored>, x, out);
 }
 
 template <class Stored>
@@ -84,7 +41,7 @@ int step_forward(const Call<Stored>& call, const nuq_grid& grid, const nuq_step&
   if (status == NUQ_OK && in_one_pass) {
     status = call.by_run(measure_runs<Stored>, step, ranges, x, out);
   } else if (status == NUQ_OK && out != nullptr) {
-    status = call.by_pack(round_values<Stored, Stored>, x, out);
+    status = fake_quantize(call, x, out);
   }
   if (status != NUQ_OK || !records) return status;
   return launch(call.on, step.sample.rows * kWarp, record_sample<Stored>, grid, step.sample, ranges,
@@ -113,6 +70,20 @@ int step_backward(const Call<Stored>& call, const nuq_grid& grid, const nuq_back
                 call.grid, job, parts, job.scratch, level_sums);
 }
 
+template <class Stored, int kBits>
+int linear_on_tensor_cores(const Call<Stored>& call, const uint8_t* packed,
+                           const nuq_product& product) {
+  const int64_t outputs = call.grid.size / call.grid.row.value;
+  const auto in_tiles = [&](auto tile) {
+    using Tile = decltype(tile);
+    const int64_t tiles = ceil_div(outputs, Tile::kOutputs);
+    return launch(call.on, tiles * kThreads, tensor_product<Stored, kBits, Tile>, call.grid, packed,
+                  product);
+  };
+  if (product.rows <= 8) return in_tiles(ProductTile<1, 1>{});
+  return product.rows <= 16 ? in_tiles(ProductTile<2, 2>{}) : in_tiles(ProductTile<2, 4>{});
+}
+
 }  // namespace
 }  // namespace nuq
 
@@ -124,10 +95,7 @@ const char* nuq_device_error(void) { return cudaGetErrorString(last_error); }
 
 int nuq_fake_quantize(const nuq_target* on, const nuq_grid* grid, const void* x, void* out) {
   if (!is_grid_with_levels(grid, x, out)) return NUQ_BAD_ARGUMENT;
-  const auto body = [&](auto stored, auto call) {
-    return call.by_pack(round_values<decltype(stored), decltype(stored)>, call.in(x),
-                        call.out(out));
-  };
+  const auto body = [&](auto, auto call) { return fake_quantize(call, call.in(x), call.out(out)); };
   return dispatch(on, grid, body, x, out);
 }
 
@@ -158,6 +126,18 @@ int nuq_encode(const nuq_target* on, const nuq_grid* grid, const void* x, uint8_
     return call.by_pack(round_values<decltype(stored), uint8_t>, call.in(x), codes);
   };
   return dispatch(on, grid, body, x, codes);
+}
+
+int nuq_quantize(const nuq_target* on, const nuq_grid* grid, const void* x,
+                 const nuq_packing* job) {
+  if (!is_packing(grid, x, job)) return NUQ_BAD_ARGUMENT;
+  const auto body = [&](auto stored, auto call) {
+    call.grid.form_teams(kOctet);
+    const int64_t threads =
+        job->computes_scales ? call.grid.runs * call.grid.team : ceil_div(grid->size, kOctet);
+    return launch(on, threads, quantize<decltype(stored)>, call.grid, call.in(x), *job);
+  };
+  return dispatch(on, grid, body, x);
 }
 
 int nuq_dequantize(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed, void* out) {
@@ -236,6 +216,37 @@ int nuq_linear(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed
       return launch(on, threads, linear<decltype(stored)>, call.grid, packed, *product);
     }
   });
+}
+
+int nuq_has_tensor_cores(const nuq_target* on, int* answer) {
+  if (on == nullptr || answer == nullptr) return NUQ_BAD_ARGUMENT;
+  // A new device can also run a build for sm_75 alone, whose kernel is empty.
+  cudaFuncAttributes code;
+  if (failed(cudaSetDevice(static_cast<int>(on->unit))) ||
+      failed(cudaFuncGetAttributes(&code, tensor_product<Half, 4, ProductTile<1, 1>>))) {
+    return NUQ_DEVICE_ERROR;
+  }
+  *answer = code.ptxVersion >= 80;
+  return NUQ_OK;
+}
+
+int nuq_linear_on_tensor_cores(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed,
+                               const nuq_product* product) {
+  if (!suits_tensor_cores(grid, packed, product)) return NUQ_BAD_ARGUMENT;
+  return dispatch(on, grid, [&](auto stored, auto call) -> int {
+    using Stored = decltype(stored);
+    if constexpr (sizeof stored == 2) {
+      if (call.grid.bits == 2) return linear_on_tensor_cores<Stored, 2>(call, packed, *product);
+      if (call.grid.bits == 3) return linear_on_tensor_cores<Stored, 3>(call, packed, *product);
+      if (call.grid.bits == 4) return linear_on_tensor_cores<Stored, 4>(call, packed, *product);
+    }
+    return NUQ_BAD_ARGUMENT;
+  });
+}
+
+int nuq_sweep_columns(const nuq_target* on, const nuq_sweep* job) {
+  if (!is_sweep(job)) return NUQ_BAD_ARGUMENT;
+  return launch(on, job->rows * kWarp, sweep, *job);
 }
 
 int nuq_rotate(const nuq_target* on, const nuq_rotation* job, const void* x, void* out) {

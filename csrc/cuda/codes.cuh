@@ -130,7 +130,7 @@ NUQ_KERNEL linear(const __grid_constant__ Grid<Stored> grid, const uint8_t* pack
         if (lane == 0) narrow(sum, static_cast<Stored*>(product.out)[(row + r) * outputs + output]);
       }
     }
-    __syncwarp();
+    __syncwarp();  // Only orders memory: the shuffles have already waited.
   }
 }
 

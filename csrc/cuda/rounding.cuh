@@ -42,10 +42,7 @@ NUQ_KERNEL scale_and_round(const __grid_constant__ Grid<Stored> grid, int dtype,
   __shared__ typename Search<Stored>::Memory memory;
   const Search<Stored> search(grid, memory);
   for_each_run(grid, [&](const Run& run) {
-    RealOf<Stored> low, high;
-    range_of(run, grid, x, low, high);
-    const auto scale = scale_of(run, grid, low, high, dtype, grid.seed != nullptr);
-    if (lane_in_team(grid) == 0 && run.end > 0) grid.scale[run.index] = scale;
+    const auto scale = compute_scale(run, grid, x, dtype);
     for_each_pack_of(run, grid, [&](auto width, int64_t first) {
       round_pack<decltype(width)::kValue>(search, x, first, scale, out);
     });

@@ -5,14 +5,45 @@
 
 namespace nuq {
 
+// Sorted thresholds, in shared memory. Node n has the children 2n and 2n + 1, so each step of a
+// search reads from neighbouring banks.
+template <class Real>
+class Tree {
+ public:
+  // For i < 2^bits - 1.
+  __device__ void set(int i, int bits, Real threshold) {
+    nodes_[((1 << bits) + i + 1) >> __ffs(i + 1)] = threshold;
+  }
+
+  // The number of thresholds below each value. Counting in bytes spares each step a shift.
+  template <int N>
+  __device__ __forceinline__ void count_below(const Real (&values)[N], int bits,
+                                              int (&count)[N]) const {
+    constexpr unsigned kNode = sizeof(Real);
+    unsigned at[N];
+    for (int i = 0; i < N; ++i) at[i] = values[i] > nodes_[1] ? 3 * kNode : 2 * kNode;
+#pragma unroll 1
+    for (int step = 1; step < bits; ++step) {
+      for (int i = 0; i < N; ++i) {
+        const Real node =
+            *reinterpret_cast<const Real*>(reinterpret_cast<const char*>(nodes_) + at[i]);
+        at[i] = values[i] > node ? 2 * at[i] + kNode : 2 * at[i];
+      }
+    }
+    for (int i = 0; i < N; ++i) count[i] = at[i] / kNode - (1 << bits);
+  }
+
+ private:
+  Real nodes_[kMaxLevels];
+};
+
 template <class Stored>
 class Search {
   using Real = RealOf<Stored>;
 
  public:
   struct Memory {
-    // Node n has the children 2n and 2n + 1, so each step reads from neighbouring banks.
-    Real tree[kMaxLevels];
+    Tree<Real> tree;
     float levels[kMaxLevels];
   };
 
@@ -25,9 +56,9 @@ class Search {
     if (i < count) memory.levels[i] = grid.levels[i];
     __syncthreads();
     if (i + 1 < 1 << grid.bits) {
-      const int node = ((1 << grid.bits) + i + 1) >> __ffs(i + 1);
       const int central = central_level(memory.levels, count);
-      memory.tree[node] = threshold<Real>(memory.levels, count, central, grid.seed != nullptr, i);
+      memory.tree.set(i, grid.bits,
+                      threshold<Real>(memory.levels, count, central, grid.seed != nullptr, i));
     }
     __syncthreads();
   }
@@ -43,12 +74,7 @@ class Search {
         return finish(levels, first, scaled, code, level);
       }
     }
-    for (int i = 0; i < N; ++i) code[i] = 1;
-#pragma unroll 1
-    for (int step = 0; step < grid_.bits; ++step) {
-      for (int i = 0; i < N; ++i) code[i] = 2 * code[i] + (scaled[i] > memory_.tree[code[i]]);
-    }
-    for (int i = 0; i < N; ++i) code[i] -= 1 << grid_.bits;
+    memory_.tree.count_below(scaled, grid_.bits, code);
     finish(memory_.levels, first, scaled, code, level);
   }
 

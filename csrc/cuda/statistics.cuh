@@ -33,6 +33,17 @@ __device__ __forceinline__ Real scale_of(const Run& run, const Grid<Stored>& gri
   return scale_from_range<Real>(low, high, levels[0], levels[grid.level_count - 1], dtype, cover);
 }
 
+// Writes the scale that a run's range gives, and returns it to every lane of the team.
+template <class Stored>
+__device__ __forceinline__ RealOf<Stored> compute_scale(const Run& run, const Grid<Stored>& grid,
+                                                        const Stored* x, int dtype) {
+  RealOf<Stored> low, high;
+  range_of(run, grid, x, low, high);
+  const auto scale = scale_of(run, grid, low, high, dtype, grid.seed != nullptr);
+  if (lane_in_team(grid) == 0 && run.end > 0) grid.scale[run.index] = scale;
+  return scale;
+}
+
 template <class Stored, class Real = RealOf<Stored>>
 NUQ_KERNEL run_range(const __grid_constant__ Grid<Stored> grid, const Stored* x, Real* lows,
                      Real* highs) {

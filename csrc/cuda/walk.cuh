@@ -100,7 +100,12 @@ struct Grid {
         uses_packs(aligned && grid.table_count == 1),
         runs_are_packs(uses_packs && grid.row % kPackSize<Stored> == 0 &&
                        grid.run % kPackSize<Stored> == 0) {
-    while (team < kWarp && team * kPackSize<Stored> < grid.run) team *= 2;
+    form_teams(kPackSize<Stored>);
+  }
+
+  // For lanes that each take `share` values of a run at a time.
+  void form_teams(int share) {
+    for (team = 1; team < kWarp && team * share < run.value;) team *= 2;
   }
 
   __device__ Run run_at(int64_t i) const {
@@ -122,7 +127,7 @@ struct Grid {
   int64_t size, runs;
   Divisor row, run, row_runs, scale_count, table_run, table_count;
   int level_count, bits;
-  int team = 1;  // The lanes that share a run.
+  int team;  // The lanes that share a run.
   const float* levels;
   Real* scale;
   const int64_t* seed;

@@ -17,13 +17,13 @@ from torch import Tensor
 from nuq_observers._kernels import step
 from nuq_observers._kernels.blocks import Blocks
 
-VERSION = 5
+VERSION = 6
 INSTRUCTION_SETS = {"avx512": 2, "avx2": 1, "neon": 3, "generic": 0}  # Fastest first.
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float64: 3}
 BAD_LEVELS, NO_MEMORY, DEVICE_ERROR = 2, 3, 4
 
 TARGET, HISTOGRAM, PRODUCT, SWEEP = map(struct.Struct, ("qP", "PqdPPP", "PPPq", "5q6P"))
-ROTATION, BLOCK_FLOAT = struct.Struct("4qP"), struct.Struct("6q2P")
+ROTATION, BLOCK_FLOAT, PACKING = map(struct.Struct, ("4qP", "6q2P", "2qd2P"))
 STEP_HEAD, STEP_MEMORY, SAMPLE, BACKWARD = map(struct.Struct, ("4q5P", "2P", "2P4q", "6P2qd"))
 _GRID_SIZES, _GRID_ADDRESSES = struct.Struct("8q"), struct.Struct("3P")
 _SHORTEST_RUN, _SLAB_LINES, _TABLE_PART = 16, 64, 16384
@@ -35,6 +35,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "scale_and_round": [*_ON_GRID, c_int, c_void_p, c_void_p],
     "scale_from_range": [*_ON_GRID, c_int, c_int, c_void_p, c_void_p],
     "encode": [*_ON_GRID, c_void_p, c_void_p],
+    "quantize": [*_ON_GRID, c_void_p, c_char_p],
     "dequantize": [*_ON_GRID, c_void_p, c_void_p],
     "mask_gradient": [*_ON_GRID, c_void_p, c_void_p, c_void_p],
     "run_range": [*_ON_GRID, c_void_p, c_void_p, c_void_p],
@@ -46,9 +47,12 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "linear": [*_ON_GRID, c_void_p, c_char_p],
     "rotate": [*_ON_GRID, c_void_p, c_void_p],
     "round_block_float": [*_ON_GRID, c_void_p, c_void_p],
+    "sweep_columns": [c_char_p, c_char_p],
+    # The CUDA library alone
+    "has_tensor_cores": [c_char_p, c_void_p],
+    "linear_on_tensor_cores": [*_ON_GRID, c_void_p, c_char_p],
     # The CPU library alone
     "set_parallel_for": [c_void_p],
-    "sweep_columns": [c_char_p],
     "optimal_levels": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int, c_void_p],
 }
 

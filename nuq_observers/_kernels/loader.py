@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from nuq_observers import _checks
-from nuq_observers._kernels import abi, native, self_check
+from nuq_observers._kernels import abi, cuda, native, self_check
 from nuq_observers._kernels.portable import Portable
 from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers._kernels.tracing import exports_to_onnx
@@ -76,14 +76,19 @@ def _select_cuda(device: torch.device, required: bool) -> Kernels:
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError("the kernels are checked at first use: run once before the CUDA graph")
     try:
-        kernels = native.Cuda(_open("libnuq_cuda.so"), device.index)
-        self_check.check(kernels, device)
+        kernels = cuda.Cuda(_open("libnuq_cuda.so"), device.index)
+        self_check.disable_faulty(kernels, device)
     except torch.OutOfMemoryError:
         raise  # It says nothing about the kernels.
     except (OSError, RuntimeError) as error:
         if required:
             raise RuntimeError(f"NUQ_BACKEND is 'cuda', but {error}") from error
         return _fall_back(device, f"{error}. Reinstall it with an nvcc that suits the driver")
+    if faults := "; ".join(f"{name} {fault}" for name, fault in kernels.disabled.items()):
+        if required:
+            raise RuntimeError(f"NUQ_BACKEND is 'cuda', but {faults}")
+        message = f"nuq_observers uses slower code in place of these kernels on {device}: {faults}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     return kernels
 
 

@@ -69,16 +69,21 @@ class Native(Kernels):
         scale_dtype: torch.dtype,
         seed: Tensor | None,
     ) -> Tensor:
-        count = math.prod(blocks.scale_shape)
-        row, run = abi.runs(blocks, count)
-        fits = run <= self.longest_run and x.numel() // row * -(-row // run) == count
-        if not fits or scale_dtype not in abi.DTYPES:
+        if not self._scales_in_passing(blocks, scale_dtype):
             return super().scale_and_round(x, levels, blocks, scale_dtype, seed)
-        out, scale = torch.empty_like(x), x.new_empty(count, dtype=compute_dtype(x.dtype))
+        out = torch.empty_like(x)
+        scale = x.new_empty(blocks.scale_shape, dtype=compute_dtype(x.dtype))
         rule = abi.grid(blocks, x.dtype, levels, scale, seed), abi.DTYPES[scale_dtype]
         status = self._call(self._library.nuq_scale_and_round, *rule, x.data_ptr(), out.data_ptr())
         self._check(status, levels)
         return out
+
+    def _scales_in_passing(self, blocks: Blocks, scale_dtype: torch.dtype) -> bool:
+        """Whether a pass can compute each block's scale just before it rounds the block."""
+        count = math.prod(blocks.scale_shape)
+        row, run = abi.runs(blocks, count)
+        are_runs = math.prod(blocks.shape) // row * -(-row // run) == count
+        return are_runs and run <= self.longest_run and scale_dtype in abi.DTYPES
 
     def block_scale(
         self, x: Tensor, levels: Tensor, blocks: Blocks, scale_dtype: torch.dtype, cover: bool
@@ -101,11 +106,42 @@ class Native(Kernels):
         self._check(status, levels)
         return out
 
+    def quantize(
+        self,
+        x: Tensor,
+        levels: Tensor,
+        scale: Tensor | None,
+        blocks: Blocks,
+        scale_dtype: torch.dtype,
+        seed: Tensor | None,
+        limit: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        rule = 0, 0
+        if scale is None:
+            row, run = abi.runs(blocks, math.prod(blocks.scale_shape))
+            start_on_bytes = (run % 8 == 0 or run == row) and (row % 8 == 0 or row == x.numel())
+            if start_on_bytes and self._scales_in_passing(blocks, scale_dtype):
+                scale = x.new_empty(blocks.scale_shape, dtype=compute_dtype(x.dtype))
+                rule = 1, abi.DTYPES[scale_dtype]
+            else:
+                scale = self.block_scale(x, levels, blocks, scale_dtype, seed is not None)
+        packed = x.new_empty(packed_size(x.numel(), code_bits(levels.shape[-1])), dtype=torch.uint8)
+        exceeded = x.new_zeros((), dtype=torch.bool)
+        job = abi.PACKING.pack(*rule, limit, packed.data_ptr(), exceeded.data_ptr())
+        grid = abi.grid(blocks, x.dtype, levels, scale, seed)
+        self._check(self._call(self._library.nuq_quantize, grid, x.data_ptr(), job), levels)
+        return packed, scale, exceeded
+
     def dequantize(
         self, packed: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, dtype: torch.dtype
     ) -> Tensor:
         out = packed.new_empty(blocks.shape, dtype=dtype)
-        grid = abi.grid(blocks, dtype, levels, scale)
+        return self._dequantize_into(out, packed, levels, scale, blocks)
+
+    def _dequantize_into(
+        self, out: Tensor, packed: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks
+    ) -> Tensor:
+        grid = abi.grid(blocks, out.dtype, levels, scale)
         status = self._call(self._library.nuq_dequantize, grid, packed.data_ptr(), out.data_ptr())
         self._check(status, levels)
         return out
@@ -120,7 +156,7 @@ class Native(Kernels):
         dtype: torch.dtype,
         bias: Tensor | None,
     ) -> Tensor:
-        outputs, columns = blocks.shape
+        columns = blocks.shape[1]
         rows = x.numel() // columns
         if (
             rows > self.fused_rows(code_bits(levels.shape[-1]))
@@ -129,11 +165,25 @@ class Native(Kernels):
             or (columns | min(blocks.group_size or 0, columns)) % 8
         ):
             return super().linear(x, packed, levels, scale, blocks, dtype, bias)
+        return self._multiply(self._library.nuq_linear, x, packed, levels, scale, blocks, bias)
+
+    def _multiply(
+        self,
+        function: Any,
+        x: Tensor,
+        packed: Tensor,
+        levels: Tensor,
+        scale: Tensor,
+        blocks: Blocks,
+        bias: Tensor | None,
+    ) -> Tensor:
+        outputs, columns = blocks.shape
+        rows = x.numel() // columns
         x, bias = x.contiguous(), None if bias is None else bias.contiguous()
         out = x.new_empty((*x.shape[:-1], outputs))
         grid = abi.grid(blocks, x.dtype, levels, scale, row=columns)
         product = abi.PRODUCT.pack(x.data_ptr(), abi.address(bias), out.data_ptr(), rows)
-        self._check(self._call(self._library.nuq_linear, grid, packed.data_ptr(), product), levels)
+        self._check(self._call(function, grid, packed.data_ptr(), product), levels)
         return out
 
     def mask_gradient(
@@ -278,6 +328,18 @@ class Native(Kernels):
         addresses = x.data_ptr(), out.data_ptr()
         self._check(self._call(self._library.nuq_round_block_float, job, *addresses))
 
+    def sweep(
+        self, target: Tensor, base: Tensor, scale: Tensor, coupling: Tensor, levels: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        groups, rows, columns = target.shape
+        target, change = (t.clone(memory_format=torch.contiguous_format) for t in (target, base))
+        codes = torch.empty_like(target, dtype=torch.uint8)
+        tensors = target, change, scale.contiguous(), coupling.contiguous(), levels, codes
+        sizes = groups * rows, columns, rows, math.prod(levels.shape[:-1]), levels.shape[-1]
+        job = abi.SWEEP.pack(*sizes, *map(abi.address, tensors))
+        self._check(self._call(self._library.nuq_sweep_columns, job))
+        return codes, change
+
 
 class Cpu(Native):
     """The kernels of one instruction set."""
@@ -294,18 +356,6 @@ class Cpu(Native):
 
     def _call(self, function: Any, *arguments: Any) -> int:
         return function(self._target, *arguments)
-
-    def sweep(
-        self, target: Tensor, base: Tensor, scale: Tensor, coupling: Tensor, levels: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        groups, rows, columns = target.shape
-        target, change = (t.clone(memory_format=torch.contiguous_format) for t in (target, base))
-        codes = torch.empty_like(target, dtype=torch.uint8)
-        tensors = target, change, scale.contiguous(), coupling.contiguous(), levels, codes
-        sizes = groups * rows, columns, rows, math.prod(levels.shape[:-1]), levels.shape[-1]
-        job = abi.SWEEP.pack(*sizes, *map(abi.address, tensors))
-        self._check(self._library.nuq_sweep_columns(job))
-        return codes, change
 
     def optimal_levels(
         self,
@@ -324,22 +374,3 @@ class Cpu(Native):
         arguments = *(array.ctypes.data for array in inputs), len(points), count, stochastic
         self._check(self._library.nuq_optimal_levels(*arguments, out.ctypes.data))
         return out
-
-
-class Cuda(Native):
-    """The kernels on one device. They run on torch's current stream."""
-
-    longest_run = 2**12
-
-    def __init__(self, library: ctypes.CDLL, index: int) -> None:
-        super().__init__(library, "cuda")
-        self._index = index
-
-    def fused_rows(self, bits: int) -> int:
-        return 8
-
-    def _call(self, function: Any, *arguments: Any) -> int:
-        # The library makes its device current, and the guard undoes that.
-        with torch.cuda.device(self._index):
-            stream = torch._C._cuda_getCurrentRawStream(self._index)
-            return function(abi.TARGET.pack(self._index, stream), *arguments)

@@ -134,6 +134,22 @@ def hadamard(x: Tensor, width: int) -> Tensor:
     return values.reshape(x.shape).to(x.dtype)
 
 
+def slab_operands(
+    packed: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, size: int
+) -> Iterator[tuple[slice, tuple[Tensor, Tensor, Tensor, Blocks]]]:
+    """Cuts a packed matrix into runs of rows of about `size` weights, the longest first."""
+    (count, columns), bits = blocks.shape, code_bits(levels.shape[-1])
+    step = max(size // columns // 8, 1) * 8  # Eight rows fill whole bytes.
+    if count <= step:
+        yield slice(None), (packed, levels, scale, blocks)
+        return
+    for first in range(0, count, step):
+        rows = slice(first, end := min(first + step, count))
+        codes = packed[first * columns * bits // 8 : packed_size(end * columns, bits)]
+        slab = Blocks((end - first, columns), blocks.axis, blocks.group_size)
+        yield rows, (codes, *blocks.of_rows(levels, scale, rows), slab)
+
+
 class Reference:
     """The kernels. Inputs are contiguous and not empty, and scales are in the compute dtype."""
 
@@ -167,6 +183,25 @@ class Reference:
         self, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, seed: Tensor | None
     ) -> Tensor:
         return _choose(divide(x, scale, blocks), levels, blocks, seed).byte().contiguous()
+
+    def quantize(
+        self,
+        x: Tensor,
+        levels: Tensor,
+        scale: Tensor | None,
+        blocks: Blocks,
+        scale_dtype: torch.dtype,
+        seed: Tensor | None,
+        limit: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The packed codes, the scale, and whether a value is NaN or beyond `limit` in magnitude.
+
+        Without a scale it takes that of `block_scale`.
+        """
+        if scale is None:
+            scale = self.block_scale(x, levels, blocks, scale_dtype, seed is not None)
+        packed = self.pack(self.encode(x, levels, scale, blocks, seed), code_bits(levels.shape[-1]))
+        return packed, scale, ~(x.abs().max().to(scale.dtype) <= limit)
 
     def dequantize(
         self, packed: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, dtype: torch.dtype
@@ -214,16 +249,8 @@ class Reference:
         self, packed: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, dtype: torch.dtype
     ) -> Iterator[tuple[slice, Tensor]]:
         """Dequantizes a matrix a few rows at a time, so that it never exists in full."""
-        (count, columns), bits = blocks.shape, code_bits(levels.shape[-1])
-        step = max(_SLAB_SIZE // columns // 8, 1) * 8  # Eight rows fill whole bytes.
-        if count <= step:
-            yield slice(None), self.dequantize(packed, levels, scale, blocks, dtype)
-            return
-        for first in range(0, count, step):
-            rows = slice(first, end := min(first + step, count))
-            codes = packed[first * columns * bits // 8 : packed_size(end * columns, bits)]
-            slab = Blocks((end - first, columns), blocks.axis, blocks.group_size)
-            yield rows, self.dequantize(codes, *blocks.of_rows(levels, scale, rows), slab, dtype)
+        for rows, part in slab_operands(packed, levels, scale, blocks, _SLAB_SIZE):
+            yield rows, self.dequantize(*part, dtype)
 
     def mask_gradient(
         self, gradient: Tensor, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks

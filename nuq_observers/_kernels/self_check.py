@@ -1,6 +1,7 @@
 """Compares a device's kernels with the reference, before anything depends on them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,74 +9,179 @@ from torch import Tensor
 from nuq_observers import levels as tables
 from nuq_observers._kernels import step
 from nuq_observers._kernels.blocks import Blocks
+from nuq_observers._kernels.cuda import TENSOR_CORE_PRODUCT, Cuda
 from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers.summary import Summary
 
 _SHAPE, _GROUP = (264, 256), 64
-_SUMS = "a sum of step_gradients"  # Each backend adds in its own order.
-
-
-def check(kernels: Kernels, device: torch.device) -> None:
-    """Raises RuntimeError if a kernel cannot launch, or gives another result."""
-    for name, fault in compare(kernels, device).items():
-        if fault is not None:
-            raise RuntimeError(f"{name} {fault}")
+_BLOCKS, _REFERENCE = Blocks(_SHAPE, None, _GROUP), Kernels()
 
 
 def compare(kernels: Kernels, device: torch.device) -> dict[str, str | None]:
-    """What is wrong with each kernel, or None."""
-    faults: dict[str, str | None] = {}
-    with torch.device("cpu"), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        for dtype in (torch.float32, torch.float16, torch.bfloat16):
-            expected = _results(Kernels(), torch.device("cpu"), dtype)
-            for (name, result), (_, wanted) in zip(
-                _results(kernels, device, dtype), expected, strict=True
-            ):
-                agrees = torch.allclose(result.cpu(), wanted, 1e-3 if name == _SUMS else 0, 0)
-                fault = None if agrees else f"differs from the reference for {dtype}"
-                faults[name] = faults.get(name) or fault
-    return faults
+    """What is wrong with each kernel, or None. A disabled kernel keeps the fault that it had."""
+    return dict(_faults(kernels, device))
 
 
-def _results(
-    kernels: Kernels, device: torch.device, dtype: torch.dtype
-) -> Iterator[tuple[str, Tensor]]:
-    values = torch.randn(_SHAPE, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
-    x, blocks = values.to(device, dtype), Blocks(_SHAPE, None, _GROUP)
-    levels, seed = tables.nf4().to(device), torch.tensor(2**40 + 1).to(device)
+def disable_faulty(kernels: Cuda, device: torch.device) -> None:
+    """Raises RuntimeError if the library cannot run on the device at all."""
+    for name, fault in _faults(kernels, device):
+        if fault is not None:
+            kernels.disable(name, fault)
 
-    scale = kernels.block_scale(x, levels, blocks, torch.bfloat16, False)
-    yield "block_scale", scale
-    yield "fake_quantize", kernels.fake_quantize(x, levels, scale, blocks, None)
-    yield "scale_and_round", kernels.scale_and_round(x, levels, blocks, torch.float16, seed)
-    yield "mask_gradient", kernels.mask_gradient(x, x, levels, scale / 2, blocks)
-    packed = kernels.pack(kernels.encode(x, levels, scale, blocks, None), 4)
-    yield "pack", packed
-    yield "unpack", kernels.unpack(packed, 4, x.numel())
-    yield "dequantize", kernels.dequantize(packed, levels, scale, blocks, dtype)
-    flat, out = x.flatten().float(), torch.empty_like(x)
-    kernels.rotate(flat, 1000, seed, False, rotated := torch.empty_like(flat))
-    yield "rotate", rotated
-    kernels.block_float(x, 5, 24, seed, out)
-    yield "block_float", out
 
-    sample = torch.zeros(2, step.STRIPES, step.SAMPLE_HEADER + _GROUP).to(device)
-    counts, log_gaps = torch.zeros(2, dtype=torch.int64).to(device), levels[1:] / 4
-    job = step.Step(levels, log_gaps=log_gaps, sample=sample, counts=counts, scale_dtype=dtype)
-    for cut in (blocks, Blocks(_SHAPE, None, None), Blocks(_SHAPE, 1, None)):
-        own = job if cut.axis is None else job._replace(sample=None)
-        yield from (("step", result) for result in kernels.step(x, cut, own))
-    yield "step", sample
-    grid = torch.stack([levels, levels])
-    masked, *sums = kernels.step_gradients(x, x, blocks, grid, scale / 2, None, True, 1, True, 1)
-    yield "step_gradients", masked
-    yield from ((_SUMS, t) for t in sums)
+class _Inputs(NamedTuple):
+    """They come from the reference, so that one kernel's fault does not show in the next."""
 
-    # With small integers, sums are exact in any order.
-    ones, integers = torch.ones_like(scale), torch.arange(-8, 8, dtype=torch.float32).to(device)
-    yield "linear", kernels.linear(x[:2].sign(), packed, integers, ones, blocks, dtype, None)
-    summary = Summary().to(device)
+    x: Tensor
+    levels: Tensor
+    seed: Tensor
+    scale: Tensor
+    codes: Tensor
+    packed: Tensor
+
+
+class _Sum(NamedTuple):
+    """A result that each backend adds up in its own order."""
+
+    value: Tensor
+
+
+_Results = Sequence[Tensor | _Sum]
+_Case = Callable[[Kernels, _Inputs], _Results]
+
+
+def _faults(kernels: Kernels, device: torch.device) -> Iterator[tuple[str, str | None]]:
+    cases, known = dict(_CASES), kernels.disabled if isinstance(kernels, Cuda) else {}
+    # The question fails if the library has no code for the device, or does not suit the driver.
+    if isinstance(kernels, Cuda) and kernels.has_tensor_cores:
+        cases[TENSOR_CORE_PRODUCT] = _on_tensor_cores
+    inputs = [_inputs(dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
+    for name, case in cases.items():
+        faults = (_fault(case, kernels, device, given) for given in inputs)
+        yield name, known.get(name) or next(filter(None, faults), None)
+
+
+def _inputs(dtype: torch.dtype) -> _Inputs:
+    with torch.device("cpu"):
+        x = torch.randn(_SHAPE, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
+        x, levels = x.to(dtype), tables.nf4()
+        scale = _REFERENCE.block_scale(x, levels, _BLOCKS, torch.bfloat16, False)
+        codes = _REFERENCE.encode(x, levels, scale, _BLOCKS, None)
+        return _Inputs(x, levels, torch.tensor(2**40 + 1), scale, codes, _REFERENCE.pack(codes, 4))
+
+
+def _fault(case: _Case, kernels: Kernels, device: torch.device, given: _Inputs) -> str | None:
+    with (
+        torch.device("cpu"),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
+    ):
+        expected, moved = case(_REFERENCE, given), _Inputs(*(t.to(device) for t in given))
+        try:
+            agrees = all(map(_agree, case(kernels, moved), expected))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            return f"fails for {given.x.dtype}: {error}"
+    return None if agrees else f"differs from the reference for {given.x.dtype}"
+
+
+def _agree(result: Tensor | _Sum, wanted: Tensor | _Sum) -> bool:
+    if isinstance(result, _Sum) or isinstance(wanted, _Sum):
+        return torch.allclose(result[0].cpu(), wanted[0], 1e-3, 0)
+    return torch.equal(result.cpu(), wanted)
+
+
+def _quantize(kernels: Kernels, given: _Inputs) -> _Results:
+    x, levels = given.x, given.levels
+    return [
+        *kernels.quantize(x, levels, None, _BLOCKS, torch.bfloat16, None, 100.0),
+        *kernels.quantize(x, levels[::2].clone(), given.scale, _BLOCKS, x.dtype, given.seed, 1.0),
+    ]
+
+
+def _rotate(kernels: Kernels, given: _Inputs) -> _Results:
+    flat = given.x.flatten().float()
+    kernels.rotate(flat, 1000, given.seed, False, out := torch.empty_like(flat))
+    return [out]
+
+
+def _block_float(kernels: Kernels, given: _Inputs) -> _Results:
+    kernels.block_float(given.x, 5, 24, given.seed, out := torch.empty_like(given.x))
+    return [out]
+
+
+def _step(kernels: Kernels, given: _Inputs) -> _Results:
+    x, levels = given.x, given.levels
+    sample = levels.new_zeros(2, step.STRIPES, step.SAMPLE_HEADER + _GROUP)
+    counts, log_gaps = given.seed.new_zeros(2), levels[1:] / 4
+    job = step.Step(levels, log_gaps=log_gaps, sample=sample, counts=counts, scale_dtype=x.dtype)
+    return [
+        *kernels.step(x, _BLOCKS, job),
+        *kernels.step(x, Blocks(_SHAPE, None, None), job),
+        *kernels.step(x, Blocks(_SHAPE, 1, None), job._replace(sample=None)),
+        sample,
+    ]
+
+
+def _step_gradients(kernels: Kernels, given: _Inputs) -> _Results:
+    x, grid = given.x, (_BLOCKS, torch.stack([given.levels] * 2), given.scale / 2)
+    masked, *sums = kernels.step_gradients(x, x, *grid, None, True, 1, True, 1)
+    return [masked, *map(_Sum, sums)]
+
+
+def _accumulate(kernels: Kernels, given: _Inputs) -> _Results:
+    summary, ones = Summary().to(given.x.device), torch.ones_like(given.scale)
+    whole = (given.x * 8).round()  # Sums of small integers are exact in any order.
     kernels.accumulate(
-        summary.bins, summary.left_out, 0.0, (x * 8).round(), ones, blocks, ones.double(), None
+        summary.bins, summary.left_out, 0.0, whole, ones, _BLOCKS, ones.double(), None
     )
-    yield "accumulate", summary.bins
+    return [summary.bins]
+
+
+def _sweep(kernels: Kernels, given: _Inputs) -> _Results:
+    x = given.x[:, :40].float()
+    target, base, scale = x[:36].unflatten(0, (3, 2, 6))
+    return kernels.sweep(target, base, scale, x[:80].unflatten(0, (2, 40)) / 8, given.levels)
+
+
+def _product(kernels: Kernels, given: _Inputs, rows: int, bits: int, group: int) -> Tensor:
+    """Of small integers, whose sums are exact in any order and in every dtype."""
+    x, blocks = given.x, Blocks((40, _SHAPE[1]), None, group)
+    levels = (torch.arange(2**bits, dtype=torch.float32) - 2 ** (bits - 1)).to(x.device)
+    scale = x[:40, : blocks.scale_shape[1]].float().sign().contiguous()
+    packed, inputs = given.packed[: 40 * _SHAPE[1] * bits // 8], (x[:rows] / 3).round()
+    return kernels.linear(inputs, packed, levels, scale, blocks, x.dtype, None)
+
+
+def _on_tensor_cores(kernels: Kernels, given: _Inputs) -> _Results:
+    if given.x.dtype is torch.float32:
+        return []
+    return [_product(kernels, given, rows, bits, 64) for rows in (3, 11, 35) for bits in (2, 3, 4)]
+
+
+# A kernel comes after those that it calls, which are then sound or disabled.
+_CASES: dict[str, _Case] = {
+    "block_range": lambda k, g: k.block_range(g.x, _BLOCKS),
+    "block_scale": lambda k, g: [k.block_scale(g.x, g.levels, _BLOCKS, torch.bfloat16, False)],
+    "fake_quantize": lambda k, g: [
+        k.fake_quantize(g.x, g.levels, scale, _BLOCKS, None) for scale in (g.scale, g.scale[0, 0])
+    ],
+    "scale_and_round": lambda k, g: [
+        k.scale_and_round(g.x, g.levels, _BLOCKS, torch.float16, g.seed)
+    ],
+    "mask_gradient": lambda k, g: [k.mask_gradient(g.x, g.x, g.levels, g.scale / 2, _BLOCKS)],
+    "encode": lambda k, g: [k.encode(g.x, g.levels, g.scale, _BLOCKS, None)],
+    "pack": lambda k, g: [k.pack(g.codes, 4)],
+    "unpack": lambda k, g: [k.unpack(g.packed, 4, g.x.numel())],
+    "quantize": _quantize,
+    "dequantize": lambda k, g: [k.dequantize(g.packed, g.levels, g.scale, _BLOCKS, g.x.dtype)],
+    "rotate": _rotate,
+    "block_float": _block_float,
+    "step": _step,
+    "step_gradients": _step_gradients,
+    "accumulate": _accumulate,
+    "sweep": _sweep,
+    "linear": lambda k, g: [_product(k, g, 2, 4, 32)],  # Tensor cores take no groups of 32.
+}

@@ -42,14 +42,14 @@ class Compressor:
     @torch.no_grad()
     def compress(self, x: Tensor, generator: torch.Generator | None = None) -> Message:
         """`x` may have any shape and float dtype. Random choices come from `generator`."""
+        return self._compose(x, generator).finish(x.shape, x.dtype, self._settings)
+
+    def _compose(self, x: Tensor, generator: torch.Generator | None) -> Writer:
         values, unusual = ordinary_values(x)
-        writer = Writer(x.device)
-        writer.positions(unusual, x.numel())
-        if len(unusual):
-            writer.values(x.flatten()[unusual])
+        writer = start_message(x, unusual)
         if len(values):
             self._write(writer, values, x.dtype, generator)
-        return writer.finish(x.shape, x.dtype, self._settings)
+        return writer
 
     def decompress(self, message: Message) -> Tensor:
         """The tensor, in its shape and dtype. Any compressor with the same options can do this."""
@@ -131,10 +131,30 @@ class Compressor:
         return self
 
 
+def start_message(x: Tensor, unusual: Tensor) -> Writer:
+    """With the values at these places, which travel as they are."""
+    writer = Writer(x.device)
+    writer.positions(unusual, x.numel())
+    if len(unusual):
+        writer.values(x.flatten()[unusual])
+    return writer
+
+
+def as_vector(x: Tensor) -> Tensor:
+    _checks.readable("x", x)
+    return x.detach().resolve_neg().contiguous().view(-1)
+
+
+def surely_usual(dtype: torch.dtype) -> float:
+    """No value up to this magnitude travels as it is."""
+    return min(
+        torch.finfo(dtype).max / 64 * 63, torch.finfo(compute_dtype(dtype)).max / _HEADROOM / 2
+    )
+
+
 def ordinary_values(x: Tensor) -> tuple[Tensor, Tensor]:
     """The values that are compressed, as a vector in the compute dtype, and the others' places."""
-    _checks.readable("x", x)
-    values = x.detach().resolve_neg().contiguous().view(-1)
+    values = as_vector(x)
     unusual = values.new_empty(0, dtype=torch.int64)
     if len(values) and not _is_usual(torch.stack(values.aminmax())).all():
         usual = _is_usual(values)

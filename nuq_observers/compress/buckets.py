@@ -12,7 +12,7 @@ from nuq_observers import _checks, ops, packed
 from nuq_observers import levels as tables
 from nuq_observers._kernels import reference
 from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype
-from nuq_observers.compress import norms
+from nuq_observers.compress import base, norms
 from nuq_observers.compress.base import Compressor, Decoder
 from nuq_observers.compress.message import Reader, Writer, damaged
 from nuq_observers.compress.options import FamilyOptions
@@ -29,15 +29,31 @@ class BucketQuantizer(Compressor):
         """The table, in units of a bucket's norm."""
         return self._levels.clone()
 
-    def _write(
-        self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
-    ) -> None:
+    def _compose(self, x: Tensor, generator: torch.Generator | None) -> Writer:
+        """Unusual values are rare, so it packs first, and learns of them from that pass."""
+        values = base.as_vector(x)
+        writer = base.start_message(x, values.new_empty(0, dtype=torch.int64))
+        if not len(values):
+            return writer
+        seed = ops.draw_seed(values, generator)
+        if self._pack(writer, values, x.dtype, seed):
+            values, unusual = base.ordinary_values(x)
+            writer = base.start_message(x, unusual)
+            if len(values):
+                self._pack(writer, values, x.dtype, seed)
+        return writer
+
+    def _pack(self, writer: Writer, values: Tensor, dtype: torch.dtype, seed: Tensor) -> bool:
+        """Returns whether any of the values may be unusual."""
         levels, (end, size) = self._table_to(writer).to(values.device), self._cut(len(values))
-        values, rest = values[:end], values[end:]
-        scale, seed = self._scale(values, levels, size), ops.draw_seed(values, generator)
-        writer.values(scale)
-        writer.codes(ops.encode(values, levels, scale, None, size, seed), code_bits(len(levels)))
-        writer.values(rest.to(dtype))
+        values, rest, limit = values[:end], values[end:], base.surely_usual(dtype)
+        scale = self._scale(values.to(compute_dtype(dtype)), levels, size) if self._by_l2 else None
+        data, covering, exceeded = ops.quantize(
+            values, levels, scale, None, size, torch.float32, seed, limit
+        )
+        for part in (covering if scale is None else scale, data, rest.to(dtype)):
+            writer.values(part)
+        return bool(exceeded) or (len(rest) > 0 and not rest.abs().max() <= limit)
 
     def _read(self, reader: Reader, count: int, dtype: torch.dtype) -> Decoder:
         levels, (end, size) = self._table_from(reader), self._cut(count)

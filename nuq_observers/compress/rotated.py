@@ -50,7 +50,9 @@ class Rotated(Compressor):
         lengths = values.new_full((-(-end // size),), size)
         lengths[-1] = (end - 1) % size + 1
         spread = norms.each_bucket(norms.l2, size, y) / lengths.sqrt()
-        data = ops.pack(ops.encode(y, levels, spread, None, size, None), self._options.bits)
+        data, *_ = ops.quantize(
+            y, levels, spread, None, size, y.dtype, None, torch.finfo(y.dtype).max
+        )
         # Divided by the length, the sums stay near the size of the values, and cannot overflow.
         q = ops.dequantize(data, levels, 1 / lengths, None, size, (end,), y.dtype)
         overlap = norms.each_bucket(lambda a, b: a.mul_(b).sum(1), size, q, y)

@@ -222,6 +222,47 @@ def encode(
     return run(x.contiguous(), levels.contiguous(), scale.contiguous(), blocks, seed)
 
 
+def _nothing_packed(
+    x: Tensor, levels: Tensor, scale: Tensor | None, axis: Any, group_size: Any, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    packed = x.new_empty(packed_size(x.numel(), code_bits(levels.shape[-1])), dtype=torch.uint8)
+    own = _zero_scale(x, levels, axis, group_size) if scale is None else scale.new_empty(0)
+    return packed, own, x.new_zeros((), dtype=torch.bool)
+
+
+@operator(
+    "quantize(Tensor x, Tensor levels, Tensor? scale, int? axis, int? group_size, "
+    "ScalarType scale_dtype, Tensor? seed, float limit) -> (Tensor, Tensor, Tensor)",
+    _nothing_packed,
+)
+def quantize(
+    x: Tensor,
+    levels: Tensor,
+    scale: Tensor | None,
+    axis: int | None,
+    group_size: int | None,
+    scale_dtype: torch.dtype,
+    seed: Tensor | None,
+    limit: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`block_scale`, `encode` and `pack`, in one pass over `x` where that can be.
+
+    Returns the packed codes; the scale, or an empty tensor if it was given; and whether any value
+    is NaN or greater in magnitude than `limit`.
+    """
+    _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
+    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, scale, axis, group_size, seed)
+    if not 0 <= limit <= torch.finfo(x.dtype).max:
+        raise ValueError(f"limit must be finite in {x.dtype} and not negative, got {limit}")
+    if x.numel() == 0:
+        return _nothing_packed(x, levels, scale, axis, group_size)
+    given = None if scale is None else scale.contiguous()
+    packed, used, exceeded = kernels_for(x.device).quantize(
+        x.contiguous(), levels.contiguous(), given, blocks, scale_dtype, seed, limit
+    )
+    return packed, used if given is None else used.new_empty(0), exceeded
+
+
 def _empty_range(x: Tensor, axis: int | None, group_size: int | None) -> tuple[Tensor, Tensor]:
     low = x.new_full(
         Blocks(x.shape, axis, group_size).scale_shape, math.inf, dtype=compute_dtype(x.dtype)

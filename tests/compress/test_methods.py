@@ -282,3 +282,17 @@ def test_wrong_state_is_refused_and_changes_nothing():
 def test_a_bad_option_is_named(name, options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):
         compress.create(name, **options)
+
+
+@pytest.mark.parametrize("name", ["qinf", "q"])
+@pytest.mark.parametrize("place", [0, 150, 209], ids=["first", "in a bucket", "in the rest"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_an_unusual_value_that_the_packing_meets_changes_no_other(name, place, dtype):
+    compressor = compress.create(name, bucket_size=100, ignore_small_buckets=True)
+    x = gradient(209).to(dtype)
+    expected = round_trip(compressor, x, seeded())
+    for value in (math.nan, -math.inf, torch.finfo(dtype).min):
+        given, wanted = (
+            torch.cat([t[:place], x.new_tensor([value]), t[place:]]) for t in (x, expected)
+        )
+        assert_same_bits(round_trip(compressor, given, seeded()), wanted)

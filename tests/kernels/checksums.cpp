@@ -10,6 +10,9 @@
 
 using namespace nuq;
 
+// Only the CUDA library has it. In the others, nuq_linear must give the same sums.
+#pragma weak nuq_linear_on_tensor_cores
+
 static uint64_t state = 1;
 static nuq_target target;
 
@@ -113,6 +116,9 @@ static void run_case(int64_t dtype) {
         out);
   for (Real& number : scale) number = one_of({1.0f, -0.5f, 2.0f, 0.0f});
   print("fake_quantize", nuq_fake_quantize(&target, &grid, x.data(), out.data()), out);
+  nuq_grid whole = grid;
+  whole.row = whole.run = size, whole.scale_count = 1;
+  print("fake_quantize", nuq_fake_quantize(&target, &whole, x.data(), out.data()), out);
   const auto gradient = draw<Stored>(size, 100, 1);
   print("mask", nuq_mask_gradient(&target, &grid, x.data(), gradient.data(), out.data()), out);
 
@@ -121,6 +127,14 @@ static void run_case(int64_t dtype) {
   print("encode", nuq_encode(&target, &grid, x.data(), codes.data()), codes);
   print("pack", nuq_pack(&target, codes.data(), size, bits, packed.data()), packed);
   print("unpack", nuq_unpack(&target, packed.data(), size, bits, codes.data()), codes);
+  std::vector<uint8_t> exceeded(1);
+  std::vector<Real> own_scale(scale);
+  nuq_grid own = grid;
+  own.scale = own_scale.data();
+  const nuq_packing packing = {row % 8 == 0 && run % 8 == 0 && below(2), NUQ_BFLOAT16, 100,
+                               codes.data(), exceeded.data()};
+  print("quantize", nuq_quantize(&target, &own, x.data(), &packing), codes);
+  print("quantize", 0, own_scale), print("quantize", 0, exceeded);
   print("dequantize", nuq_dequantize(&target, &grid, packed.data(), out.data()), out);
 
   std::vector<double> bins(2 * ((512 << 7) + 1)), weights(scale.size(), 0.5);
@@ -146,8 +160,73 @@ static void run_case(int64_t dtype) {
   if (size < 9000) run_steps(grid, x);
 }
 
+static std::vector<float> whole_levels(int64_t count) {
+  std::vector<float> levels(count);
+  for (int64_t i = 0; i < count; ++i) levels[i] = static_cast<float>(i - count / 2);
+  return levels;
+}
+
+// With more outputs than the emulator's blocks take at once.
+template <class Stored>
+static void run_wide_product(int64_t dtype, int64_t inputs, int bits) {
+  const int64_t outputs = 100, row = 192, size = outputs * row;
+  const auto levels = whole_levels(1 << bits);
+  auto scale = draw<float>(size / 64, 2, 0.5f);
+  const nuq_grid grid = {size,  row,           64,           size / 64, size, 1, 1 << bits,
+                         dtype, levels.data(), scale.data(), nullptr};
+  std::vector<uint8_t> packed(size * bits / 8);
+  for (uint8_t& byte : packed) byte = static_cast<uint8_t>(below(256));
+  const auto x = draw<Stored>(inputs * row, 3, 1);
+  std::vector<Stored> out(inputs * outputs);
+  const nuq_product operands = {x.data(), nullptr, out.data(), inputs};
+  const auto linear = nuq_linear_on_tensor_cores ? nuq_linear_on_tensor_cores : nuq_linear;
+  print("linear", linear(&target, &grid, packed.data(), &operands), out);
+}
+
+static void run_sweep(int64_t level_count) {
+  const int64_t rows = 6, columns = 70, size = rows * columns;
+  const auto levels = whole_levels(level_count), scale = draw<float>(size, 4, 0.25f);
+  const auto coupling = draw<float>(2 * columns * columns, 8, 0x1p-7f);
+  auto target_values = draw<float>(size, 100, level_count / 256.0f), change = target_values;
+  std::vector<uint8_t> codes(size);
+  const nuq_sweep job = {rows,
+                         columns,
+                         3,
+                         1,
+                         level_count,
+                         target_values.data(),
+                         change.data(),
+                         scale.data(),
+                         coupling.data(),
+                         levels.data(),
+                         codes.data()};
+  print("sweep", nuq_sweep_columns(&target, &job), codes);
+  print("sweep", 0, change);
+}
+
+// More tables than the emulator has blocks, and then channels that each span several runs.
+static void run_steps_on_channels() {
+  const int64_t rows = 8, row = 32, size = rows * row, count = 4;
+  std::vector<float> levels, scale(rows), out(size), tables(2 * count), scratch(2 * rows);
+  for (int64_t i = 0; i < rows * count; ++i) levels.push_back(static_cast<float>(i % count - 2));
+  const auto x = draw<float>(size, 8, 0.25f);
+  run_steps(
+      {size, row, row, rows, row, rows, count, NUQ_FLOAT32, levels.data(), scale.data(), nullptr},
+      x);
+  const nuq_grid grid = {size,        row,           row,          2,      size, 1, count,
+                         NUQ_FLOAT32, tables.data(), scale.data(), nullptr};
+  nuq_step step = {};
+  step.rule = NUQ_ABSMAX, step.fitted_levels = levels.data(), step.tables = tables.data();
+  step.scratch = scratch.data(), step.scratch_size = 2 * rows;
+  print("step", nuq_step_forward(&target, &grid, &step, x.data(), out.data()), out);
+}
+
 int main(int, char** arguments) {
   target.unit = atoi(arguments[1]);
+  setvbuf(stdout, nullptr, _IOLBF, 0);  // A reader may stop at the first difference.
+  run_sweep(8), run_sweep(100);
+  run_wide_product<Half>(NUQ_FLOAT16, 3, 3), run_wide_product<BFloat16>(NUQ_BFLOAT16, 20, 4);
+  run_steps_on_channels();
   for (int i = 0; i < 120; ++i) {
     with_dtype(i % 4, [&](auto stored) { run_case<decltype(stored)>(i % 4); });
   }

@@ -1,42 +1,47 @@
 """The CUDA source on the CPU, under AddressSanitizer. emulator/cuda_runtime.h says how."""
 
-import shutil
+import contextlib
+import itertools
+import os
+import re
+import subprocess
 import sys
 
 import pytest
-from toolchain import OPTIONS, ROOT, SANITIZERS, SOURCE, output_of, require, run, sanitizer_runtimes
+from toolchain import OPTIONS, ROOT, SANITIZERS, SOURCE, output_of, require, sanitizer_runtimes
 
 pytestmark = [pytest.mark.toolchain, pytest.mark.xdist_group("toolchain")]
-# name: (file, right, wrong). Each is an expression, so that one build can hold them all.
+# Those of emulator/bugs.h, and the first sign of each: a sanitizer's words, or a kernel's name.
 BUGS = {
-    "no barrier after the tree": ("search.cuh", "__syncthreads();\n  }", "(void)0;\n  }"),
-    "no barrier after the levels": ("search.cuh", "__syncthreads();\n    if", "(void)0;\n    if"),
-    "no barrier after a row's table": ("codes.cuh", "__syncwarp();\n    for", "(void)0;\n    for"),
-    "a pack crosses its run's end": ("walk.cuh", "first + N <= run.end", "first < run.end"),
-    "the tail is overrun": ("walk.cuh", "lesser(first + N, grid.size)", "first + N"),
-    "a pack is not aligned": ("walk.cuh", "grid.row % kPackSize<Stored> == 0", "true"),
-    "lanes leave before a shuffle": ("walk.cuh", "number - in_warp", "number"),
-    "a reduction stops early": ("walk.cuh", "step > 0", "step > 1"),
-    "a pack shares one random draw": ("search.cuh", "low + i", "low"),
-    "no barrier in a block's sum": ("step.cuh", "__syncthreads();  // Every warp", "(void)0;"),
-    "no barrier before a gap's sum": (
-        "step.cuh",
-        "__syncthreads();  // The columns are",
-        "(void)0;",
-    ),
+    "the tail is overrun": "heap-buffer-overflow",
+    "a pack is not aligned": "misaligned address",
+    "a lane leaves before a shuffle": r"^\w+ 4 ",
+    "a reduction stops early": r"^\w+ 0 ",
+    "a shuffle reads the wrong lane": "^(sweep|linear) 0 ",
+    "a ballot loses a vote": "^sweep 0 ",
+    "mma takes its fragments in another order": "^linear 0 ",
+    "a value takes the scale of the run before": r"^\w+ 0 ",
 }
+# The emulator keeps memory in order, so it cannot miss a barrier that does nothing else.
+BARRIERS = [
+    f"{number}:/{path.name}"
+    for path in sorted(SOURCE.glob("cuda/*"))
+    for number, line in enumerate(path.read_text().splitlines(), 1)
+    if re.search(r"__sync(threads|warp)\(", line) and "Only orders memory" not in line
+]
 
 
-def build(source, output, *options):
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
     require("g++")
-    folders = f"-I{source}", f"-I{ROOT}/tests/kernels/emulator"
-    flags = *OPTIONS, *SANITIZERS, "-Wno-unknown-pragmas", *folders
-    output_of("g++", *flags, *options, "-x", "c++", source / "cuda/api.cu", "-o", output)
-    return output
+    path = tmp_path_factory.mktemp("emulator") / "libemulated.so"
+    folders = f"-I{SOURCE}", f"-I{ROOT}/tests/kernels/emulator"
+    flags = *OPTIONS, *SANITIZERS, "-Wno-unknown-pragmas", "-Og", "-shared", "-fPIC", *folders
+    output_of("g++", *flags, "-x", "c++", SOURCE / "cuda/api.cu", "-o", path)
+    return path
 
 
-def test_the_parity_suite(tmp_path):
-    library = build(SOURCE, tmp_path / "libemulated.so", "-Og", "-shared", "-fPIC")
+def test_the_parity_suite(library):
     printed = output_of(
         *(sys.executable, "-m", "pytest", "-qxs", *ROOT.glob("tests/kernels/test*_parity.py")),
         NUQ_TEST_EMULATOR=library,
@@ -47,30 +52,38 @@ def test_the_parity_suite(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def planted(driver, tmp_path_factory):
-    """A program with every bug in it, of which the variable BUG turns one on."""
-    source = shutil.copytree(SOURCE, tmp_path_factory.mktemp("planted") / "csrc")
-    for number, (file, right, wrong) in enumerate(BUGS.values(), 1):
-        text = (source / "cuda" / file).read_text()
-        assert text.count(right) == 1, right
-        (good, separator, rest), bad = right.partition(";"), wrong.partition(";")[0]
-        choice = f"(bug == {number} ? ({bad}) : ({good})){separator}{rest}"
-        (source / "cuda" / file).write_text(text.replace(right, choice))
-    (source / "bug.h").write_text('#include <stdlib.h>\nstatic int bug = atoi(getenv("BUG"));\n')
-    return build(source, source / "planted", "-Og", "-include", source / "bug.h", driver)
+def first_difference(library, driver, checksums):
+    """From a bug to the first line of checksums.cpp that it changes in either order of threads."""
+    program = library.with_name("checksums")
+    output_of("g++", *SANITIZERS, driver, library, f"-Wl,-rpath,{library.parent}", "-o", program)
+
+    def find(bug):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with contextlib.ExitStack() as stack:
+            runs = []
+            for order in ({}, {"BACKWARDS": "1"}):
+                variables = os.environ | order | {"BUG": str(bug), "ASAN_OPTIONS": "symbolize=0"}
+                runs.append(
+                    stack.enter_context(subprocess.Popen([program, "0"], env=variables, **pipes))
+                )
+                stack.callback(runs[-1].kill)
+            for expected, run in itertools.product([*checksums, None], runs):
+                if (line := run.stdout.readline()) != ("" if expected is None else expected + "\n"):
+                    return line or run.stderr.read()
+        return None
+
+    return find
 
 
-def agrees_in_both_orders(program, checksums, bug):
-    return all(
-        run(program, 0, BUG=bug, **order).stdout.splitlines() == checksums
-        for order in ({}, {"BACKWARDS": 1})
-    )
-
-
-def test_without_a_bug_the_checksums_agree(planted, checksums):
-    assert agrees_in_both_orders(planted, checksums, 0)
+def test_without_a_bug_the_checksums_agree(first_difference):
+    assert first_difference(0) is None
 
 
 @pytest.mark.parametrize("name", BUGS)
-def test_a_planted_bug_is_caught(planted, checksums, name):
-    assert not agrees_in_both_orders(planted, checksums, list(BUGS).index(name) + 1)
+def test_a_planted_bug_is_caught(first_difference, name):
+    assert re.search(BUGS[name], first_difference(list(BUGS).index(name) + 1) or "")
+
+
+@pytest.mark.parametrize("barrier", BARRIERS)
+def test_every_missing_barrier_is_caught(first_difference, barrier):
+    assert first_difference(barrier) is not None

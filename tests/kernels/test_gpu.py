@@ -4,9 +4,10 @@ import copy
 
 import pytest
 import torch
-from helpers import GRANULARITIES, assert_same_bits, mlp, optimal, train
+from helpers import GRANULARITIES, assert_same_bits, mlp, optimal, relative_error, train
 
 import nuq_observers as nuq
+from nuq_observers import ops
 from nuq_observers.observers.base import quantizer_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -112,3 +113,23 @@ def test_a_rounded_optimizer():
     model(torch.randn(8, 256, device="cuda")).square().sum().backward()
     nuq.bfp.BFPAdam(model.parameters(), mant_bits=5, weight_mant_bits=12).step()
     assert model.weight.equal(nuq.bfp.quantize(model.weight, 5))
+
+
+@pytest.mark.parametrize("rows", [1, 40, 200])
+def test_products_replay_from_a_graph_beside_another_stream(rows):
+    """The weight is two slabs, so with many rows each call reuses its buffer."""
+    weight = nuq.quantize(torch.randn(4104, 4096, device="cuda").half(), NF4, group_size=64)
+    form = weight.data, weight.levels, weight.scale, None, 64, weight.shape, weight.dtype
+    x, other = torch.randn(2, rows, 4096, device="cuda").half()
+    expected = [ops.linear(given, *form, None, False) for given in (x, other)]
+    held = torch.zeros_like(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = ops.linear(held, *form, None, False)
+    held.copy_(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        beside = ops.linear(other, *form, None, False)
+    graph.replay()
+    torch.cuda.synchronize()
+    torch.testing.assert_close([replayed, beside], expected)
+    assert relative_error(replayed.float(), x.float() @ weight.dequantize().float().T) < 1e-5

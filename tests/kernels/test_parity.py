@@ -1,12 +1,13 @@
 """Every native backend against the reference, bit for bit."""
 
+import itertools
 import math
 import random
 
 import pytest
 import torch
-from backends import EMULATOR, native_backends, using
-from helpers import DTYPES, assert_same_bits, seeded, spoil
+from backends import EMULATOR, assert_parity, gpu_kernels, native_backends, using
+from helpers import DTYPES, seeded, spoil
 
 import nuq_observers as nuq
 from nuq_observers import ops
@@ -16,14 +17,6 @@ from nuq_observers.summary import Summary
 
 pytestmark = pytest.mark.parametrize("native", native_backends())
 SHAPES = [(), (1,), (7,), (33, 65), (5, 3, 3, 3), (3, 2500), (4, 64, 32), (70_001,), (1100, 2)]
-
-
-def assert_parity(native, compute):
-    with using("reference"):
-        expected = compute()
-    with using(native):
-        for actual, wanted in zip(compute(), expected, strict=True):
-            assert_same_bits(actual, wanted)
 
 
 def random_case(rng, dtype):
@@ -93,6 +86,17 @@ def test_values_at_and_beside_every_threshold(native, dtype, scale):
             ).unique()
         x = x.repeat(40_000 // len(x))
         assert_parity(native, lambda x=x, levels=levels: [nuq.fake_quantize(x, levels, scale)])
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+def test_one_scale_of_any_kind(native, dtype):
+    limits = torch.finfo(dtype)
+    ends = torch.tensor([0, limits.tiny * limits.eps, limits.tiny, limits.max, math.inf, math.nan])
+    x = torch.cat([torch.randn(1001), ends, -ends]).to(dtype)
+    scales = torch.tensor([0.7, 1e-45, 1e-38, 7e4, 3e38, 0, math.inf, math.nan])
+    tables = nuq.levels.nf4(), nuq.levels.uniform(1), nuq.levels.ternary()
+    cases = list(itertools.product(tables, torch.cat([scales, -scales])))
+    assert_parity(native, lambda: [nuq.fake_quantize(x, *case) for case in cases])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -177,6 +181,7 @@ def test_unaligned_tensors(native, dtype):
         lambda: [
             nuq.fake_quantize(x, levels, group_size=64),
             ops.encode(x, *grid, None),
+            nuq.quantize(x, levels, group_size=64).data,
             ops.mask_gradient(x.clone() * 2, *grid, x),
             ops.dequantize(data, *grid, x.shape, dtype),
             ops.unpack(data, 4, x.numel()),
@@ -187,7 +192,11 @@ def test_unaligned_tensors(native, dtype):
 
 def test_the_check_at_first_use_passes(native):
     with using(native):
-        self_check.check(loader.kernels_for(cpu := torch.device("cpu")), cpu)
+        device = torch.device("cuda:0" if native == "cuda" else "cpu")
+        kernels = gpu_kernels() if native == "cuda" else loader.kernels_for(device)
+        faults = self_check.compare(kernels, device)
+    assert {"quantize", "sweep", "linear"} <= set(faults) and not any(faults.values())
+    assert ("linear_on_tensor_cores" in faults) == getattr(kernels, "has_tensor_cores", False)
 
 
 @pytest.mark.parametrize("count", [2, 3, 16, 100, 256])
@@ -197,6 +206,40 @@ def test_the_sweep_of_error_feedback(native, count, tables):
     levels = (torch.rand(*tables, count) + 0.01).cumsum(-1) / count * 8 - 2
     arguments = target, base, scale * (scale.abs() > 0.2), torch.randn(2, 50, 50) / 9, levels
     assert_parity(native, lambda: loader.kernels_for(target.device).sweep(*arguments))
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (30, 9), (3, 32), (2, 96), (2, 130)])
+def test_sweeps_of_any_width_with_ties_and_non_finite_targets(native, rows, columns):
+    target, base = torch.randint(-8, 9, (2, 2, rows, columns)) / 2
+    coupling = torch.randint(-1, 2, (2, columns, columns)) * (torch.rand(columns) < 0.2) / 2
+    arguments = spoil(target), base, torch.ones_like(base), coupling, torch.arange(-3.0, 5)
+    assert_parity(native, lambda: loader.kernels_for(target.device).sweep(*arguments))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_rounding_and_packing_in_one_pass(native, dtype, bits):
+    levels, rng = nuq.levels.uniform(bits) + 0.01, random.Random(bits)
+    cases = []
+    for shape, axis, group_size in (
+        *[((40, 1000), None, 64), ((5003,), None, 200), ((9, 333), 0, None)],
+        *[((6, 40), 0, None), ((7, 30), None, 8), ((5,), None, None)],
+    ):
+        x, seed = spoil(torch.randn(shape).to(dtype)), rng.choice([None, torch.tensor(2**45 + 1)])
+        cases.append((x, levels, None, axis, group_size, torch.bfloat16, seed, 1.0))
+    assert_parity(native, lambda: [part for case in cases for part in ops.quantize(*case)])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_packing_notices_one_value_beyond_its_limit_anywhere(native, dtype):
+    limit, levels = torch.tensor(2.0, dtype=dtype), nuq.levels.nf4()
+    wrong = math.nan, -math.inf, limit.nextafter(limit + 1), -limit.nextafter(limit + 1), math.inf
+    with using(native):
+        for scale in (None, torch.ones((), dtype=torch.promote_types(dtype, torch.float32))):
+            x, options = limit.repeat(1101), (levels, scale, None, 64, torch.float32, None, 2.0)
+            assert not ops.quantize(x, *options)[2] and not ops.quantize(-x, *options)[2]
+            for place, value in zip((0, 63, 1023, 1024, 1100), wrong, strict=True):
+                assert ops.quantize(x.index_fill(0, torch.tensor(place), value), *options)[2]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

@@ -11,6 +11,8 @@
 
 #include <functional>
 
+#include "bugs.h"
+
 #define __global__
 #define __device__
 #define __grid_constant__
@@ -26,6 +28,7 @@ inline dim3 threadIdx, blockIdx, gridDim;
 
 extern "C" {
 __attribute__((visibility("default"))) int emulator_runs_backwards = getenv("BACKWARDS") != nullptr;
+__attribute__((visibility("default"))) int emulator_architecture = 90;
 }
 
 namespace emulator {
@@ -47,7 +50,8 @@ inline ucontext_t scheduler;
 inline Fiber fibers[kMaxThreads];
 alignas(64) inline char stacks[kMaxThreads][kStackBytes];
 inline Barrier block_barrier, warp_barriers[kMaxThreads / kWarp];
-inline uint64_t offered[2][kMaxThreads];
+// What lanes show each other. Two sets take turns, so that one barrier serves an exchange.
+alignas(8) inline char offered[2][kMaxThreads][24];
 inline int thread_count;
 inline std::function<void()> kernel;
 
@@ -58,10 +62,14 @@ inline void wait(Barrier& barrier, int parties) {
   swapcontext(&self.context, &scheduler);
 }
 
-inline void run_thread() {
-  kernel();
+inline void finish_thread() {
   fibers[threadIdx.x].done = true;
   setcontext(&scheduler);
+}
+
+inline void run_thread() {
+  kernel();
+  finish_thread();
 }
 
 inline void resume(Fiber& fiber) {
@@ -94,22 +102,76 @@ inline bool run_block() {
   return true;
 }
 
+inline int lane() { return threadIdx.x % kWarp; }
+
+inline void wait_for_warp() { wait(warp_barriers[threadIdx.x / kWarp], kWarp); }
+
+// Waits until the whole warp has offered a value. Returns the function from a lane to its value.
+template <class T>
+auto exchange(const T& value) {
+  static_assert(sizeof value <= sizeof offered[0][0]);
+  if (bug == Bug::kLaneLeaves && lane() == 5) finish_thread();
+  auto* const of_warp =
+      offered[warp_barriers[threadIdx.x / kWarp].rounds % 2] + threadIdx.x - lane();
+  memcpy(of_warp[lane()], &value, sizeof value);
+  wait_for_warp();
+  return [of_warp](int from) {
+    T theirs;
+    memcpy(&theirs, of_warp[from % kWarp], sizeof theirs);
+    return theirs;
+  };
+}
+
+// mma.m16n8k16, with the fragments of the PTX manual. `widen` reads a 16-bit number.
+template <class Widen>
+void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2], Widen widen) {
+  struct Fragments {
+    uint16_t a[4][2], b[2][2];
+  } own;
+  memcpy(own.a, a, sizeof a), memcpy(own.b, b, sizeof b);
+  const auto of_lane = exchange(own);
+  for (int i = 0; i < 4; ++i) {
+    const int row = lane() / 4 + 8 * (i / 2), column = lane() % 4 * 2 + i % 2;
+    double sum = c[i];
+    for (int holder = 0; holder < 4; ++holder) {
+      const Fragments left = of_lane(row % 8 * 4 + holder), right = of_lane(column * 4 + holder);
+      for (int half = 0; half < 2; ++half) {
+        const int word = bug == Bug::kFragmentsSwap ? row / 8 * 2 + half : row / 8 + 2 * half;
+        for (int k = 0; k < 2; ++k) sum += double{widen(left.a[word][k])} * widen(right.b[half][k]);
+      }
+    }
+    c[i] = static_cast<float>(sum);
+  }
+}
+
 }  // namespace emulator
 
-inline void __syncthreads() { emulator::wait(emulator::block_barrier, emulator::thread_count); }
+inline void __syncthreads(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+  if (!emulator::is_missing(file, line))
+    emulator::wait(emulator::block_barrier, emulator::thread_count);
+}
 
-inline void __syncwarp() {
-  emulator::wait(emulator::warp_barriers[threadIdx.x / emulator::kWarp], emulator::kWarp);
+inline void __syncwarp(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+  if (!emulator::is_missing(file, line)) emulator::wait_for_warp();
+}
+
+template <class T>
+T __shfl_sync(unsigned, T value, int from) {
+  return emulator::exchange(value)(from + (emulator::bug == emulator::Bug::kWrongLane));
 }
 
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int lanes) {
-  const int round = emulator::warp_barriers[threadIdx.x / emulator::kWarp].rounds;
-  uint64_t* offered = emulator::offered[round % 2];
-  memcpy(offered + threadIdx.x, &value, sizeof value);
-  __syncwarp();
-  memcpy(&value, offered + (threadIdx.x ^ lanes), sizeof value);
-  return value;
+  if (emulator::bug == emulator::Bug::kShortReduction && lanes == 1) return value;
+  return emulator::exchange(value)(emulator::lane() ^ lanes);
+}
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const auto of_lane = emulator::exchange(vote);
+  unsigned votes = 0;
+  for (int lane = emulator::bug == emulator::Bug::kLostVote; lane < emulator::kWarp; ++lane)
+    votes |= unsigned{of_lane(lane)} << lane;
+  return votes;
 }
 
 template <class T>
@@ -123,7 +185,11 @@ inline int atomicCAS(int* to, int expected, int value) {
   return old;
 }
 
-inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t{a} * b >> 64; }
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) {
+  if (emulator::bug == emulator::Bug::kLateRun && a > 0) a -= 2;
+  return __uint128_t{a} * b >> 64;
+}
+inline int __popc(unsigned value) { return __builtin_popcount(value); }
 inline int __ffs(int value) { return __builtin_ffs(value); }
 
 enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure, cudaErrorInvalidConfiguration };
@@ -145,6 +211,14 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* count, Kernel, in
   return *count = 1, cudaSuccess;
 }
 
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel) {
+  return attributes->ptxVersion = emulator_architecture, cudaSuccess;
+}
+
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments... arguments) {
@@ -152,7 +226,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   emulator::thread_count = config->blockDim.x;
   if (gridDim.x == 0 || config->blockDim.x > emulator::kMaxThreads)
     return cudaErrorInvalidConfiguration;
-  emulator::kernel = [=] { kernel(arguments...); };
+  emulator::kernel = [=] { kernel(emulator::displaced(arguments)...); };
   for (unsigned block = 0; block < gridDim.x; ++block) {
     blockIdx.x = emulator_runs_backwards ? gridDim.x - 1 - block : block;
     if (!emulator::run_block()) return cudaErrorLaunchFailure;

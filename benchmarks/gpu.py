@@ -1,4 +1,4 @@
-"""The CUDA kernels beside a copy, torch's fake-quantize and a float Linear."""
+"""The CUDA kernels beside a copy, torch's fake-quantize, a float Linear and torch's int4."""
 
 import argparse
 import copy
@@ -7,11 +7,14 @@ from typing import Any
 
 import timing
 import torch
-from linear import WIDTH, converted
+from linear import GROUP, WIDTH, converted
 from rounding import NF4, rounding_work
 from torch import Tensor, nn
 
 import nuq_observers as nuq
+from nuq_observers import ops
+
+LAYERS = 48  # In a row, or the weight would stay in the L2 cache.
 
 
 def race(contenders: dict[str, Any], x: Tensor, calls: int = 20) -> dict[str, float]:
@@ -30,6 +33,8 @@ def elementwise(device: str, tiny: bool) -> Iterator[list[str]]:
     on = x.new_ones(1, dtype=torch.int64)
     work = rounding_work(x) | {
         "`dequantize`": packed.dequantize,
+        # The function itself waits for its check of the values, which a CUDA graph cannot.
+        "`quantize`'s kernel": lambda: ops.quantize(x, levels, None, None, 64, x.dtype, None, 9.0),
         "An activation's training step": lambda: observing(x),
         "A weight's training step, groups of 64": lambda: following(x),
         "`bfp.quantize`, tile 24": lambda: nuq.bfp.quantize(x, 7, tile=24),
@@ -38,7 +43,7 @@ def elementwise(device: str, tiny: bool) -> Iterator[list[str]]:
         ),
     }
     # Bytes moved, as a share of a float32 copy's.
-    traffic = {"16 levels, bfloat16": 0.5, "`dequantize`": 0.57}
+    traffic = {"16 levels, bfloat16": 0.5, "`dequantize`": 0.57, "`quantize`'s kernel": 0.57}
     times = race({"copy": x.clone, **work}, x)
     for name in list(work)[:-1]:
         share = traffic.get(name, 1) * times["copy"] / times[name]
@@ -48,17 +53,62 @@ def elementwise(device: str, tiny: bool) -> Iterator[list[str]]:
 def products(bits: int, device: str, tiny: bool) -> list[str]:
     width = 320 if tiny else WIDTH
     layer = nn.Linear(width, width, bias=False, device=device, dtype=torch.float16)
-    # Many layers in a row, or the weight would stay in the L2 cache.
     layer, packed = (
-        nn.Sequential(*(copy.deepcopy(one) for _ in range(1 if tiny else 48)))
+        nn.Sequential(*(copy.deepcopy(one) for _ in range(1 if tiny else LAYERS)))
         for one in (layer, converted(layer, bits))
     )
     ratios = []
-    for rows in (1, 8, 512):
+    for rows in (1, 16, 64, 512):
         x = torch.randn(rows, width, device=device, dtype=torch.float16)
         times = race({"float": lambda x=x: layer(x), "ours": lambda x=x: packed(x)}, x, 2)
         ratios.append(f"{times['float'] / times['ours']:.2f}")
     return [f"{bits} bits", *ratios]
+
+
+def share_of_copy(dtype: torch.dtype, device: str, tiny: bool) -> float:
+    x = torch.randn(2**16 if tiny else 2**27, device=device, dtype=dtype)
+    levels, scale = NF4.to(device), torch.tensor(3.0, device=device)
+    times = race({"copy": x.clone, "ours": lambda: nuq.fake_quantize(x, levels, scale)}, x)
+    return times["copy"] / times["ours"]
+
+
+def against_int4(rows: int, device: str, tiny: bool) -> float:
+    """Operator against operator, each on bfloat16 inputs and on its own layout of the codes."""
+    width, aten = 256 if tiny else WIDTH, torch.ops.aten
+    x = torch.randn(rows, width, device=device, dtype=torch.bfloat16)
+    weight = nuq.quantize(x.new_empty(width, width).normal_(), NF4.to(device), group_size=GROUP)
+    if x.is_cuda:
+        multiply = aten._weight_int4pack_mm
+        codes = aten._convert_weight_to_int4pack(weight.data.view(width, -1), 8)
+    else:
+        multiply = aten._weight_int4pack_mm_for_cpu
+        codes = aten._convert_weight_to_int4pack_for_cpu(weight.codes().int(), 1)
+    layers, form = range(1 if tiny else LAYERS), (None, GROUP, weight.shape, x.dtype, None, False)
+    ours = [(weight.data.clone(), weight.levels, weight.scale.clone()) for _ in layers]
+    theirs = [(codes.clone(), GROUP, x.new_ones(width // GROUP, width, 2)) for _ in layers]
+    contenders = {
+        "ours": lambda: [ops.linear(x, *layer, *form) for layer in ours],
+        "theirs": lambda: [multiply(x, *layer) for layer in theirs],
+    }
+    times = race(contenders, x, 2)
+    return times["theirs"] / times["ours"]
+
+
+def targets(device: str, tiny: bool) -> dict[str, tuple[float, float]]:
+    found = {
+        f"Rounding {dtype}, share of a copy's speed": (
+            share_of_copy(dtype, device, tiny),
+            least,
+        )
+        for dtype, least in ((torch.float32, 0.9), (torch.bfloat16, 0.8))
+    }
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        print("torch's int4 product needs sm_80, so that target cannot be measured here.\n")
+        return found
+    for rows in (1, 16):
+        name = f"4-bit product of {rows} x {WIDTH}, times faster than `_weight_int4pack_mm`"
+        found[name] = against_int4(rows, device, tiny), 1.0
+    return found
 
 
 @torch.no_grad()
@@ -74,8 +124,11 @@ def main() -> None:
         "Times faster than torch's fake-quantize",
     ]
     timing.print_table(header, elementwise(**arguments))
-    header = ["Linear, times faster than float16", "1 row", "8 rows", "512 rows"]
+    header = ["Linear, times faster than float16", "1 row", "16 rows", "64 rows", "512 rows"]
     timing.print_table(header, (products(bits, **arguments) for bits in (2, 3, 4, 8)))
+    timing.report_targets(
+        targets(**arguments), binding=not arguments["tiny"] and arguments["device"] == "cuda"
+    )
 
 
 if __name__ == "__main__":

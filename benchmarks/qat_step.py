@@ -4,7 +4,7 @@ import argparse
 import copy
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import networks
 import timing
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import nuq_observers as nuq
 
 Batch = tuple[Tensor, Tensor]
+PEER = "torch's default int8 QAT"
 
 
 def workload(name: str, arguments: argparse.Namespace) -> tuple[nn.Module, Callable[[], Batch]]:
@@ -32,7 +33,7 @@ def workload(name: str, arguments: argparse.Namespace) -> tuple[nn.Module, Calla
 def contenders(model: nn.Module) -> dict[str, nn.Module]:
     observer = nuq.OptimalObserver.with_args(bits=4)
     ours = nuq.qconfig(observer.with_args(axis=0), observer.with_args(momentum=0.05), qat=True)
-    qconfigs = {"torch's default int8 QAT": ao.get_default_qat_qconfig(), "W4A4": ours}
+    qconfigs = {PEER: ao.get_default_qat_qconfig(), "W4A4": ours}
     models = {"float32": model}
     for name, qconfig in qconfigs.items():  # The same flow, so both quantize the same tensors.
         models[name] = copy.deepcopy(model)
@@ -63,7 +64,8 @@ def launches(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -
     return sum(event.cpu_parent is None for event in profile.events())
 
 
-def rows(name: str, arguments: argparse.Namespace) -> Iterator[list[object]]:
+def measure(name: str, arguments: argparse.Namespace) -> dict[str, float]:
+    """Prints the network's table, and returns the time of each contender's measured steps."""
     model, draw = workload(name, arguments)
     models = contenders(model.to(arguments.device))
     optimizers = {key: torch.optim.SGD(m.parameters(), 1e-3, 0.9) for key, m in models.items()}
@@ -74,11 +76,15 @@ def rows(name: str, arguments: argparse.Namespace) -> Iterator[list[object]]:
         inputs, labels = (tensor.to(arguments.device) for tensor in draw())
         for key, each in models.items():
             seconds[key].append(step(each, optimizers[key], (inputs, labels)))
+    totals, rows = {key: sum(times[first:]) for key, times in seconds.items()}, []
     for key, times in seconds.items():
         usual = sorted(times[first:])[(end - first) // 2]
         extra = f"{(times[refit] - usual) / usual:.2f}" if key.startswith("W4A4") else ""
         count = launches(models[key], optimizers[key], (inputs, labels))
-        yield [key, f"{sum(times[first:]) / sum(seconds['float32'][first:]):.2f}", extra, count]
+        rows.append([key, f"{totals[key] / totals['float32']:.2f}", extra, count])
+    header = [f"A step of {name}", "Time / float32's", "A refit, in steps", "Launches"]
+    timing.print_table(header, rows)
+    return totals
 
 
 def main() -> None:
@@ -92,9 +98,11 @@ def main() -> None:
     arguments = parser.parse_args()
     timing.set_up(arguments.device)
     warnings.simplefilter("ignore")
-    for name in arguments.networks:
-        header = [f"A step of {name}", "Time / float32's", "A refit, in steps", "Launches"]
-        timing.print_table(header, list(rows(name, arguments)))
+    totals = {name: measure(name, arguments) for name in arguments.networks}
+    if times := totals.get("resnet50"):
+        target = "A W4A4 step of ResNet-50, times faster than torch's int8 QAT"
+        binding = arguments.device == "cuda" and not arguments.tiny
+        timing.report_targets({target: (times[PEER] / times["W4A4"], 1.0)}, binding)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import ctypes
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 import nuq_observers as nuq
 
 THREADS = 2
+MISSED_TARGET = 30  # An exit status that neither Python nor pytest gives.
 
 
 def set_up(device: str = "cpu", threads: int = THREADS) -> None:
@@ -83,6 +85,17 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
     print()
+
+
+def report_targets(targets: dict[str, tuple[float, float]], binding: bool) -> None:
+    """Each is a measured ratio, and the least that it should be. A binding miss ends the script."""
+    rows = [
+        [name, f"{measured:.2f}", f"{least:.2f}", "met" if measured >= least else "missed"]
+        for name, (measured, least) in targets.items()
+    ]
+    print_table(["Target on a GPU", "Measured", "At least", ""], rows)
+    if binding and any(row[-1] == "missed" for row in rows):
+        sys.exit(MISSED_TARGET)
 
 
 def _processor() -> str:

@@ -17,10 +17,11 @@ import torch
 
 ROOT = Path(__file__).parents[2]
 PYTEST = sys.executable, "-m", "pytest", "-q", "--tb=short", "-rs", "-p", "no:cacheprovider"
-PARITY = "tests/kernels/test_parity.py", "tests/kernels/test_step_parity.py"
+PARITY = [f"tests/kernels/test_{name}parity.py" for name in ("", "step_", "product_")]
 FLOWS = "TestObservers", "TestFlows", "TestModes"
 # With the build before them, the checks and both benchmarks fit into eight minutes.
 SECONDS_FOR_CHECKS, SECONDS_A_BENCHMARK = 170, 90
+OUTCOMES = {0: "passed", 30: "TOO SLOW"}  # A benchmark that misses a target exits with 30.
 
 
 def checks(device):
@@ -39,9 +40,9 @@ def checks(device):
     yield "test_gpu", (*PYTEST, "tests/kernels/test_gpu.py")
     for tool in ("memcheck", "racecheck", "synccheck"):
         options = "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=nuq"
-        chosen = "-k", "cuda and (first_use or unaligned or products)"
+        chosen = "-k", "cuda and (first_use or unaligned or products or ragged_edge or sweeps)"
         uncached = "env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"
-        yield tool, (*uncached, "compute-sanitizer", *options, *PYTEST, PARITY[0], *chosen)
+        yield tool, (*uncached, "compute-sanitizer", *options, *PYTEST, *PARITY, *chosen)
 
 
 def benchmarks(device):
@@ -69,7 +70,8 @@ def run(name, command, seconds, device):
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGTERM)  # torchrun passes this on to its ranks.
             output, outcome = process.communicate()[0], "TIMED OUT"
-    outcome = "passed" if outcome == "FAILED" and process.returncode == 0 else outcome
+    if outcome == "FAILED":
+        outcome = OUTCOMES.get(process.returncode, outcome)
     print(f"==== {name}\n{output.decode(errors='replace')}", flush=True)
     return f"{outcome:9} {time.monotonic() - start:4.0f} s  {name}"
 

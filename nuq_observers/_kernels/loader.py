@@ -42,7 +42,7 @@ def kernels_for(device: torch.device) -> Kernels:
 def unchecked(device: torch.device, name: str) -> Kernels:
     """One native backend, whatever NUQ_BACKEND says. Raises OSError if it was not built."""
     if device.type == "cuda":
-        return native.Cuda(_open("libnuq_cuda.so"), device.index)
+        return cuda.Cuda(_open("libnuq_cuda.so"), device.index)
     return native.Cpu(_load_cpu_library(), name)
 
 

@@ -89,7 +89,6 @@ def against_peers(x: Tensor) -> Iterator[tuple[str, str]]:
     pairs = {
         "16 levels, against torch's uniform fake-quantize": (nearest, uniform),
         "16 levels, against the compiled chain": (nearest, chain),
-        "NF4 `quantize` and `dequantize`, against bitsandbytes": nf4_round_trips(x),
         "An observer's `forward`, against `HistogramObserver`": (
             lambda: ours(x),
             lambda: theirs(x),

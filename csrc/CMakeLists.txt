@@ -36,7 +36,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>"
                     "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 
-add_library(nuq_cpu SHARED cpu/api.cpp cpu/optimal.cpp cpu/step.cpp cpu/sweep.cpp)
+add_library(nuq_cpu SHARED cpu/api.cpp cpu/optimal.cpp cpu/selection.cpp cpu/step.cpp cpu/sweep.cpp)
 set_target_properties(nuq_cpu PROPERTIES PREFIX "lib" SUFFIX ".so")
 
 # Compiles the one kernel source again, in its own namespace, with the given flags.

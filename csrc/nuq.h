@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#define NUQ_ABI_VERSION 6
+#define NUQ_ABI_VERSION 7
 #define NUQ_EXPORT __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -48,6 +48,7 @@ typedef struct {
   const void *x, *bias;  // rows x grid.row; one for each row of the grid, or null
   void* out;
   int64_t rows;
+  int64_t scale_dtype;  // of the grid's scales: float32, or on the CPU also float16 or bfloat16
 } nuq_product;
 
 // Rounding to packed codes, in one pass that can also compute the grid's scales. Each run must then
@@ -181,6 +182,28 @@ typedef int32_t (*nuq_parallel_for)(int64_t begin, int64_t end, int64_t grain, n
 NUQ_EXPORT int nuq_supports(int isa);
 // Lends the caller's thread pool to the kernels. Without one they run on the calling thread.
 NUQ_EXPORT void nuq_set_parallel_for(nuq_parallel_for parallel_for);
+
+// Sets a bit for each of `size` finite values whose magnitude exceeds the threshold. It writes
+// their number to `count`, and to `rest` the sum of the other magnitudes, divided by `size`.
+typedef struct {
+  int64_t size, dtype;  // float32 or float64
+  double threshold;
+  uint8_t* bitmap;
+  int64_t count;
+  double rest;
+} nuq_marking;
+
+NUQ_EXPORT int nuq_mark_above(const void* x, nuq_marking* job);
+
+// Copies the `count` marked ones of `size` items to `marked`, or with `scatters` back. If `all` is
+// null, `marked` gets their positions, as int64. If `marked` is null, the marks are only counted.
+typedef struct {
+  int64_t size, count, item_size, scatters;  // Items take 1, 4 or 8 bytes.
+  const uint8_t* bitmap;
+  void *all, *marked;
+} nuq_selection;
+
+NUQ_EXPORT int nuq_move_marked(const nuq_selection* job, int64_t* found);
 
 // The best `level_count` levels for `count` > `level_count` increasing, weighted points. Every
 // pinned point becomes a level, as do the two ends when `stochastic` is set.

@@ -12,6 +12,7 @@ from helpers import assert_same_bits
 from torch.utils import _pytree as pytree
 
 from nuq_observers._kernels import abi, cuda, loader
+from nuq_observers._kernels.reference_step import Kernels
 
 # tests/kernels/test_emulator.py sets this, for a second run of the suite under the sanitizers.
 EMULATOR = os.environ.get("NUQ_TEST_EMULATOR")
@@ -31,6 +32,7 @@ class OnGpu:
     """Takes CPU tensors to the real kernels, and brings the results back."""
 
     name = "cuda"
+    prepare_linear = Kernels.prepare_linear
 
     def __getattr__(self, kernel):
         def call(*arguments):

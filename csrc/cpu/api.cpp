@@ -187,6 +187,9 @@ int nuq_unpack(const nuq_target* on, const uint8_t* packed, int64_t count, int b
 int nuq_linear(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed,
                const nuq_product* product) {
   if (!is_product(grid, packed, product)) return NUQ_BAD_ARGUMENT;
+  if (product->scale_dtype < NUQ_FLOAT32 || product->scale_dtype > NUQ_BFLOAT16) {
+    return NUQ_BAD_ARGUMENT;
+  }
   if (const int status = check(on, grid, packed)) return status;
   std::atomic<bool> complete{true};
   const int64_t grain = ceil_div(4 * kGrain, grid->row * product->rows);

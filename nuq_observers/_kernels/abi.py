@@ -17,15 +17,16 @@ from torch import Tensor
 from nuq_observers._kernels import step
 from nuq_observers._kernels.blocks import Blocks
 
-VERSION = 6
+VERSION = 7
 INSTRUCTION_SETS = {"avx512": 2, "avx2": 1, "neon": 3, "generic": 0}  # Fastest first.
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float64: 3}
 BAD_LEVELS, NO_MEMORY, DEVICE_ERROR = 2, 3, 4
 
-TARGET, HISTOGRAM, PRODUCT, SWEEP = map(struct.Struct, ("qP", "PqdPPP", "PPPq", "5q6P"))
+TARGET, HISTOGRAM, PRODUCT, SWEEP = map(struct.Struct, ("qP", "PqdPPP", "PPPqq", "5q6P"))
 ROTATION, BLOCK_FLOAT, PACKING = map(struct.Struct, ("4qP", "6q2P", "2qd2P"))
 STEP_HEAD, STEP_MEMORY, SAMPLE, BACKWARD = map(struct.Struct, ("4q5P", "2P", "2P4q", "6P2qd"))
-_GRID_SIZES, _GRID_ADDRESSES = struct.Struct("8q"), struct.Struct("3P")
+MARKING, SELECTION = struct.Struct("2qdPqd"), struct.Struct("4q3P")
+_GRID_SIZES, GRID_ADDRESSES = struct.Struct("8q"), struct.Struct("3P")
 _SHORTEST_RUN, _SLAB_LINES, _TABLE_PART = 16, 64, 16384
 
 _ON_GRID: list[Any] = [c_char_p, c_char_p]
@@ -53,6 +54,8 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "linear_on_tensor_cores": [*_ON_GRID, c_void_p, c_char_p],
     # The CPU library alone
     "set_parallel_for": [c_void_p],
+    "mark_above": [c_void_p, c_void_p],
+    "move_marked": [c_char_p, c_void_p],
     "optimal_levels": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int, c_void_p],
 }
 
@@ -89,12 +92,12 @@ def grid(
     row: int | None = None,
 ) -> bytes:
     table = (0,) if levels is None else levels.shape
-    sizes = _grid_sizes(blocks, dtype, table, scale.numel(), row)
-    return sizes + _GRID_ADDRESSES.pack(address(levels), scale.data_ptr(), address(seed))
+    sizes = grid_sizes(blocks, dtype, table, scale.numel(), row)
+    return sizes + GRID_ADDRESSES.pack(address(levels), scale.data_ptr(), address(seed))
 
 
 @functools.lru_cache(maxsize=1024)
-def _grid_sizes(
+def grid_sizes(
     blocks: Blocks, dtype: torch.dtype, table: tuple[int, ...], scale_count: int, row: int | None
 ) -> bytes:
     return _sizes(blocks, dtype, table, (*runs(blocks, scale_count, row), scale_count))
@@ -118,7 +121,7 @@ class StepLayout(NamedTuple):
     level_sums: int
 
     def grid(self, tables: Tensor, scale: Tensor, seed: Tensor | None) -> bytes:
-        return self.sizes + _GRID_ADDRESSES.pack(tables.data_ptr(), scale.data_ptr(), address(seed))
+        return self.sizes + GRID_ADDRESSES.pack(tables.data_ptr(), scale.data_ptr(), address(seed))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -47,7 +47,7 @@ class Cuda(Native):
         self._check(self._call(self._library.nuq_has_tensor_cores, ctypes.addressof(answer)))
         return bool(answer.value)
 
-    def fused_rows(self, bits: int) -> int:
+    def fused_rows(self, bits: int, has_one_table: bool) -> int:
         return 0 if "linear" in self.disabled else 8
 
     def linear(

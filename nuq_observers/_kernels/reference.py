@@ -1,7 +1,8 @@
 """The arithmetic in plain PyTorch, on any device. Every native backend equals it bit for bit."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -150,6 +151,22 @@ def slab_operands(
         yield rows, (codes, *blocks.of_rows(levels, scale, rows), slab)
 
 
+class ProductForm(NamedTuple):
+    """All that a product depends on, but for its values. `dtype` is the weight's."""
+
+    x_shape: tuple[int, ...]
+    x_dtype: torch.dtype
+    blocks: Blocks
+    dtype: torch.dtype
+    table: tuple[int, ...]
+    scale_count: int
+    scale_dtype: torch.dtype
+
+
+# It takes the input, then the codes, levels and scales, which are contiguous, and the bias.
+Product = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+
 class Reference:
     """The kernels. Inputs are contiguous and not empty, and scales are in the compute dtype."""
 
@@ -212,6 +229,19 @@ class Reference:
         return decode(
             codes.clamp(max=count - 1).reshape(blocks.shape), levels, scale, blocks, dtype
         )
+
+    def prepare_linear(self, form: ProductForm) -> Product:
+        """`linear` for operands of one form. It also takes scales that are stored in 16 bits."""
+        blocks, dtype = form.blocks, form.dtype
+
+        def run(
+            x: Tensor, packed: Tensor, levels: Tensor, scale: Tensor, bias: Tensor | None
+        ) -> Tensor:
+            return self.linear(
+                x, packed, levels, scale.to(compute_dtype(dtype)), blocks, dtype, bias
+            )
+
+        return run
 
     def linear(
         self,

@@ -10,6 +10,7 @@ from nuq_observers import levels as tables
 from nuq_observers._kernels import step
 from nuq_observers._kernels.blocks import Blocks
 from nuq_observers._kernels.cuda import TENSOR_CORE_PRODUCT, Cuda
+from nuq_observers._kernels.native import Cpu
 from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers.summary import Summary
 
@@ -55,6 +56,8 @@ def _faults(kernels: Kernels, device: torch.device) -> Iterator[tuple[str, str |
     # The question fails if the library has no code for the device, or does not suit the driver.
     if isinstance(kernels, Cuda) and kernels.has_tensor_cores:
         cases[TENSOR_CORE_PRODUCT] = _on_tensor_cores
+    if isinstance(kernels, Cpu):
+        cases |= _CPU_CASES
     inputs = [_inputs(dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
     for name, case in cases.items():
         faults = (_fault(case, kernels, device, given) for given in inputs)
@@ -161,6 +164,14 @@ def _on_tensor_cores(kernels: Kernels, given: _Inputs) -> _Results:
     return [_product(kernels, given, rows, bits, 64) for rows in (3, 11, 35) for bits in (2, 3, 4)]
 
 
+def _selection(kernels: Kernels, given: _Inputs) -> _Results:
+    x = given.x.flatten().float()
+    bitmap, count, rest = kernels.mark_above(x, 0.5)
+    taken, out = kernels.take_marked(x, bitmap, count, len(x)), torch.zeros_like(x)
+    kernels.put_marked(taken, bitmap, count, len(x), out)
+    return [bitmap, _Sum(torch.tensor(rest)), taken, out]
+
+
 # A kernel comes after those that it calls, which are then sound or disabled.
 _CASES: dict[str, _Case] = {
     "block_range": lambda k, g: k.block_range(g.x, _BLOCKS),
@@ -184,4 +195,8 @@ _CASES: dict[str, _Case] = {
     "accumulate": _accumulate,
     "sweep": _sweep,
     "linear": lambda k, g: [_product(k, g, 2, 4, 32)],  # Tensor cores take no groups of 32.
+}
+_CPU_CASES: dict[str, _Case] = {
+    "linear of a batch": lambda k, g: [_product(k, g, 25, 4, 32)],
+    "selection": _selection,
 }

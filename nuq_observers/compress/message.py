@@ -11,6 +11,7 @@ from torch import Tensor
 from nuq_observers import ops
 from nuq_observers._kernels.abi import DTYPES
 from nuq_observers._kernels.blocks import packed_size
+from nuq_observers.compress.selection import Marks, Positions
 
 FORMAT_VERSION = 1
 _MAGIC = b"NQ"
@@ -111,9 +112,17 @@ class Writer:
             low_bits, length = _position_layout(count, size)
             if low_bits:
                 self.codes(positions, low_bits)
-                positions = (positions >> low_bits) + torch.arange(count, device=self._device)
+                positions = (positions >> low_bits).add_(torch.arange(count, device=self._device))
             marks = torch.zeros(length, dtype=torch.uint8, device=self._device)
             self.codes(marks.index_fill_(0, positions, 1), 1)
+
+    def marks(self, marks: Marks) -> None:
+        """The same bytes as `positions`."""
+        if _is_dense(marks.length, marks.size):
+            self.count(marks.length)
+            self.values(marks.bitmap)
+        else:
+            self.positions(marks.positions(), marks.size)
 
     def finish(self, shape: Sequence[int], dtype: torch.dtype, settings: bytes) -> Message:
         if len(shape) > _MOST_DIMENSIONS:
@@ -177,18 +186,23 @@ class Reader:
         return codes
 
     def positions(self, size: int) -> Tensor:
+        return self.selection(size).positions()
+
+    def selection(self, size: int) -> Marks | Positions:
         if not (count := self.count(size)):
-            return self._data.new_empty(0, dtype=torch.int64)
+            return Positions(self._data.new_empty(0, dtype=torch.int64))
         low_bits, length = _position_layout(count, size)
         low = self.codes(low_bits, count) if low_bits else None
-        positions = self.codes(1, length).nonzero()[:, 0]
-        if len(positions) != count:
-            raise damaged(f"it has {len(positions)} positions for {count} values")
-        if low is not None:
-            positions = (positions - torch.arange(count, device=low.device)) << low_bits | low
-        if positions[-1] >= size or (positions.diff() <= 0).any():
+        marks = Marks.counted(self.packed(1, length), length)
+        if marks.length != count:
+            raise damaged(f"it has {marks.length} positions for {count} values")
+        if low is None:
+            return marks
+        positions = marks.positions().sub_(torch.arange(count, device=low.device))
+        positions.bitwise_left_shift_(low_bits).bitwise_or_(low)
+        if positions[-1] >= size or (positions[1:] <= positions[:-1]).any():
             raise damaged("its positions are out of order or out of range")
-        return positions
+        return Positions(positions)
 
     def finish(self) -> None:
         if max(self._position, self._least_length) != len(self._data):
@@ -203,9 +217,13 @@ def _check_of(shape: Sequence[int], dtype: torch.dtype, settings: bytes) -> int:
     return zlib.crc32(bytes([DTYPES[dtype]]) + b"".join(map(_SIDE.pack, shape)) + settings)
 
 
+def _is_dense(count: int, size: int) -> bool:
+    return 4 * count > size
+
+
 def _position_layout(count: int, size: int) -> tuple[int, int]:
     """The low bits of each position, and the length of the bitmap. Dense ones are a plain one."""
-    if 4 * count > size:
+    if _is_dense(count, size):
         return 0, size
     low_bits = min((size // count).bit_length() - 1, 8)
     return low_bits, count + (size - 1 >> low_bits)

@@ -12,6 +12,10 @@ from nuq_observers import levels as tables
 from nuq_observers._kernels.blocks import compute_dtype
 from nuq_observers.compress.base import Compressor, Decoder
 from nuq_observers.compress.message import Reader, Writer, damaged
+from nuq_observers.compress.selection import Marks
+
+_SAMPLE = 2**14  # Values from which a threshold is guessed. A poor guess only costs time.
+_SETTLED = 1e-6
 
 
 class TopK(Compressor):
@@ -29,16 +33,22 @@ class TopK(Compressor):
     def _write(
         self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
     ) -> None:
-        largest = values.abs().topk(self._kept(len(values)), sorted=False).indices.sort().values
-        writer.positions(largest, len(values))
-        writer.values(values[largest].to(dtype))
+        count = self._kept(len(values))
+        positions, candidates = _candidates(values, count)
+        sizes = candidates.abs()
+        least = sizes.kthvalue(len(sizes) - count + 1).values
+        is_kept, ties = sizes > least, (sizes == least).nonzero()[:, 0]
+        is_kept[ties[: count - int(is_kept.sum())]] = True
+        kept = Marks(ops.pack(is_kept.view(torch.uint8), 1), count, len(sizes))
+        writer.positions(kept.take(positions), len(values))
+        writer.values(kept.take(candidates).to(dtype))
 
     def _read(self, reader: Reader, count: int, dtype: torch.dtype) -> Decoder:
-        positions = reader.positions(count)
-        if len(positions) != self._kept(count):
-            raise damaged(f"it keeps {len(positions)} values, not {self._kept(count)}")
-        kept = reader.values(dtype, len(positions))
-        return lambda: kept.new_zeros(count).index_copy_(0, positions, kept)
+        places = reader.selection(count)
+        if places.length != self._kept(count):
+            raise damaged(f"it keeps {places.length} values, not {self._kept(count)}")
+        kept = reader.values(dtype, places.length)
+        return lambda: places.put(kept, kept.new_zeros(count, dtype=compute_dtype(dtype)))
 
     def _kept(self, count: int) -> int:
         # The float 0.07 is a little more than 7 / 100.
@@ -64,48 +74,72 @@ class Sparse(Compressor):
     def _write(
         self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
     ) -> None:
-        sizes = values.abs()
-        threshold, seed = self._threshold(sizes), ops.draw_seed(values, generator)
-        is_large = sizes > threshold
+        (threshold, large), seed = self._threshold(values), ops.draw_seed(values, generator)
         codes = ops.encode(values, tables.ternary().to(values.device), threshold, None, None, seed)
-        large, small = (mask.nonzero()[:, 0] for mask in (is_large, (codes != 1) & ~is_large))
+        # Of the three codes, only that of zero is odd.
+        small = Marks.counted(ops.pack(codes, 1) | large.bitmap, len(values)).others()
         writer.values(threshold)
-        writer.positions(large, len(values))
-        writer.values(values[large].to(dtype))
-        writer.positions(small, len(values))
-        writer.codes(codes[small] >> 1, 1)
+        writer.marks(large)
+        writer.values(large.take(values).to(dtype))
+        writer.marks(small)
+        writer.codes(small.take(codes) >> 1, 1)
 
     def _read(self, reader: Reader, count: int, dtype: torch.dtype) -> Decoder:
         threshold = reader.finite(compute_dtype(dtype), 1)
-        large = reader.positions(count)
-        kept = reader.values(dtype, len(large))
-        small = reader.positions(count)
-        signs = reader.codes(1, len(small))
+        large = reader.selection(count)
+        kept = reader.values(dtype, large.length)
+        small = reader.selection(count)
+        signs = reader.codes(1, small.length)
 
         def decode() -> Tensor:
-            values = threshold.new_zeros(count).index_copy_(0, large, kept.to(threshold.dtype))
-            return values.index_copy_(0, small, torch.where(signs.bool(), threshold, -threshold))
+            values = large.put(kept, threshold.new_zeros(count))
+            return small.put(signs.to(values.dtype).mul_(2).sub_(1).mul_(threshold), values)
 
         return decode
 
     def _squared_error(self, values: Tensor) -> float:
         sizes = values.abs()
-        return float((sizes * (self._threshold(sizes) - sizes).clamp(min=0)).sum())
+        return float((sizes * (self._threshold(values)[0] - sizes).clamp(min=0)).sum())
 
-    def _threshold(self, sizes: Tensor) -> Tensor:
-        """The one at which the chances add up to ``p * len(sizes)``, or zero to keep all."""
-        wanted, reach = self._options.p * len(sizes), sizes.max()
-        if wanted >= sizes.count_nonzero():
-            return sizes.new_zeros(())
-        # Each turn keeps the values above the threshold for sure, which lowers it for the others.
-        rest, threshold = sizes.double() / reach, math.inf
+    def _threshold(self, values: Tensor) -> tuple[Tensor, Marks]:
+        """The one at which the chances add up to ``p * len(values)``, or zero to keep all.
+
+        Also the values above it. This is Newton's method on a concave function, so every step but
+        the first comes from above.
+        """
+        share, largest = self._options.p, torch.finfo(values.dtype).max
+        sample = _sample(values)
+        is_guess = len(sample) < len(values)
+        threshold = self._threshold(sample)[0] if is_guess else values.new_tensor(largest)
         while True:
-            threshold = float(rest.sum()) / (wanted - (len(sizes) - len(rest)))
-            below = rest[rest <= threshold * (1 + 1e-12)]
-            if len(below) == len(rest) or len(sizes) - len(below) >= wanted:
-                return (
-                    (threshold * reach.double())
-                    .clamp(max=torch.finfo(sizes.dtype).max)
-                    .to(sizes.dtype)
-                )
-            rest = below
+            large, rest = Marks.above(values, now := float(threshold))
+            room = share - large.length / len(values)
+            # Below the answer, a step needs room for more values.
+            if is_guess and (room < 0 or (room == 0 and now > 0)):
+                threshold, is_guess = values.new_tensor(largest), False
+                continue
+            if room <= 0:
+                return threshold, large
+            better = values.new_tensor(min(rest / room, largest))
+            fall = now - float(better)
+            if (abs(fall) if is_guess else fall) <= _SETTLED * now:
+                return threshold, large
+            threshold, is_guess = better, False
+
+
+def _sample(values: Tensor) -> Tensor:
+    # An odd stride does not keep to the same few columns of the usual widths.
+    return values[:: len(values) // _SAMPLE | 1].contiguous()
+
+
+def _candidates(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Positions and their values, among which are the `count` largest magnitudes."""
+    sizes = _sample(values).abs()
+    expected = count * len(sizes) / len(values)
+    for margin in (4, 32):  # In standard deviations of how many of them the sample holds.
+        if (rank := len(sizes) - math.ceil(expected + margin * (expected + 1) ** 0.5)) < 1:
+            break
+        marks = Marks.above(values, float(sizes.kthvalue(rank).values))[0]
+        if marks.length >= count:
+            return marks.positions(), marks.take(values)
+    return torch.arange(len(values), device=values.device), values

@@ -81,7 +81,9 @@ class PackedWeight(ExactBuffers):
         if rows is not None:
             part = self.slab(rows)
             codes, levels, stored, shape = part.data, part.levels, part.stored_scale, part.shape  # type: ignore[assignment]
-        scale = scales.join(stored, unit).to(compute_dtype(dtype))
+        scale = scales.join(stored, unit)
+        if scale.itemsize > 2:
+            scale = scale.to(compute_dtype(dtype))
         weight = codes, levels, scale, self.axis, self.group_size, shape, dtype
         if self.rotation_width == 1 and columns is None:
             return ops.linear(x, *weight, bias, False)

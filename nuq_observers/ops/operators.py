@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,15 @@ PACKED = f"Tensor packed, {_GRID}, SymInt[] shape, ScalarType dtype"
 _RULE = "Tensor levels, int? axis, int? group_size, ScalarType scale_dtype"
 
 
-def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
+class Operand(NamedTuple):
+    """What the checks read of a tensor. Unlike a tensor, it can be a cache's key."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
+def check_device(name: str, tensor: Tensor | Operand, device: torch.device) -> None:
     if tensor.device != device:
         raise ValueError(f"{name} must be on the values' device, {device}, got {tensor.device}")
 
@@ -56,8 +64,8 @@ def checked_blocks(
     shape: Sequence[int],
     dtype: torch.dtype,
     device: torch.device,
-    levels: Tensor,
-    scale: Tensor | None,
+    levels: Tensor | Operand,
+    scale: Tensor | Operand | None,
     axis: int | None,
     group_size: int | None,
     seed: Tensor | None = None,
@@ -291,7 +299,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     return kernels_for(codes.device).pack(codes.contiguous(), bits)
 
 
-def check_packed(packed: Tensor, bits: int, count: int) -> None:
+def check_packed(packed: Tensor | Operand, bits: int, count: int) -> None:
     size = packed_size(count, _checks.bits(bits))
     if packed.dtype is not torch.uint8 or packed.shape != (size,):
         raise ValueError(

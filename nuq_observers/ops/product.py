@@ -1,14 +1,18 @@
 """The product of inputs with a packed weight, and its gradient."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nuq_observers._kernels.blocks import Blocks, code_bits
+from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype
 from nuq_observers._kernels.loader import kernels_for
-from nuq_observers.ops.operators import PACKED, check_device, check_packed, checked_blocks
+from nuq_observers._kernels.reference import Product, ProductForm
+from nuq_observers._kernels.reference_step import Kernels
+from nuq_observers.ops.operators import PACKED, Operand, check_device, check_packed, checked_blocks
 from nuq_observers.ops.registry import differentiate, operator
 
 
@@ -30,26 +34,62 @@ def linear(
     bias: Tensor | None,
     transposed: bool,
 ) -> Tensor:
-    """``x @ weight.T + bias``, or ``x @ weight`` if `transposed`, in the dtype of `x`."""
-    blocks = checked_blocks(tuple(shape), dtype, x.device, levels, scale, axis, group_size)
+    """``x @ weight.T + bias``, or ``x @ weight`` if `transposed`, in the dtype of `x`.
+
+    The scale may have 16 bits, as it is stored.
+    """
+    operands = (
+        (x.shape, x.dtype, device := x.device),
+        (packed.shape, packed.dtype, packed.device),
+        (levels.shape, levels.dtype, levels.device),
+        (scale.shape, scale.dtype, scale.device),
+        None if bias is None else (bias.shape, bias.dtype, bias.device),
+    )
+    prepare = _prepared.__wrapped__ if torch.compiler.is_compiling() else _prepared
+    run = prepare(kernels_for(device), operands, axis, group_size, tuple(shape), dtype, transposed)
+    return run(x, packed.contiguous(), levels.contiguous(), scale.contiguous(), bias)
+
+
+@functools.lru_cache(maxsize=1024)
+def _prepared(
+    kernels: Kernels,
+    operands: tuple[Any, ...],
+    axis: int | None,
+    group_size: int | None,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    transposed: bool,
+) -> Product:
+    """Checks the operands, once for each form of them."""
+    x, packed, levels, scale, bias = (operand and Operand(*operand) for operand in operands)
+    is_stored = scale.dtype in (torch.float16, torch.bfloat16)
+    wide = scale._replace(dtype=compute_dtype(dtype)) if is_stored else scale
+    blocks = checked_blocks(shape, dtype, x.device, levels, wide, axis, group_size)
     _check_operands(x, blocks, bias, transposed)
     check_device("the weight", packed, x.device)
     check_packed(packed, code_bits(levels.shape[-1]), shape[0] * shape[1])
-    if x.numel() == 0 or 0 in shape:
-        out = x.new_zeros((*x.shape[:-1], shape[transposed]))
-        return out if bias is None else out + bias
-    kernels = kernels_for(x.device)
-    weight = packed.contiguous(), levels.contiguous(), scale.contiguous(), blocks, dtype
-    return kernels.linear_transposed(x, *weight) if transposed else kernels.linear(x, *weight, bias)
+    if 0 in x.shape or 0 in shape:
+        return functools.partial(_of_nothing, shape[transposed])
+    if transposed:
+        return lambda x, packed, levels, scale, _: kernels.linear_transposed(
+            x, packed, levels, scale.to(wide.dtype), blocks, dtype
+        )
+    weight = blocks, dtype, levels.shape, math.prod(scale.shape), scale.dtype
+    return kernels.prepare_linear(ProductForm(x.shape, x.dtype, *weight))
 
 
-def _check_operands(x: Tensor, blocks: Blocks, bias: Tensor | None, transposed: bool) -> None:
+def _of_nothing(outputs: int, x: Tensor, *weight_and_bias: Any) -> Tensor:
+    out, bias = x.new_zeros((*x.shape[:-1], outputs)), weight_and_bias[-1]
+    return out if bias is None else out + bias
+
+
+def _check_operands(x: Operand, blocks: Blocks, bias: Operand | None, transposed: bool) -> None:
     shape = blocks.shape
     if len(shape) != 2 or x.shape[-1:] != (shape[not transposed],):
         raise ValueError(
             f"cannot multiply an input of the shape {tuple(x.shape)} by a weight of {shape}"
         )
-    if not x.is_floating_point() or x.element_size() < 2:
+    if not x.dtype.is_floating_point or x.dtype.itemsize < 2:
         raise TypeError(f"the input must be float32, float16, bfloat16 or float64, got {x.dtype}")
     if bias is None:
         return

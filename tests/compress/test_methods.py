@@ -296,3 +296,35 @@ def test_an_unusual_value_that_the_packing_meets_changes_no_other(name, place, d
             torch.cat([t[:place], x.new_tensor([value]), t[place:]]) for t in (x, expected)
         )
         assert_same_bits(round_trip(compressor, given, seeded()), wanted)
+
+
+def _misleading(size):
+    """Vectors of which an evenly spaced sample gives a wrong picture, and ones full of ties."""
+    stride, noise = size // 2**14 | 1, torch.randn(size)
+    sampled = torch.arange(size) % stride == 0
+    yield from (noise * torch.where(sampled, factor, 1) for factor in (1, 100, 0.01, 0))
+    yield from (noise.sign(), noise.round(), noise * sampled, noise * (noise > 2.5), noise**9)
+
+
+@pytest.mark.parametrize("k", [1e-6, 0.03, 0.5, 1])
+def test_top_k_whatever_its_sample_shows(k):
+    for x in _misleading(100_000):
+        order = x.abs().sort(descending=True, stable=True).indices[: math.ceil(k * len(x))]
+        expected = torch.zeros_like(x).index_copy(0, order, x[order])
+        assert round_trip(compress.create("top_k", k=k), x).equal(expected)
+
+
+@pytest.mark.parametrize("p", [1e-3, 0.2, 0.8, 1])
+def test_sparse_finds_the_threshold_whatever_its_sample_shows(p):
+    for x in _misleading(100_000):
+        sizes, wanted = x.abs().double().sort(descending=True).values, p * len(x)
+        # With the i largest kept for sure, the threshold is the others' sum over the room left.
+        tails = sizes.flip(0).cumsum(0).flip(0)[: math.ceil(wanted)]
+        threshold = (tails / (wanted - torch.arange(len(tails)))).min().item()
+        out = round_trip(compress.create("sparse", p=p), x)
+        large = x.abs() > threshold * (1 + 1e-5)
+        assert out[large].equal(x[large]) and (out * x >= 0).all()
+        small = out[~large & (out != 0)].abs()
+        torch.testing.assert_close(small, torch.full_like(small, threshold), rtol=2e-5, atol=0)
+        expected = min(wanted, int(x.count_nonzero()))
+        assert abs(int(out.count_nonzero()) - expected) < 5 * expected**0.5

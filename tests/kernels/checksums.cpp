@@ -152,10 +152,10 @@ static void run_case(int64_t dtype) {
                                  below(2), &seed};
   print("rotate", nuq_rotate(&target, &rotation, rotated.data(), rotated.data()), rotated);
 
-  const int64_t inputs = 1 + below(6);
+  const int64_t inputs = below(4) ? 1 + below(6) : 7 + below(size < 9000 ? 50 : 2);
   const auto input = draw<Stored>(inputs * row, 3, 1), bias = draw<Stored>(rows, 8, 0.25f);
   std::vector<Stored> product(inputs * rows);
-  const nuq_product operands = {input.data(), bias.data(), product.data(), inputs};
+  const nuq_product operands = {input.data(), bias.data(), product.data(), inputs, NUQ_FLOAT32};
   print("linear", nuq_linear(&target, &grid, packed.data(), &operands), product);
   if (size < 9000) run_steps(grid, x);
 }
@@ -178,7 +178,7 @@ static void run_wide_product(int64_t dtype, int64_t inputs, int bits) {
   for (uint8_t& byte : packed) byte = static_cast<uint8_t>(below(256));
   const auto x = draw<Stored>(inputs * row, 3, 1);
   std::vector<Stored> out(inputs * outputs);
-  const nuq_product operands = {x.data(), nullptr, out.data(), inputs};
+  const nuq_product operands = {x.data(), nullptr, out.data(), inputs, NUQ_FLOAT32};
   const auto linear = nuq_linear_on_tensor_cores ? nuq_linear_on_tensor_cores : nuq_linear;
   print("linear", linear(&target, &grid, packed.data(), &operands), out);
 }

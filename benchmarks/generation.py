@@ -9,14 +9,14 @@ import language
 import timing
 import torch
 import torch.ao.quantization as ao
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, CompileConfig
 
 import nuq_observers as nuq
 
 TOKENS = 48
 
 
-def generate(path: Path | None) -> tuple[float, int]:
+def generate(path: Path | None, compiles: bool) -> tuple[float, int]:
     """Runs in a process of its own. Memory counts from after the imports, and includes loading."""
     torch.set_num_threads(timing.THREADS)
     with torch.device("meta"):
@@ -26,7 +26,12 @@ def generate(path: Path | None) -> tuple[float, int]:
     def run() -> None:
         model = language.load_model() if path is None else nuq.load(empty, path)
         options = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS, "pad_token_id": 0}
-        for _ in range(3):
+        if compiles:
+            # The first call compiles the step of decoding, and the best call counts.
+            config = CompileConfig(mode="default")
+            config._compile_all_devices = True  # Otherwise transformers compiles on GPUs alone.
+            options |= {"cache_implementation": "static", "compile_config": config}
+        for _ in range(5):
             start = time.perf_counter()
             model.generate(torch.arange(100, 108)[None], do_sample=False, **options)
             times.append(time.perf_counter() - start)
@@ -47,12 +52,14 @@ def main() -> None:
         nuq.save(language.quantize(model, observer, progress=False), layers)
         nuq.save(nuq.quantize_model(model, everything, progress=False), whole)
         paths = {
-            "float32": None,
-            "4 bits, float32 embedding": layers,
-            "4 bits, embedding too": whole,
+            "float32": (None, False),
+            "4 bits, float32 embedding": (layers, False),
+            "4 bits, embedding too": (whole, False),
+            "float32, static cache and torch.compile": (None, True),
+            "4 bits, embedding too, static cache and torch.compile": (whole, True),
         }
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            results = pool.map(generate, paths.values(), chunksize=1)
+            results = pool.starmap(generate, paths.values(), chunksize=1)
     timing.print_table(
         ["SmolLM2-135M", "Tokens a second", "Against float32", "Peak memory, MB"],
         (

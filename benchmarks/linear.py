@@ -1,4 +1,6 @@
-"""A converted 4096 x 4096 Linear, beside float32 and torch's own int4 product."""
+"""A converted Linear, beside float32 and torch's own int4 product."""
+
+import functools
 
 import timing
 import torch
@@ -6,7 +8,7 @@ from torch import nn
 
 import nuq_observers as nuq
 
-WIDTH, GROUP = 4096, 64
+WIDTH, SMALL_WIDTH, GROUP = 4096, 576, 64
 
 
 def converted(layer: nn.Linear, bits: int) -> nn.Module:
@@ -38,7 +40,15 @@ def main() -> None:
     packed = {bits: converted(layer, bits) for bits in (2, 3, 4, 8)}
     peers = "torch's int4, bfloat16 input", "torch's int4, float32 input"
     header = ["Times faster than float32, by rows", *(f"{bits} bits" for bits in packed), *peers]
-    timing.print_table(header, (measure(layer, packed, rows) for rows in (1, 4, 16, 512)))
+    timing.print_table(header, (measure(layer, packed, rows) for rows in (1, 2, 4, 8, 16, 64, 512)))
+
+    small, x = nn.Linear(SMALL_WIDTH, SMALL_WIDTH, bias=False), torch.randn(1, SMALL_WIDTH)
+    layers = {"float": small, "packed": converted(small, 4)}
+    times = timing.race({name: functools.partial(each, x) for name, each in layers.items()})
+    print(
+        f"{SMALL_WIDTH} x {SMALL_WIDTH}, 4 bits, one row: {times['float'] / times['packed']:.2f} "
+        f"times as fast as float32, which takes {1e6 * times['float']:.0f} us"
+    )
 
 
 if __name__ == "__main__":

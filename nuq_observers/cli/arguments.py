@@ -113,7 +113,7 @@ def _export(add: Add) -> None:
     add(
         "--base",
         metavar="MODEL",
-        help="the float model's name or folder, for its tokenizer and architecture",
+        help="the float model's name or folder, for what the saved model lacks",
     )
     _force(add)
 

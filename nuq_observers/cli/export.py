@@ -17,7 +17,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if not path.is_dir() and options.base is None:
         raise UsageError(f"{path} holds only weights: name its float model with --base")
     paths.check_output(out, options.force, path)
-    source = Source(options.base or str(path), is_float=False)
+    is_whole = path.is_dir() and (options.base is None or (path / "tokenizer.json").exists())
+    source = Source(str(path) if is_whole else options.base, is_float=False)
     try:
         tokenizer = source.tokenizer()
     except (OSError, ValueError) as error:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,14 +37,19 @@ class Source:
         transformers.logging.disable_progress_bar()
         if Path(name).is_file():
             raise ValueError(f"{name} is a file: give a model's folder, or its name on the hub")
-        if Path(name).is_dir() and not Path(name, "config.json").is_file():
-            raise FileNotFoundError(f"{name} holds no model: it has no config.json")
+        if Path(name).is_dir():
+            sources.require_no_adapter(name)
+            if not Path(name, "config.json").is_file():
+                raise FileNotFoundError(f"{name} holds no model: it has no config.json")
         with self._explaining():
             read = sources.float_config if is_float else transformers.AutoConfig.from_pretrained
             self.config = config = read(name, **self.trust)
             self._require_causal()
+            self.dtype = config.dtype  # It may be None.
             with torch.device("meta"):
                 self.skeleton = AutoModelForCausalLM.from_config(config, **self.trust).eval()
+        with contextlib.suppress(OSError):  # Not every model has one. It may name more end tokens.
+            self.skeleton.generation_config = transformers.GenerationConfig.from_pretrained(name)
 
     def tokenizer(self) -> Any:
         with self._explaining():
@@ -54,6 +60,12 @@ class Source:
         # Without its files, transformers makes one that knows only the special tokens.
         if len(found) <= len(found.all_special_ids) + 1:
             raise FileNotFoundError(f"{self.name} holds no tokenizer")
+        if len(found) > (size := self.skeleton.get_input_embeddings().weight.shape[0]):
+            warnings.warn(
+                f"the tokenizer has {len(found)} tokens, and the model only {size}. A text with "
+                "one of the others will fail.",
+                stacklevel=1,
+            )
         return found
 
     def load(self, **options: Any) -> Any:

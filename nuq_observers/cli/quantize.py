@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 import nuq_observers as nuq
@@ -13,9 +14,11 @@ from nuq_observers import _ao
 from nuq_observers.cli import evaluate, paths
 from nuq_observers.cli.arguments import UsageError
 from nuq_observers.cli.models import Place, Source
-from nuq_observers.flows import files, shards
+from nuq_observers.flows import files
+from nuq_observers.flows.calibration import Options
 from nuq_observers.hf import evaluation
 from nuq_observers.hf import options as configs
+from nuq_observers.hf.folders import fill_folder
 from nuq_observers.hf.text import CHARACTERS_PER_TOKEN
 from nuq_observers.nn.packed import all_packed_weights
 
@@ -28,6 +31,8 @@ _HELD_OUT = 5  # One batch in this many measures the result, and takes no part i
 def run(options: argparse.Namespace) -> dict[str, Any]:
     started, out, progress = time.perf_counter(), options.out, not options.quiet
     is_gguf = out.suffix.lower() == ".gguf"
+    if out.suffix.lower() in (".safetensors", ".bin", ".pt", ".onnx"):
+        raise UsageError(f"--out must name a .gguf file or a folder, and not a {out.suffix} file")
     block_type = _block_type(options, is_gguf)
     inputs = options.model, options.text
     paths.check_output(out, options.force, *inputs, is_folder=not is_gguf)
@@ -55,10 +60,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         recipe.pack_ends(quantized)
         quality = evaluation.compare(model, quantized, held_out, progress)
 
-    dtype = source.skeleton.dtype
-    for parameter in quantized.parameters():  # They came from that dtype, so nothing is rounded.
-        if (narrow := parameter.data.to(dtype)).to(parameter.dtype).equal(parameter):
-            parameter.data = narrow
+    dtype = _restore_dtype(quantized, source.dtype)
     paths.check_output(out, options.force, *inputs, is_folder=not is_gguf)
     if is_gguf:
         nuq.gguf.export(quantized, tokenizer, out)
@@ -100,14 +102,11 @@ class _Recipe:
         self.config = nuq.hf.NuqConfig(options.bits or 4)
         self.is_fitted, self.trusts = block_type is None, options.trust_remote_code
         self.qconfig = _qconfig(block_type) if block_type else configs.qconfig_of(self.config)
-        self.common = {
+        self.common: Any = {
             "skip": configs.float_layers(self.config, model),
             "progress": not options.quiet,
         }
-        is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
-        head = options.embedding or (_HEAD_FORMAT if block_type else "float")
-        embedding = options.embedding or (block_type if block_type and not is_tied else head)
-        self.ends = [_qconfig(name) for name in (embedding, head) if name != "float"]
+        self.block_type, self.embedding = block_type, options.embedding
 
     def in_memory(self, model: Any, batches: list[Any], place: Place) -> Any:
         steps: Any = {"recipe": "best"} if self.is_fitted else {"output_aware": True}
@@ -117,23 +116,29 @@ class _Recipe:
 
     def block_by_block(self, model: Any, batches: list[Any], place: Place, folder: Path) -> Any:
         """`folder` outlives a failure, so that the same command resumes."""
-        if not (folder / shards.JOB).exists():
-            shutil.rmtree(folder, ignore_errors=True)
-        steps: Any = self.common | dict.fromkeys(("rotate", "column_scales"), self.is_fitted)
-        steps |= {"device": place.device, "memory_budget": place.budget if place.is_given else None}
-        nuq.hf.quantize_to_folder(model, folder, self.qconfig, batches, **steps)
+        options = Options(
+            **self.common,
+            error_feedback=True,
+            rotate=self.is_fitted,
+            column_scales=self.is_fitted,
+            memory_budget=place.budget if place.is_given else None,
+            device=place.device,
+        )
+        fill_folder(model, folder, self.qconfig, batches, options, stays_resumable=True)
         quantized = Source(str(folder), self.trusts, is_float=False).load()
         quantized.name_or_path = model.name_or_path
         return quantized
 
     def pack_ends(self, model: Any) -> None:
         """The embedding and the head, without data. GPTQ would take the most memory on these."""
-        if self.ends:
-            ends = nn.ModuleList([model.get_input_embeddings(), model.get_output_embeddings()])
-            mapping = _ao.QConfigMapping()
-            for index, qconfig in enumerate(self.ends):
-                mapping.set_module_name(str(index), qconfig)
-            nuq.quantize_model(ends, mapping, inplace=True, progress=False)
+        head = self.embedding or (_HEAD_FORMAT if self.block_type else "float")
+        if head == "float":
+            return
+        ends: Any = nn.ModuleList([model.get_input_embeddings(), model.get_output_embeddings()])
+        embedding = head if ends[0].weight is ends[1].weight else self.embedding or self.block_type
+        mapping = _ao.QConfigMapping().set_module_name("0", _qconfig(embedding))
+        mapping.set_module_name("1", _qconfig(head))
+        nuq.quantize_model(ends, mapping, inplace=True, progress=False)
 
 
 def _qconfig(block_type: str) -> Any:
@@ -160,6 +165,21 @@ def _require_gguf(model: Any, tokenizer: Any) -> None:
                 writing.require_whole_blocks(name, layer.in_features)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{error}. An --out without .gguf gives a transformers folder.") from error
+
+
+def _restore_dtype(model: Any, stated: torch.dtype | None) -> torch.dtype:
+    """Takes the float parameters back to the checkpoint's dtype, if that rounds none of them."""
+
+    def holds(dtype: torch.dtype, parameter: nn.Parameter) -> bool:
+        return parameter.data.to(dtype).to(parameter.dtype).equal(parameter)
+
+    floats = [p for p in model.parameters() if p.is_floating_point()]
+    narrow = (d for d in (torch.bfloat16, torch.float16) if all(holds(d, p) for p in floats))
+    dtype = stated or next(narrow, torch.float32)
+    for parameter in floats:
+        if holds(dtype, parameter):
+            parameter.data = parameter.data.to(dtype)
+    return dtype
 
 
 def _bits_per_weight(packed: list[Any], model: Any) -> float:

@@ -10,6 +10,12 @@ from torch import Tensor
 _QKV = "attn_q", "attn_k", "attn_v"
 _ROPE_KEYS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
 _ROPE_KEYS |= {"low_freq_factor", "high_freq_factor"}
+_SETTINGS = (
+    "attention.head_count",
+    "attention.layer_norm_rms_epsilon",
+    "rope.freq_base",
+    "rope.scaling.factor",
+)
 _ROPE_DEFAULTS = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
@@ -89,9 +95,19 @@ class Layout:
         return {"rope_freqs.weight": (self.rope["rope_theta"] ** -exponents / scaled).float()}
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_context_length(self._context_length())
+        self._describe_arithmetic(writer)
+
+    def settings(self) -> dict[str, Any]:
+        """The metadata that changes a model's outputs and does not show in its tensors' shapes."""
+        self._describe_arithmetic(writer := gguf.GGUFWriter(None, self.architecture.name))
+        found = {key: entry.value for key, entry in writer.kv_data[0].items()}
+        keys = (f"{self.architecture.name}.{key}" for key in _SETTINGS)
+        return {key: found.get(key) for key in ("general.architecture", *keys)}
+
+    def _describe_arithmetic(self, writer: gguf.GGUFWriter) -> None:
         config, rope = self.config, self.rope
         writer.add_block_count(config.num_hidden_layers)
-        writer.add_context_length(self._context_length())
         writer.add_embedding_length(config.hidden_size)
         writer.add_feed_forward_length(config.intermediate_size)
         writer.add_head_count(config.num_attention_heads)

@@ -44,17 +44,26 @@ class Stored:
 
 
 def tensors(path: files.AnyPath) -> dict[str, Stored]:
+    return _tensors(_open(path))
+
+
+def _open(path: files.AnyPath) -> gguf.GGUFReader:
     files.check_source(path)
     try:
-        found = gguf.GGUFReader(path).tensors
+        return gguf.GGUFReader(path)
     except (ValueError, KeyError, IndexError, OverflowError) as error:
         raise ValueError(f"cannot load {path}: it is cut off, or not GGUF ({error})") from error
+
+
+def _tensors(reader: gguf.GGUFReader) -> dict[str, Stored]:
+    found = reader.tensors
     return {t.name: Stored(t.tensor_type, tuple(t.shape[::-1].tolist()), t.data) for t in found}
 
 
 def load(model: Model, path: files.AnyPath) -> Model:
     """A float32 model with the file's weights. `model` gives the architecture, and is unchanged."""
-    layout, stored = Layout(model.config), tensors(path)
+    layout, stored = Layout(model.config), _tensors(reader := _open(path))
+    _require_same_settings(path, reader, layout)
     result = copy_sharing(model, [*model.parameters(), *model.buffers()])
     offload.remove_hooks(result)
     plan, read = Plan(), dict[str, Any]()
@@ -78,6 +87,22 @@ def load(model: Model, path: files.AnyPath) -> Model:
         raise ValueError(f"{path} has {min(unused)}, and the model does not: it holds another one")
     plan.apply(result)
     return result
+
+
+def _require_same_settings(path: files.AnyPath, reader: gguf.GGUFReader, layout: Layout) -> None:
+    pairs = {
+        key: (reader.fields[key].contents() if key in reader.fields else None, own)
+        for key, own in layout.settings().items()
+    }
+    stored = _tensors(reader)
+    for key, own in layout.own_tensors().items():
+        pairs[key] = stored[key].data.tolist() if key in stored else None, own.tolist()
+    for key, (theirs, own) in pairs.items():
+        are_numbers = not any(value is None or isinstance(value, str) for value in (theirs, own))
+        if not (np.allclose(theirs, own, 1e-4, 0) if are_numbers else theirs == own):
+            raise ValueError(
+                f"{key} is {theirs} in {path}, and {own} in the model: it holds another one"
+            )
 
 
 def _weight(stored: Stored, rows: Any) -> Tensor | PackedWeight:

@@ -6,10 +6,13 @@ has built in, so a tokenizer with any other is refused.
 
 import json
 import re
+import warnings
 from typing import Any
 
 import gguf
 from gguf import TokenType
+
+from nuq_observers.nn.names import list_names
 
 _SPACE = "▁"
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
@@ -130,6 +133,13 @@ def _tokens(whole: dict[str, Any], size: int) -> tuple[list[str], list[TokenType
             kind = TokenType.UNKNOWN if text == model["unk_token"] else kind
             text = text if token["special"] else text.replace(_SPACE, " ")
         found[token["id"]] = text, kind
+    rules = "lstrip", "rstrip", "single_word"
+    if odd := [token["content"] for token in whole["added_tokens"] if any(map(token.get, rules))]:
+        warnings.warn(
+            f"llama.cpp ignores {', '.join(rules)} of added tokens, so it may split the text "
+            f"around {list_names(odd)} otherwise.",
+            stacklevel=2,
+        )
     if max(found) >= size:
         raise ValueError(
             f"the tokenizer has {max(found) + 1} tokens, and the model only {size}: pass the "

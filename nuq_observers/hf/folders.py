@@ -63,7 +63,19 @@ def quantize_to_folder(
     options = Options(
         skip, error_feedback, rotate, memory_budget, progress, device, column_scales, recipe=recipe
     )
-    earlier = shards.unfinished_job(folder)
+    fill_folder(model, folder, config, calibration, options)
+
+
+def fill_folder(
+    model: Any,
+    folder: Path,
+    config: Any,
+    calibration: Iterable[Any] | None,
+    options: Options,
+    stays_resumable: bool = False,
+) -> None:
+    """With `stays_resumable`, the same call again finds all blocks done."""
+    earlier, skip, recipe = shards.unfinished_job(folder), options.skip, options.recipe
     with _process_group(options.device), _opened(model, folder) as model, statistics_mode():
         require_float_model(model)
         model = copy_sharing(model, [*model.parameters(), *model.buffers()])
@@ -76,21 +88,21 @@ def quantize_to_folder(
                 own + configs.float_layers(config, model),
             )
         rank, count = _ranks.place()
-        calibration = configs.batches_for(model, calibration, recipe, progress and rank == 0)
+        options.progress = options.progress and rank == 0
+        calibration = configs.batches_for(model, calibration, recipe, options.progress)
         batches = None if calibration is None else [batch for _, batch in each_batch(calibration)]
         if batches is not None and len(batches) < count:
             raise ValueError(f"{count} ranks need as many calibration batches, got {len(batches)}")
         if options.memory_budget is None:
             options.memory_budget = (earlier or {}).get("memory_budget")
         options.memory_budget = options.memory_budget or memory.default_budget(options.device)
-        options.progress = progress and rank == 0
         inputs = {
             "float model": shards.digest(
                 map(source.fetch, model.state_dict(keep_vars=True).values())
             ),
             "calibration batches": shards.digest(batches or ()),
-            "error_feedback or rotate": [error_feedback, rotate],
-            "column_scales or recipe": [column_scales, recipe],
+            "error_feedback or rotate": [options.error_feedback, options.rotate],
+            "column_scales or recipe": [options.column_scales, recipe],
             "number of ranks": count,
         }
         if any(other != inputs for other in _ranks.gather("the job", inputs)):
@@ -99,6 +111,8 @@ def quantize_to_folder(
         plan = plan_quantization(model, qconfig, batches and batches[rank::count], options, sink)
         if rank == 0:
             _finish(model, plan, source, sink)
+            if not stays_resumable:
+                (folder / shards.JOB).unlink()
         _ranks.gather("the end", None)
 
 
@@ -130,7 +144,6 @@ def _finish(model: Any, plan: Plan, source: offload.Weights, sink: shards.ShardS
     if model.can_generate():
         model.generation_config.save_pretrained(sink.folder)
     (sink.folder / loading.INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
-    (sink.folder / shards.JOB).unlink()
 
 
 @contextlib.contextmanager

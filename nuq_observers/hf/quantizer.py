@@ -91,7 +91,8 @@ class Quantizer(HfQuantizer):
             layer = model.get_submodule(name)
             for key in planned.weights:
                 layer._parameters[key] = nn.Parameter(getattr(layer, key).new_empty(1))
-            layer._is_hf_initialized = True
+            # transformers still has to fill buffers that no file holds, as Gemma's embed_scale.
+            layer._is_hf_initialized = not layer._non_persistent_buffers_set
         ignored = model._keys_to_ignore_on_load_unexpected or []
         ours = rf"\.({'|'.join(checkpoint.PARTS)})$"
         model._keys_to_ignore_on_load_unexpected = {*ignored, ours, checkpoint.HINT}

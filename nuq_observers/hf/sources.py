@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import shutil
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,19 @@ from safetensors import SafetensorError
 from nuq_observers import _extras
 from nuq_observers.flows.files import AnyPath
 from nuq_observers.flows.loading import open_shard, shards_of
+from nuq_observers.nn.names import list_names
+
+
+def require_no_adapter(name: AnyPath) -> None:
+    """transformers would load it too, and then save nothing but the adapter."""
+    if transformers.utils.find_adapter_config_file(str(name)) is not None:
+        raise ValueError(
+            f"{name} holds a PEFT adapter: save the result of merge_and_unload() first"
+        )
 
 
 def float_config(name: AnyPath, trust_remote_code: bool = False) -> Any:
+    require_no_adapter(name)
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     if getattr(config, "quantization_config", None) is not None:
         raise ValueError(f"{name} is quantized already: start from a float model")
@@ -31,12 +42,22 @@ def load(cls: Any, name: AnyPath, **options: Any) -> Any:
         )
     for path in shards_of(name):  # transformers would not say which one is damaged.
         open_shard(path)
-    options = {"trust_remote_code": False} | options
+    # Mismatches are refused below, by name.
+    options = {"trust_remote_code": False, "ignore_mismatched_sizes": True} | options
     model, info = cls.from_pretrained(
         name, use_safetensors=True, output_loading_info=True, **options
     )
     if info["missing_keys"]:
         raise ValueError(f"the files of {name} lack {min(info['missing_keys'])!r}")
+    if info["mismatched_keys"]:
+        key, stored, needed = min(info["mismatched_keys"])
+        raise ValueError(
+            f"{key!r} of {name} has the shape {tuple(stored)}, and its configuration asks for "
+            f"{tuple(needed)}"
+        )
+    if unused := sorted(info["unexpected_keys"]):
+        message = f"{type(model).__name__} has no use for {list_names(unused)} of {name}."
+        warnings.warn(message, stacklevel=2)
     return model
 
 

@@ -54,12 +54,23 @@ def stores(model: nn.Module) -> list[object]:
 
 
 def retie(model: nn.Module) -> None:
-    """A call unties the placeholders of offloaded weights. transformers has a list of the ties."""
+    """A call unties the placeholders of offloaded weights. transformers has a list of the ties.
+
+    That list follows the configuration, even where the files hold two different weights.
+    """
     for module in model.modules():
         for target, source in vars(module).get("all_tied_weights_keys", {}).items():
             (owner, key), (other, other_key) = (_slot(module, name) for name in (target, source))
             own, shared = owner.get(key), other.get(other_key)
-            if own is not None and shared is not None and own.is_meta and shared.is_meta:
+            if (
+                own is None
+                or shared is None
+                or own is shared
+                or not (own.is_meta and shared.is_meta)
+            ):
+                continue
+            first, second = map(Weights(model, torch.device("cpu")).fetch, (own, shared))
+            if first.is_meta or second.is_meta or first.equal(second):
                 owner[key] = shared
 
 

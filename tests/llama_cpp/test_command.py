@@ -20,8 +20,8 @@ from helpers import assert_same_bits, optimal
 
 import nuq_observers as nuq
 from nuq_observers import cli
-from nuq_observers._kernels import native
-from nuq_observers.flows import shards
+from nuq_observers._kernels import abi, cuda, native
+from nuq_observers.flows import plan, shards
 from nuq_observers.hf import evaluation
 
 pytestmark = pytest.mark.filterwarnings("default::UserWarning")
@@ -142,6 +142,62 @@ def test_an_interrupted_run_resumes(run, monkeypatch, capsys):
     assert not list(Path().glob(".*"))
 
 
+def test_a_run_that_is_interrupted_after_its_last_block_repeats_none(run, monkeypatch):
+    command = "quantize", "float", "--out", "x.gguf", *map(str, SHORT), "--memory", "1"
+    with monkeypatch.context() as patch:
+        patch.setattr(evaluation, "compare", lambda *_: signal.raise_signal(signal.SIGINT))
+        assert cli.main(command) == 130
+    monkeypatch.delattr(shards.ShardSink, "put")
+    monkeypatch.setattr(plan.Sink, "put", lambda *_: pytest.fail("a layer was quantized again"))
+    monkeypatch.setattr("nuq_observers.cli.quantize._Recipe.pack_ends", lambda *_: None)
+    assert run(*command, "--json")["kl"] < 0.05
+
+
+def configure(folder, file="config.json", **changes):
+    path = Path(folder, file)
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("memory", [(), ("--memory", 1)], ids=["in memory", "block by block"])
+def test_checkpoints_that_differ_from_their_configuration(run, memory):
+    writers.saved("odd", dtype=torch.bfloat16)
+    configure("odd", tie_word_embeddings=True, dtype=None)
+    options = "--bits", 8, "--embedding", "float", *SHORT, *memory, "--json"
+    assert run("quantize", "odd", "--out", "x.gguf", *options)["kl"] < 1e-3
+    assert types("x.gguf")["output.weight"] == "BF16"
+
+
+def test_an_embedding_with_a_buffer_of_its_own_reloads(run):
+    writers.saved("gemma", "gemma2")
+    run("quantize", "gemma", "--out", "packed", "--format", "q8_0", *SHORT)
+    assert tiny.Auto.from_pretrained("packed").model.embed_tokens.embed_scale == 8
+    assert run("evaluate", "gemma", "packed", *SHORT, "--json")["kl"] < 1e-3
+
+
+def test_export_takes_from_the_base_what_the_saved_model_lacks(run):
+    writers.saved("base", kind="sentencepiece", tie_word_embeddings=True)
+    configure("base", "generation_config.json", eos_token_id=[2, 7])
+    run("export", "float", "--base", "base", "--out", "own.gguf")
+    assert gguf.GGUFReader("own.gguf").fields["tokenizer.ggml.pre"].contents() == "llama-bpe"
+    preset, model = nuq.qconfig(nuq.gguf.preset("q4_0")), tiny.Auto.from_pretrained("base")
+    nuq.save(nuq.quantize_model(model, preset, skip=["lm_head"], progress=False), "saved")
+    run("export", "saved", "--base", "base", "--out", "x.gguf")
+    assert gguf.GGUFReader("x.gguf").fields["tokenizer.ggml.eot_token_id"].contents() == 7
+
+
+def test_a_checkpoint_that_does_not_suit_the_model(fails, capsys):
+    command = "quantize", "float", "--out", "packed", *map(str, SHORT), "--quiet"
+    configure("float", intermediate_size=128)
+    fails("its configuration asks for (64, 128)", *command)
+    configure("float", intermediate_size=96, num_hidden_layers=1)
+    assert cli.main(command) == 0
+    assert (
+        "nuq: warning: LlamaForCausalLM has no use for 'model.layers.1" in capsys.readouterr().err
+    )
+    Path("float/adapter_config.json").write_text("{}")
+    fails("PEFT adapter", *command, "--force")
+
+
 def test_the_measures_are_those_of_torch_and_transformers():
     first, second, ids = writers.model(), writers.model(), tiny.tokens(4)
     quality = evaluation.compare(first, second, ids.split(3))
@@ -225,6 +281,9 @@ def test_mistakes_get_one_line(fails):
 
     nuq.gguf.export(writers.model(num_hidden_layers=3), writers.tokenizer(), "deep.gguf")
     fails("holds another", "evaluate", "float", "deep.gguf")
+    nuq.gguf.export(writers.model(rms_norm_eps=0.1), writers.tokenizer(), "other.gguf")
+    fails("layer_norm_rms_epsilon is 0.1", "evaluate", "float", "other.gguf")
+    quantize("not a .safetensors file", "--out", "x.safetensors", code=2)
     fails("GGUF file already", "export", "deep.gguf", "--out", "x.gguf")
     fails("with --base", "export", "float/model.safetensors", "--out", "x.gguf", code=2)
     fails("--base names a model", "export", "bare", "--out", "x.gguf")
@@ -314,6 +373,17 @@ def test_check_names_a_kernel_that_differs(run, monkeypatch, capsys):
     monkeypatch.setattr(native.Cpu, "unpack", lambda *arguments: unpack(*arguments).flip(0))
     assert cli.main(["check"]) == 1
     assert "FAILED: unpack differs" in capsys.readouterr().out
+
+
+def test_check_reports_a_gpu_whose_kernels_cannot_run(monkeypatch, capsys):
+    if torch.cuda.is_available():
+        pytest.skip("they can")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A GPU")
+    monkeypatch.setattr(nuq, "backend", lambda device: "reference")
+    monkeypatch.setattr(cuda.Cuda, "_call", lambda *arguments: abi.BAD_LEVELS)
+    assert cli.main(["check"]) == 1
+    assert "cuda:0, cuda    FAILED" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("command", ["", "quantize", "evaluate", "inspect", "export", "check"])

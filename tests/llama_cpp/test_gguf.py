@@ -157,6 +157,13 @@ def test_a_sliding_window_limits_the_context(tmp_path):
     assert fields(reader)["llama.context_length"] == 128
 
 
+def test_an_added_token_that_takes_its_spaces(tmp_path):
+    tokenizer = writers.tokenizer()
+    tokenizer.add_tokens([transformers.AddedToken("<x>", lstrip=True)])
+    with pytest.warns(UserWarning, match="around '<x>'"):
+        exported(writers.model(), tmp_path, tokenizer)
+
+
 def rope(**more):
     return {"rope_parameters": {"rope_theta": 1e4, "factor": 2.0, **more}}
 

@@ -136,7 +136,7 @@ class _Recipe:
             return
         ends: Any = nn.ModuleList([model.get_input_embeddings(), model.get_output_embeddings()])
         embedding = head if ends[0].weight is ends[1].weight else self.embedding or self.block_type
-        mapping = _ao.QConfigMapping().set_module_name("0", _qconfig(embedding))
+        mapping = _ao.QConfigMapping().set_module_name("0", _qconfig(embedding or head))
         mapping.set_module_name("1", _qconfig(head))
         nuq.quantize_model(ends, mapping, inplace=True, progress=False)
 

@@ -90,7 +90,7 @@ def load(model: Model, path: files.AnyPath) -> Model:
 
 
 def _require_same_settings(path: files.AnyPath, reader: gguf.GGUFReader, layout: Layout) -> None:
-    pairs = {
+    pairs: dict[str, tuple[Any, Any]] = {
         key: (reader.fields[key].contents() if key in reader.fields else None, own)
         for key, own in layout.settings().items()
     }

@@ -49,6 +49,19 @@ def test_one_graph_and_export(config, stage):
     assert_same_bits(program.module()(x[:2]), model(x[:2]))
 
 
+def test_compiled_inference_does_without_derivatives_and_an_export_keeps_them():
+    (model, x), graphs = trained(CONFIGS["weights"]), []
+    model = nuq.convert(model)
+    compiled = torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g.code) or g)
+    with torch.no_grad():
+        assert_same_bits(compiled(x), model(x))
+        exported = torch.export.export(model, (x,)).module()
+    x.requires_grad_()
+    expected, *others = (torch.autograd.grad(m(x).sum(), x) for m in (model, compiled, exported))
+    torch.testing.assert_close(others, [expected, expected])
+    assert ["inference_linear" in code for code in graphs] == [True, False]
+
+
 def test_inductor():
     model, x = trained(CONFIGS["static"])
     model = nuq.convert(model)

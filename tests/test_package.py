@@ -21,8 +21,7 @@ ROWS = [
     {"packed", "observers"},
     {"qat", "learning", "nn", "compress", "bfp"},
     {"flows"},
-    {"plot", "reporting", "compat", "pt2e", "hf", "integer", "__init__"},
-    {"gguf"},
+    {"plot", "reporting", "compat", "pt2e", "hf", "integer", "gguf", "__init__"},
     {"cli", "__main__"},
 ]
 

@@ -58,15 +58,15 @@ class Accumulator {
   void tally(int64_t begin, int64_t end) {
     const uint32_t omitted = (1u << (23 - mantissa_bits_)) - 1;
     uint64_t* const tallies = part_.tallies;
+    const bool is_unscaled = *static_cast<const float*>(grid_.scale) == 1;
     for_each_tile<Real>(grid_, begin, end, [&](const Tile<Real>& tile) {
-      find_bins(tile);
       const int count = tile.count;
-      alignas(64) uint64_t terms[kTile];
-      for (int i = 0; i < count; ++i) {
-        terms[i] = uint64_t{1} << kCountShift | (bit_cast<uint32_t>(scaled_[i]) & omitted);
-      }
+      const float* values = input_.read(x_, tile.begin, count);
+      if (!is_unscaled || !find_plain_bins(values, count)) find_bins(tile), values = scaled_;
 #pragma GCC unroll 4
-      for (int i = 0; i < count; ++i) tallies[bin_[i]] += terms[i];
+      for (int i = 0; i < count; ++i) {
+        tallies[bin_[i]] += uint64_t{1} << kCountShift | (bit_cast<uint32_t>(values[i]) & omitted);
+      }
     });
 
     const double weight = *histogram_.scale_weight;
@@ -109,10 +109,29 @@ class Accumulator {
       greatest = greater(greatest, own & magnitude);
     }
     part_.left_out += left_out;
-    open(kZeroOctave);
-    for (uint32_t octave = least >> mantissa_bits; octave <= greatest >> mantissa_bits; ++octave) {
-      open(octave), open(octave + 256);
+    open_octaves(least >> mantissa_bits, greatest >> mantissa_bits);
+  }
+
+  // As find_bins(), for values that need no scale and no pivot. It gives up if one may not be
+  // ordinary.
+  bool find_plain_bins(const float* values, int count) {
+    constexpr uint32_t zero_bins = PartialHistogram::kZeroBins;
+    const uint32_t shift = 23 - mantissa_bits_, zero_bin = kZeroOctave << mantissa_bits_;
+    uint32_t below_least = ~0u, greatest = 0;
+    for (int i = 0; i < count; ++i) {
+      const uint32_t bits = bit_cast<uint32_t>(values[i]), size = bits & 0x7fffffff;
+      bin_[i] = size == 0 ? zero_bin + i % zero_bins : bits >> shift;
+      below_least = lesser(below_least, size - 1);  // Zero wraps round, and so does not count.
+      greatest = greater(greatest, size);
     }
+    if (!is_ordinary<Stored>(-bit_cast<float>(greatest))) return false;
+    open_octaves(below_least >> 23, greatest >> 23);
+    return true;
+  }
+
+  void open_octaves(uint32_t first, uint32_t last) {
+    open(kZeroOctave);
+    for (uint32_t octave = first; octave <= last; ++octave) open(octave), open(octave + 256);
   }
 
   NUQ_METHOD void open(uint32_t octave) {

@@ -26,7 +26,7 @@ def is_recomputing() -> bool:
 
 def autocasts(x: torch.Tensor) -> bool:
     """Whether autocast would choose the dtype of a product with `x`."""
-    device = x.device.type
+    device = "cpu" if x.is_cpu else x.device.type  # Making that string takes a microsecond.
     return device != "meta" and torch.is_autocast_enabled(device) and x.dtype is not torch.float64
 
 

@@ -49,6 +49,8 @@ class WeightView:
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
+        if len(self.shape) == 2 and not self.transposed_groups:
+            return self.shape[0], self.shape[1]
         if self.is_stack:
             rows, columns = self.of_expert.matrix_shape
             return self.shape[0] * rows, columns

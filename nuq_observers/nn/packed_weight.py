@@ -76,7 +76,7 @@ class PackedWeight(ExactBuffers):
         if bias is not None and bias.dtype is not x.dtype:
             bias = bias.to(x.dtype)
         # Reading the buffers as attributes would cost as much as a small layer's product.
-        codes, levels, stored, unit, _, columns = cast(tuple[Tensor, ...], self._buffers.values())
+        codes, levels, stored, unit, _, columns = cast(Any, self._buffers.values())
         shape = self.view.matrix_shape
         if rows is not None:
             part = self.slab(rows)

@@ -21,7 +21,11 @@ def _fake(x: Tensor, *arguments: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], shape[transposed]))
 
 
-@operator(f"linear(Tensor x, {PACKED}, Tensor? bias, bool transposed) -> Tensor", _fake)
+@operator(
+    f"linear(Tensor x, {PACKED}, Tensor? bias, bool transposed) -> Tensor",
+    _fake,
+    serves_inference=True,
+)
 def linear(
     x: Tensor,
     packed: Tensor,

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from nuq_observers._kernels.tracing import exports_to_onnx, is_transformed
+from nuq_observers._kernels.tracing import exports_to_onnx, is_exporting, is_transformed
 
 LIBRARY = torch.library.Library("nuq", "DEF")
 
@@ -15,14 +15,25 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 _UNDER_TRANSFORMS: dict[str, Any] = {}
 
 
-def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Kernel], Kernel]:
-    """Registers the decorated function for every device. Its arguments become positional."""
+def operator(
+    schema: str, fake: Callable[..., Any], serves_inference: bool = False
+) -> Callable[[Kernel], Kernel]:
+    """Registers the decorated function for every device. Its arguments become positional.
 
-    def register(kernel: Kernel) -> Kernel:
+    Args:
+        serves_inference: whether torch.compile gets a twin without derivatives under `no_grad`.
+            Their Python wrapper costs as much as a small product, on every call.
+    """
+
+    def define(schema: str, kernel: Kernel) -> tuple[str, Any]:
         name = LIBRARY.define(schema)
         LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(f"nuq::{name}", fake, lib=LIBRARY)
-        dispatched = getattr(torch.ops.nuq, name).default
+        return name, getattr(torch.ops.nuq, name).default
+
+    def register(kernel: Kernel) -> Kernel:
+        name, dispatched = define(schema, kernel)
+        twin = define(f"inference_{schema}", kernel)[1] if serves_inference else None
 
         @functools.wraps(kernel)
         def call(*arguments: Any) -> Any:
@@ -31,12 +42,19 @@ def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Kernel], Kernel
                     return kernel(*arguments)
                 if name in _UNDER_TRANSFORMS and is_transformed():
                     return _UNDER_TRANSFORMS[name].apply(*arguments)
+                if twin is not None and _compiles_for_inference():
+                    return twin(*arguments)
                 return dispatched(*arguments)
             return kernel(*arguments)
 
         return cast(Kernel, call)
 
     return register
+
+
+def _compiles_for_inference() -> bool:
+    # An exported program may be differentiated later.
+    return torch.compiler.is_compiling() and not torch.is_grad_enabled() and not is_exporting()
 
 
 def differentiate(

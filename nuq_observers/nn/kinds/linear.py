@@ -11,14 +11,19 @@ from nuq_observers.nn.layers import PACKED_SUFFIX
 
 # A weight this small is quick to dequantize, and its layer then gives the float layer's very bits.
 _SMALL = 2**16
+_WEIGHT = "weight" + PACKED_SUFFIX
 _FEATURES = -1, 1  # With more than two dimensions the second is wrong, and the first call mends it.
 
 
 class _FromCodes(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = vars(self)["_modules"]["weight" + PACKED_SUFFIX], self.bias
-        agrees = bias is None or bias.dtype is input.dtype or autocasts(input)
-        if input.is_nested or (agrees and math.prod(weight.view.shape) <= _SMALL):
+        # A module finds its members only after Python's own search has failed, which is slow.
+        weight, parameters = vars(self)["_modules"][_WEIGHT], self._parameters
+        bias = parameters["bias"] if "bias" in parameters else self.bias
+        if input.is_nested or (
+            math.prod(weight.view.shape) <= _SMALL
+            and (bias is None or bias.dtype is input.dtype or autocasts(input))
+        ):
             return super().forward(input)
         return weight.linear(input, bias)
 

@@ -1,7 +1,6 @@
 """The time of rounding and of observing, beside a copy and beside what a user has today."""
 
 import argparse
-import itertools
 from collections.abc import Callable, Iterator
 
 import timing
@@ -57,29 +56,9 @@ def against_a_copy(x: Tensor) -> Iterator[tuple[str, str]]:
         yield name, f"{times[name] / times['copy']:.2f}"
 
 
-def nf4_round_trips(x: Tensor) -> tuple[Callable[[], object], Callable[[], object]]:
+def against_peers(x: Tensor) -> Iterator[tuple[str, str]]:
     import bitsandbytes.functional as bnb
 
-    return (
-        lambda: nuq.quantize(x, NF4, group_size=64).dequantize(),
-        lambda: bnb.dequantize_4bit(*bnb.quantize_4bit(x, blocksize=64, quant_type="nf4")),
-    )
-
-
-def packing() -> Iterator[tuple[str, str]]:
-    """Round trips of more values than the cache holds."""
-    x = torch.randn(SIZES[-1] // 1024, 1024)
-    yield "NF4, times faster than bitsandbytes", speed_up(*nf4_round_trips(x))
-    for name, zero in itertools.product(("optimal", "qinf", "q", "nuq", "alq"), (False, True)):
-        own = nuq.compress.create(name, bits=3, bucket_size=8192, zero=zero)
-        times = timing.race({"copy": x.clone, name: lambda c=own: c.decompress(c.compress(x))}, 1)
-        yield (
-            f"`{name}`{', with zero' * zero}, time / `clone()`",
-            f"{times[name] / times['copy']:.1f}",
-        )
-
-
-def against_peers(x: Tensor) -> Iterator[tuple[str, str]]:
     uniform, chain, _ = peer_work(x).values()
     ours, theirs, nearest = (
         nuq.OptimalObserver(),
@@ -89,6 +68,10 @@ def against_peers(x: Tensor) -> Iterator[tuple[str, str]]:
     pairs = {
         "16 levels, against torch's uniform fake-quantize": (nearest, uniform),
         "16 levels, against the compiled chain": (nearest, chain),
+        "NF4 `quantize` and `dequantize`, against bitsandbytes": (
+            lambda: nuq.quantize(x, NF4, group_size=64).dequantize(),
+            lambda: bnb.dequantize_4bit(*bnb.quantize_4bit(x, blocksize=64, quant_type="nf4")),
+        ),
         "An observer's `forward`, against `HistogramObserver`": (
             lambda: ours(x),
             lambda: theirs(x),
@@ -150,7 +133,6 @@ def main() -> None:
     tables = {
         "copy": lambda: by_size("Time / a float32 `clone()`", against_a_copy),
         "peers": lambda: by_size("Times faster", against_peers),
-        "packing": lambda: timing.print_table(["Packing and unpacking", "2^24 values"], packing()),
         "small": lambda: timing.print_table(["Frozen, 64 values", "Times faster"], small_calls()),
         "compat": lambda: timing.print_table(["`compat`, 8 bits", "ns a value"], compat_calls()),
         "growth": lambda: timing.print_table(

@@ -19,7 +19,7 @@ class _FromCodes(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         # A module finds its members only after Python's own search has failed, which is slow.
         weight, parameters = vars(self)["_modules"][_WEIGHT], self._parameters
-        bias = parameters["bias"] if "bias" in parameters else self.bias
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         if input.is_nested or (
             math.prod(weight.view.shape) <= _SMALL
             and (bias is None or bias.dtype is input.dtype or autocasts(input))

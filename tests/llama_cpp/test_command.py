@@ -145,7 +145,7 @@ def test_an_interrupted_run_resumes(run, monkeypatch, capsys):
 def test_a_run_that_is_interrupted_after_its_last_block_repeats_none(run, monkeypatch):
     command = "quantize", "float", "--out", "x.gguf", *map(str, SHORT), "--memory", "1"
     with monkeypatch.context() as patch:
-        patch.setattr(evaluation, "compare", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(evaluation, "compare", lambda *_: signal.raise_signal(signal.SIGTERM))
         assert cli.main(command) == 130
     monkeypatch.delattr(shards.ShardSink, "put")
     monkeypatch.setattr(plan.Sink, "put", lambda *_: pytest.fail("a layer was quantized again"))

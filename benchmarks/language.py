@@ -1,6 +1,7 @@
 """Measures a quantized language model against its float original."""
 
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +43,12 @@ def windows(text: str, count: int | None, model_name: str = MODEL) -> Tensor:
     """`count` windows of tokens, or with None all."""
     every = evaluation.windows(AutoTokenizer.from_pretrained(model_name), text)
     return every if count is None else spread(every, count)
+
+
+def manual(model_name: str = MODEL) -> Tensor:
+    """Sixteen windows of another kind of text: Python's manual."""
+    text = "".join(dict.fromkeys(topics[name] for name in sorted(topics)))
+    return windows(text, 16, model_name)
 
 
 def spread(every: Tensor, count: int) -> Tensor:

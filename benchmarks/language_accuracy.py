@@ -6,7 +6,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import language
 import language_peers
@@ -123,8 +122,7 @@ def main() -> None:
     )
     if torch.equal(test, seen):
         parser.error("--calibration must be another text than --text")
-    manual = "".join(dict.fromkeys(topics[name] for name in sorted(topics)))
-    texts = language.spread(test, arguments.windows), language.windows(manual, 16, arguments.model)
+    texts = language.spread(test, arguments.windows), language.manual(arguments.model)
     timing.set_up(threads=arguments.threads)
     model = language.load_model(arguments.model)
     ways = Ways(model, seen, arguments)

@@ -10,7 +10,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import language
 import timing
@@ -108,10 +107,9 @@ def main() -> None:
     # A child's peak starts at its parent's size, so the files come before any model is loaded.
     made = {row: files.made(*row) for row in sorted(rows, key=lambda row: -WAYS.index(row[0]))}
     timing.set_up()
-    manual = "".join(dict.fromkeys(topics[name] for name in sorted(topics)))
     test = language.read_windows(arguments.text, WINDOWS, arguments.model)
     other, model = (
-        language.windows(manual, 16, arguments.model),
+        language.manual(arguments.model),
         language.load_model(arguments.model),
     )
 

@@ -37,7 +37,7 @@ class Accumulator {
     typedef double Moments __attribute__((vector_size(16)));
     Spread<double> weights(grid_, histogram_.scale_weight, begin);
     for_each_tile<Real>(grid_, begin, end, [&](const Tile<Real>& tile) {
-      find_bins(tile);
+      find_bins(tile, input_.read(x_, tile.begin, tile.count));
       double* const bins = part_.bins;
       const auto add_one = [&](int i, double weight) {
         double* const to = bins + size_t{bin_[i]} * 2;
@@ -62,7 +62,10 @@ class Accumulator {
     for_each_tile<Real>(grid_, begin, end, [&](const Tile<Real>& tile) {
       const int count = tile.count;
       const float* values = input_.read(x_, tile.begin, count);
-      if (!is_unscaled || !find_plain_bins(values, count)) find_bins(tile), values = scaled_;
+      if (!is_unscaled || !find_plain_bins(values, count)) {
+        find_bins(tile, values);
+        values = scaled_;
+      }
 #pragma GCC unroll 4
       for (int i = 0; i < count; ++i) {
         tallies[bin_[i]] += uint64_t{1} << kCountShift | (bit_cast<uint32_t>(values[i]) & omitted);
@@ -89,9 +92,8 @@ class Accumulator {
   }
 
   // Fills scaled_ and bin_, and makes sure that those bins have been zeroed.
-  void find_bins(const Tile<Real>& tile) {
+  void find_bins(const Tile<Real>& tile, const Real* values) {
     const int count = tile.count, mantissa_bits = mantissa_bits_;
-    const Real* values = input_.read(x_, tile.begin, count);
     tile.scales.for_each_vector([&](int i, Reals<Real> scale) {
       store(scaled_ + i, load<Reals<Real>>(values + i) / divisor(scale));
     });

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers._kernels import abi, reference
+from nuq_observers._kernels import abi
 from nuq_observers._kernels.blocks import Blocks, code_bits
 from nuq_observers._kernels.native import Native
+from nuq_observers._kernels.reference_product import ProductForm, slab_operands
 from nuq_observers._kernels.reference_step import Kernels
 
 TENSOR_CORE_PRODUCT = "linear_on_tensor_cores"
@@ -70,7 +71,8 @@ class Cuda(Native):
         if x.data_ptr() % 16:
             x = x.clone(memory_format=torch.contiguous_format)
         function = self._library.nuq_linear_on_tensor_cores
-        return self._multiply(function, x, packed, levels, scale, blocks, bias)
+        form = ProductForm.of(x, levels, scale, blocks, dtype)
+        return self._product(function, form)(x, packed, levels, scale, bias)
 
     def _slabs(
         self, packed: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, dtype: torch.dtype
@@ -83,7 +85,7 @@ class Cuda(Native):
             yield from super()._slabs(packed, levels, scale, blocks, dtype)
             return
         buffer = None
-        for rows, part in reference.slab_operands(packed, levels, scale, blocks, _SLAB_SIZE):
+        for rows, part in slab_operands(packed, levels, scale, blocks, _SLAB_SIZE):
             shape = part[-1].shape
             if buffer is None:
                 buffer = packed.new_empty(shape, dtype=dtype)

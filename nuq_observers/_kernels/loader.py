@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from nuq_observers import _checks
-from nuq_observers._kernels import abi, cuda, native, self_check
+from nuq_observers._kernels import abi, cpu, cuda, self_check
 from nuq_observers._kernels.portable import Portable
 from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers._kernels.tracing import exports_to_onnx
@@ -43,7 +43,7 @@ def unchecked(device: torch.device, name: str) -> Kernels:
     """One native backend, whatever NUQ_BACKEND says. Raises OSError if it was not built."""
     if device.type == "cuda":
         return cuda.Cuda(_open("libnuq_cuda.so"), device.index)
-    return native.Cpu(_load_cpu_library(), name)
+    return cpu.Cpu(_load_cpu_library(), name)
 
 
 def cpu_backends() -> list[str]:
@@ -69,7 +69,7 @@ def _select(device: torch.device, forced: str) -> Kernels:
         library = _load_cpu_library()
     except OSError as error:
         return _fall_back(device, f"{error}. Reinstall it with GCC or Clang present")
-    return native.Cpu(library, forced if forced in abi.INSTRUCTION_SETS else cpu_backends()[0])
+    return cpu.Cpu(library, forced if forced in abi.INSTRUCTION_SETS else cpu_backends()[0])
 
 
 def _select_cuda(device: torch.device, required: bool) -> Kernels:

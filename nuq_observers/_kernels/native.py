@@ -5,7 +5,6 @@ import functools
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +17,7 @@ from nuq_observers._kernels.blocks import (
     matrix_shape,
     packed_size,
 )
-from nuq_observers._kernels.reference import Product, ProductForm
+from nuq_observers._kernels.reference_product import Product, ProductForm
 from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers._kernels.step import Prepared, Step
 
@@ -157,44 +156,40 @@ class Native(Kernels):
         dtype: torch.dtype,
         bias: Tensor | None,
     ) -> Tensor:
-        if not self._fuses(x.shape, x.dtype, blocks, dtype, levels.shape):
+        form = ProductForm.of(x, levels, scale, blocks, dtype)
+        if not self._fuses(form):
             return super().linear(x, packed, levels, scale, blocks, dtype, bias)
-        return self._multiply(self._library.nuq_linear, x, packed, levels, scale, blocks, bias)
+        return self._product(self._library.nuq_linear, form)(x, packed, levels, scale, bias)
 
-    def _fuses(
-        self,
-        x_shape: tuple[int, ...],
-        x_dtype: torch.dtype,
-        blocks: Blocks,
-        dtype: torch.dtype,
-        table: tuple[int, ...],
-    ) -> bool:
+    def _fuses(self, form: ProductForm) -> bool:
+        blocks, table = form.blocks, form.table
         columns = blocks.shape[1]
         return (
-            math.prod(x_shape[:-1]) <= self.fused_rows(code_bits(table[-1]), len(table) == 1)
-            and torch.float64 not in (x_dtype, dtype)
+            math.prod(form.x_shape[:-1]) <= self.fused_rows(code_bits(table[-1]), len(table) == 1)
+            and torch.float64 not in (form.x_dtype, form.dtype)
             and blocks.axis != 1
             and (columns | min(blocks.group_size or 0, columns)) % 8 == 0
         )
 
-    def _multiply(
-        self,
-        function: Any,
-        x: Tensor,
-        packed: Tensor,
-        levels: Tensor,
-        scale: Tensor,
-        blocks: Blocks,
-        bias: Tensor | None,
-    ) -> Tensor:
-        outputs, columns = blocks.shape
-        rows = x.numel() // columns
-        x, bias = x.contiguous(), None if bias is None else bias.contiguous()
-        out = x.new_empty((*x.shape[:-1], outputs))
-        grid = abi.grid(blocks, x.dtype, levels, scale, row=columns)
-        product = abi.PRODUCT.pack(x.data_ptr(), abi.address(bias), out.data_ptr(), rows, 0)
-        self._check(self._call(function, grid, packed.data_ptr(), product), levels)
-        return out
+    def _product(self, function: Any, form: ProductForm) -> Product:
+        """One of the library's products, with all arguments worked out but the addresses."""
+        (outputs, columns), batch = form.blocks.shape, form.x_shape[:-1]
+        sizes = abi.grid_sizes(form.blocks, form.x_dtype, form.table, form.scale_count, columns)
+        shape, rest = (*batch, outputs), (math.prod(batch), abi.DTYPES[form.scale_dtype])
+        addresses, product = abi.GRID_ADDRESSES.pack, abi.PRODUCT.pack
+
+        def run(
+            x: Tensor, packed: Tensor, levels: Tensor, scale: Tensor, bias: Tensor | None
+        ) -> Tensor:
+            x, bias = x.contiguous(), None if bias is None else bias.contiguous()
+            out = x.new_empty(shape)
+            grid = sizes + addresses(levels.data_ptr(), scale.data_ptr(), 0)
+            job = product(x.data_ptr(), abi.address(bias), out.data_ptr(), *rest)
+            if status := self._call(function, grid, packed.data_ptr(), job):
+                self._check(status, levels)
+            return out
+
+        return run
 
     def mask_gradient(
         self, gradient: Tensor, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks
@@ -349,102 +344,3 @@ class Native(Kernels):
         job = abi.SWEEP.pack(*sizes, *map(abi.address, tensors))
         self._check(self._call(self._library.nuq_sweep_columns, job))
         return codes, change
-
-
-class Cpu(Native):
-    """The kernels of one instruction set."""
-
-    longest_run = 2**16
-
-    def __init__(self, library: ctypes.CDLL, name: str) -> None:
-        super().__init__(library, name)
-        self._target = abi.TARGET.pack(abi.INSTRUCTION_SETS[name], 0)
-
-    def fused_rows(self, bits: int, has_one_table: bool) -> int:
-        if has_one_table:
-            return {"avx512": 32, "avx2": 64, "neon": 16}.get(self.name, 8)
-        widest_in_registers = {"avx512": 8, "generic": 0}.get(self.name, 4)
-        return 16 if bits <= widest_in_registers else 8
-
-    def _call(self, function: Any, *arguments: Any) -> int:
-        return function(self._target, *arguments)
-
-    def prepare_linear(self, form: ProductForm) -> Product:
-        """A small layer's product takes less time than working out its arguments."""
-        x_shape, x_dtype, blocks, dtype, table, scale_count, scale_dtype = form
-        if not self._fuses(x_shape, x_dtype, blocks, dtype, table):
-            return super().prepare_linear(form)
-        sizes = abi.grid_sizes(blocks, x_dtype, table, scale_count, blocks.shape[1])
-        shape, rest = (
-            (*x_shape[:-1], blocks.shape[0]),
-            (math.prod(x_shape[:-1]), abi.DTYPES[scale_dtype]),
-        )
-        function, target = self._library.nuq_linear, self._target
-        addresses, product = abi.GRID_ADDRESSES.pack, abi.PRODUCT.pack
-
-        def run(
-            x: Tensor, packed: Tensor, levels: Tensor, scale: Tensor, bias: Tensor | None
-        ) -> Tensor:
-            x, bias = x.contiguous(), None if bias is None else bias.contiguous()
-            out = x.new_empty(shape)
-            grid = sizes + addresses(levels.data_ptr(), scale.data_ptr(), 0)
-            job = product(
-                x.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr(), *rest
-            )
-            if status := function(target, grid, packed.data_ptr(), job):
-                self._check(status, levels)
-            return out
-
-        return run
-
-    def mark_above(self, x: Tensor, threshold: float) -> tuple[Tensor, int, float]:
-        x, bitmap = x.contiguous(), x.new_empty(packed_size(len(x), 1), dtype=torch.uint8)
-        fields = len(x), abi.DTYPES[x.dtype], threshold, bitmap.data_ptr(), 0, 0
-        job = ctypes.create_string_buffer(abi.MARKING.pack(*fields))
-        self._check(self._library.nuq_mark_above(x.data_ptr(), job))
-        *_, count, rest = abi.MARKING.unpack_from(job)
-        return bitmap, count, rest
-
-    def count_marked(self, bitmap: Tensor, size: int) -> int:
-        return self._move_marked(bitmap, 0, size, None, None, False)
-
-    def take_marked(self, x: Tensor | None, bitmap: Tensor, count: int, size: int) -> Tensor:
-        out = bitmap.new_empty(count, dtype=torch.int64 if x is None else x.dtype)
-        self._move_marked(bitmap, count, size, None if x is None else x.contiguous(), out, False)
-        return out
-
-    def put_marked(self, x: Tensor, bitmap: Tensor, count: int, size: int, out: Tensor) -> None:
-        self._move_marked(bitmap, count, size, out, x.contiguous(), True)
-
-    def _move_marked(
-        self,
-        bitmap: Tensor,
-        count: int,
-        size: int,
-        whole: Tensor | None,
-        marked: Tensor | None,
-        scatters: bool,
-    ) -> int:
-        item_size, found = 0 if whole is None else whole.element_size(), ctypes.c_int64()
-        addresses = map(abi.address, (bitmap, whole, marked))
-        job = abi.SELECTION.pack(size, count, item_size, scatters, *addresses)
-        self._check(self._library.nuq_move_marked(job, ctypes.addressof(found)))
-        return found.value
-
-    def optimal_levels(
-        self,
-        points: np.ndarray,
-        weights: np.ndarray,
-        pinned: np.ndarray,
-        count: int,
-        stochastic: bool,
-    ) -> np.ndarray:
-        inputs = (
-            np.ascontiguousarray(points, np.float64),
-            np.ascontiguousarray(weights, np.float64),
-            np.ascontiguousarray(pinned, np.uint8),
-        )
-        out = np.empty(count)
-        arguments = *(array.ctypes.data for array in inputs), len(points), count, stochastic
-        self._check(self._library.nuq_optimal_levels(*arguments, out.ctypes.data))
-        return out

@@ -8,11 +8,12 @@ from torch.nn import functional as F
 
 from nuq_observers._kernels import reference, scales, step
 from nuq_observers._kernels.blocks import Blocks
+from nuq_observers._kernels.reference_product import Products
 from nuq_observers._kernels.reference_selection import Selections
 from nuq_observers._kernels.step import Prepared, Step
 
 
-class Kernels(Selections):
+class Kernels(Products, Selections):
     """All that a backend does. The gradients' sums may differ between them in their last bits."""
 
     def step(self, x: Tensor, blocks: Blocks, job: Step) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,8 +9,8 @@ from torch import Tensor
 from nuq_observers import levels as tables
 from nuq_observers._kernels import step
 from nuq_observers._kernels.blocks import Blocks
+from nuq_observers._kernels.cpu import Cpu
 from nuq_observers._kernels.cuda import TENSOR_CORE_PRODUCT, Cuda
-from nuq_observers._kernels.native import Cpu
 from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers.summary import Summary
 

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from nuq_observers import _extras
 from nuq_observers._records import Records
 from nuq_observers.cli import page, paths
 from nuq_observers.flows import checkpoint, files, loading
-from nuq_observers.nn.layers import PACKED_SUFFIX, WeightView
+from nuq_observers.nn.layers import PACKED_SUFFIX
 from nuq_observers.packed import PackedTensor
 
 Record = dict[str, Any]
@@ -81,8 +80,8 @@ def _record(
 
 
 def _gguf_layers(path: Path) -> Iterator[Record]:
-    with _extras.required("gguf"):
-        from nuq_observers.gguf import reading
+    from nuq_observers.gguf import reading
+
     for name, stored in reading.tensors(path).items():
         yield _record(name, stored.type.name, stored.shape, stored.data.nbytes, stored.packed())
 
@@ -112,8 +111,7 @@ def _packed_layers(reader: loading.Reader) -> Iterator[Record]:
         for key, described in entry["weights"].items():
             name = checkpoint.join(layer, key)
             if f"{name}{PACKED_SUFFIX}.codes" in reader.files:  # Else it is tied to another.
-                layout = described["transposed_groups"], described.get("is_stack", False)
-                view = WeightView(tuple(described["shape"]), *layout)
+                view = loading.stored_view(described)
                 weight = reader.weight(name + PACKED_SUFFIX, described, view)
                 kind = f"{weight.matrix.bits}-bit {weight.method}"
                 yield _record(name, kind, view.shape, weight.nbytes, weight.matrix)

@@ -125,12 +125,12 @@ class Place:
         return _BYTES_PER_WEIGHT * source.skeleton.num_parameters() + _LEAST_WORK <= self.budget
 
 
-def load_saved(path: Path, model: Any, trusts: bool = False, **options: Any) -> Any:
+def load_saved(path: Path, model: Any, trusts: bool = False) -> Any:
     """A saved model of any kind. `model` gives the architecture that a single file lacks."""
     if path.is_dir():
-        return Source(str(path), trusts, is_float=False).load(**options)
+        return Source(str(path), trusts, is_float=False).load()
     if not paths.is_gguf(path):
         return nuq.load(model, path)
-    with _extras.required("gguf"):
-        from nuq_observers.gguf import reading
+    from nuq_observers.gguf import reading
+
     return reading.load(model, path)

@@ -100,13 +100,17 @@ class _Recipe:
 
     def __init__(self, options: argparse.Namespace, block_type: str | None, model: Any) -> None:
         self.config = nuq.hf.NuqConfig(options.bits or 4)
-        self.is_fitted, self.trusts = block_type is None, options.trust_remote_code
+        self.trusts = options.trust_remote_code
         self.qconfig = _qconfig(block_type) if block_type else configs.qconfig_of(self.config)
         self.common: Any = {
             "skip": configs.float_layers(self.config, model),
             "progress": not options.quiet,
         }
         self.block_type, self.embedding = block_type, options.embedding
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.block_type is None
 
     def in_memory(self, model: Any, batches: list[Any], place: Place) -> Any:
         steps: Any = {"recipe": "best"} if self.is_fitted else {"output_aware": True}

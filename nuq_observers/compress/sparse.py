@@ -13,6 +13,7 @@ from nuq_observers._kernels.blocks import compute_dtype
 from nuq_observers.compress.base import Compressor, Decoder
 from nuq_observers.compress.message import Reader, Writer, damaged
 from nuq_observers.compress.selection import Marks
+from nuq_observers.fit.record import strided_sample
 
 _SAMPLE = 2**14  # Values from which a threshold is guessed. A poor guess only costs time.
 _SETTLED = 1e-6
@@ -108,7 +109,7 @@ class Sparse(Compressor):
         the first comes from above.
         """
         share, largest = self._options.p, torch.finfo(values.dtype).max
-        sample = _sample(values)
+        sample = strided_sample(values, _SAMPLE).contiguous()
         is_guess = len(sample) < len(values)
         threshold = self._threshold(sample)[0] if is_guess else values.new_tensor(largest)
         while True:
@@ -127,14 +128,9 @@ class Sparse(Compressor):
             threshold, is_guess = better, False
 
 
-def _sample(values: Tensor) -> Tensor:
-    # An odd stride does not keep to the same few columns of the usual widths.
-    return values[:: len(values) // _SAMPLE | 1].contiguous()
-
-
 def _candidates(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Positions and their values, among which are the `count` largest magnitudes."""
-    sizes = _sample(values).abs()
+    sizes = strided_sample(values, _SAMPLE).abs()
     expected = count * len(sizes) / len(values)
     for margin in (4, 32):  # In standard deviations of how many of them the sample holds.
         if (rank := len(sizes) - math.ceil(expected + margin * (expected + 1) ** 0.5)) < 1:

@@ -89,16 +89,17 @@ def check_size(low: float, high: float) -> None:
         )
 
 
-def _sample(x: Tensor) -> Tensor:
+def strided_sample(x: Tensor, size: int = _SAMPLE) -> Tensor:
+    """About `size` of the values."""
     # An odd stride does not keep to the same few columns of the usual widths.
-    return x.flatten()[:: x.numel() // _SAMPLE | 1]
+    return x.flatten()[:: x.numel() // size | 1]
 
 
 def block_weights(unit: Tensor, capped: bool = True) -> Tensor:
     size = unit.double().abs()
     if capped and size.numel() > 1:
         # The median of the blocks that are not zero, without the host learning their number.
-        sample = _sample(size)
+        sample = strided_sample(size)
         ordered = sample.masked_fill(sample == 0, math.inf).sort().values
         middle = (sample.count_nonzero() - 1).clamp(min=0).reshape(1) // 2
         size = size.clamp(max=ordered.gather(0, middle) * _HEAVIEST_BLOCK)
@@ -112,7 +113,7 @@ def _update_pivot(summary: Summary, x: Tensor) -> None:
     undecided = least > greatest or least == greatest == 0
     if not undecided and summary.pivot == 0:
         return
-    sample = _sample(x)
+    sample = strided_sample(x)
     sample = sample[reference.is_ordinary(sample) & (sample != 0)].float().sort().values
     if len(sample):
         low, median, high = (float(sample[int(len(sample) * q)]) for q in (0.05, 0.5, 0.95))

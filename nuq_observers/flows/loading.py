@@ -160,8 +160,7 @@ class Reader:
         plan = LayerPlan({}, bool(entry["relu"]))
         for key, weight in floats.items():
             described, view = entry["weights"][key], weight_view(layer, weight)
-            layout = described["transposed_groups"], described.get("is_stack", False)
-            if WeightView(tuple(described["shape"]), *layout) != view:
+            if stored_view(described) != view:
                 raise ValueError(
                     f"{join(name, key)} has the shape {tuple(described['shape'])} in the file, and "
                     f"{view.shape} in the model's {type(layer).__name__}. {_ELSEWHERE}"
@@ -262,6 +261,12 @@ class Reader:
             # A copy, so that the model does not depend on the file staying as it is.
             self.tensors[source] = self.files[source].get_tensor(source).clone()
         return self.tensors[source]
+
+
+def stored_view(described: dict[str, Any]) -> WeightView:
+    """From a weight's entry in the manifest."""
+    layout = described["transposed_groups"], described.get("is_stack", False)
+    return WeightView(tuple(described["shape"]), *layout)
 
 
 def _module(model: nn.Module, name: str, required: bool = True) -> Any:

@@ -63,7 +63,7 @@ def _tensors(reader: gguf.GGUFReader) -> dict[str, Stored]:
 def load(model: Model, path: files.AnyPath) -> Model:
     """A float32 model with the file's weights. `model` gives the architecture, and is unchanged."""
     layout, stored = Layout(model.config), _tensors(reader := _open(path))
-    _require_same_settings(path, reader, layout)
+    _require_same_settings(path, reader.fields, stored, layout)
     result = copy_sharing(model, [*model.parameters(), *model.buffers()])
     offload.remove_hooks(result)
     plan, read = Plan(), dict[str, Any]()
@@ -89,12 +89,13 @@ def load(model: Model, path: files.AnyPath) -> Model:
     return result
 
 
-def _require_same_settings(path: files.AnyPath, reader: gguf.GGUFReader, layout: Layout) -> None:
+def _require_same_settings(
+    path: files.AnyPath, fields: dict[str, Any], stored: dict[str, Stored], layout: Layout
+) -> None:
     pairs: dict[str, tuple[Any, Any]] = {
-        key: (reader.fields[key].contents() if key in reader.fields else None, own)
+        key: (fields[key].contents() if key in fields else None, own)
         for key, own in layout.settings().items()
     }
-    stored = _tensors(reader)
     for key, own in layout.own_tensors().items():
         pairs[key] = stored[key].data.tolist() if key in stored else None, own.tolist()
     for key, (theirs, own) in pairs.items():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype
 from nuq_observers._kernels.loader import kernels_for
-from nuq_observers._kernels.reference import Product, ProductForm
+from nuq_observers._kernels.reference_product import Product, ProductForm
 from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers.ops.operators import PACKED, Operand, check_device, check_packed, checked_blocks
 from nuq_observers.ops.registry import differentiate, operator

@@ -20,7 +20,7 @@ from helpers import assert_same_bits, optimal
 
 import nuq_observers as nuq
 from nuq_observers import cli
-from nuq_observers._kernels import abi, cuda, native
+from nuq_observers._kernels import abi, cpu, cuda
 from nuq_observers.flows import plan, shards
 from nuq_observers.hf import evaluation
 
@@ -369,8 +369,8 @@ def test_check_names_a_kernel_that_differs(run, monkeypatch, capsys):
     assert result["versions"]["torch"] == torch.__version__
     assert result["in_use"]["cpu"] == nuq.backend()
     assert all(len(backend["faults"]) > 10 for backend in result["backends"])
-    unpack = native.Cpu.unpack
-    monkeypatch.setattr(native.Cpu, "unpack", lambda *arguments: unpack(*arguments).flip(0))
+    unpack = cpu.Cpu.unpack
+    monkeypatch.setattr(cpu.Cpu, "unpack", lambda *arguments: unpack(*arguments).flip(0))
     assert cli.main(["check"]) == 1
     assert "FAILED: unpack differs" in capsys.readouterr().out
 

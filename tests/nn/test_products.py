@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 import nuq_observers as nuq
 from nuq_observers import ops
-from nuq_observers._kernels import reference
+from nuq_observers._kernels import reference_product
 
 GRIDS = [{}, {"axis": 0}, {"axis": 1}, {"group_size": 64}, {"group_size": 20}]
 
@@ -24,7 +24,7 @@ def packed(layer, **options):
 
 @pytest.fixture(autouse=True)
 def small_slabs(monkeypatch):
-    monkeypatch.setattr(reference, "_SLAB_SIZE", 2**15)
+    monkeypatch.setattr(reference_product, "_SLAB_SIZE", 2**15)
 
 
 @pytest.mark.parametrize("grid", GRIDS, ids=str)

@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 # Packages are installed without bytecode. Uncached, each subprocess of a test would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-versions test-install test-llama-cpp fuzz lint docs gpu-check clean
+.PHONY: install demo test test-versions test-oldest test-newest test-install test-llama-cpp fuzz lint docs gpu-check clean
 
 install: $(INSTALLED)
 
@@ -20,11 +20,17 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q --numprocesses=2 --dist=loadgroup $(TESTS)
 
-# The oldest and the newest torch that the package supports.
-test-versions:
-	for version in 2.11.0 2.14.1; do \
-	    $(MAKE) test VENV=.venv-$$version TORCH=torch==$$version TESTS="-m 'not toolchain'" \
-	    || exit 1; done
+# The oldest Python and packages that pyproject.toml allows, and the newest packages that exist.
+OLDEST_PYTHON ?= python3.10
+AGAIN = NUQ_CUDA=OFF $(MAKE) test TORCH=torch TESTS="-m 'not toolchain' $(TESTS)"
+test-versions: test-oldest test-newest
+
+test-oldest:
+	$(AGAIN) VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON) PIP_OPTIONS='--constraint tests/oldest.txt'
+
+test-newest:
+	rm -f .venv-newest/.installed
+	$(AGAIN) VENV=.venv-newest PIP_OPTIONS='--upgrade --upgrade-strategy eager'
 
 test-install:
 	tests/install.sh $(PYTHON) '$(TORCH)'
@@ -68,6 +74,6 @@ $(BIN)/python:
 
 # The install is editable, so only a change to the kernels or the dependencies repeats it.
 $(INSTALLED): pyproject.toml $(shell find csrc -type f) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)'
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile $(PIP_OPTIONS) '$(TORCH)'
+	$(BIN)/python -m pip install --quiet --no-compile $(PIP_OPTIONS) --editable '.[dev]'
 	touch $@

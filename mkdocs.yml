@@ -1,23 +1,75 @@
 site_name: nuq_observers
 site_dir: build/site
-theme: readthedocs
+use_directory_urls: false  # So that the site also works when it is opened from the disk.
+theme:
+  name: readthedocs
+  highlightjs: false  # Pygments colours the code at build time, so reading needs no network.
+  navigation_depth: 2
+extra_css:
+  - style.css
 validation:
   omitted_files: warn
   anchors: warn
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_section_style: list
+            filters: ["!^_"]
+            inherited_members: true
+            line_length: 100
+            merge_init_into_class: true
+            members_order: source
+            separate_signature: true
+            show_bases: false
+            show_if_no_docstring: true
+            show_labels: false
+            show_root_heading: true
+            show_source: false
 nav:
   - index.md
-  - choosing.md
-  - flows.md
-  - language-models.md
-  - command.md
-  - gguf.md
-  - training.md
-  - integer.md
-  - accuracy.md
-  - plots.md
-  - compression.md
-  - block-floating-point.md
-  - api.md
-  - format.md
-  - benchmarks.md
-  - architecture.md
+  - Getting started:
+      - install.md
+      - concepts.md
+      - choosing.md
+      - migrating.md
+      - upgrading.md
+  - Any model:
+      - ptq.md
+      - accuracy.md
+      - training.md
+      - recipes.md
+      - torch-ao.md
+      - distributed.md
+      - export.md
+      - plots.md
+  - Language models:
+      - language-models.md
+      - command.md
+      - gguf.md
+  - Hardware and networks:
+      - integer.md
+      - block-floating-point.md
+      - compression.md
+  - API reference:
+      - Overview: api.md
+      - reference/models.md
+      - reference/observers.md
+      - reference/tensors.md
+      - reference/torch-ao.md
+      - reference/language-models.md
+      - reference/integer.md
+      - reference/plot.md
+      - reference/compress.md
+      - reference/bfp.md
+      - reference/compat.md
+  - Details:
+      - arithmetic.md
+      - format.md
+      - benchmarks.md
+      - architecture.md

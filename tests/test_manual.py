@@ -1,0 +1,163 @@
+"""The README, the pages under docs/, and the tutorials that no other test runs."""
+
+import os
+import re
+import runpy
+import subprocess
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+import writers
+from helpers import assert_same_bits, run_python
+
+import nuq_observers as nuq
+
+ROOT = Path(__file__).parents[1]
+README, RECIPES = ROOT / "README.md", ROOT / "docs/recipes.md"
+PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
+# The examples find a tiny model in a folder of this name, and so download nothing.
+HUB_MODEL = "HuggingFaceTB/SmolLM2-135M"
+# An example that matches one of these is another library's call, and runs only where it can.
+PEERS = {
+    "brevitas": find_spec("brevitas"),
+    "bitsandbytes|BitsAndBytes": find_spec("bitsandbytes"),
+    "get_default_qat_qconfig": torch.backends.quantized.engine == "x86",
+}
+# Public attributes of instances. api.txt pins only those of classes.
+ATTRIBUTES = {
+    "FakeQuantize.activation_post_process",
+    "compat.APoTFakeQuantize.activation_post_process",
+    "compat.LinearAPoT.weight",
+    "compress.HookState.bytes_sent",
+    "compress.HookState.steps",
+}
+
+
+def examples(text):
+    """The README fences as `py` those that need an extra, so that the install test skips them."""
+    return [
+        block
+        for block in re.findall(r"^```(?:python|py)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+        if all(can_run for peer, can_run in PEERS.items() if re.search(peer, block))
+    ]
+
+
+def test_the_examples_run(tmp_path):
+    """Each page has its own names and folder. They share a process, as importing is slow."""
+    model, scripts = writers.saved(tmp_path / "model"), []
+    for number, page in enumerate(PAGES):
+        if page != RECIPES and (blocks := examples(page.read_text())):
+            (link := tmp_path / f"{number}-{page.stem}" / HUB_MODEL).parent.mkdir(parents=True)
+            link.symlink_to(model)
+            scripts.append(link.parents[1] / "examples.py")
+            scripts[-1].write_text("\n".join(blocks))
+    assert len(scripts) >= 15
+    code = """
+import os, runpy, sys
+for script in sys.argv[1:]:
+    os.chdir(os.path.dirname(script))
+    runpy.run_path(script, run_name="__main__")
+"""
+    run_python(code, *scripts, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+
+    folder = scripts[0].parent  # The README's.
+    assert (folder / "merged/model.safetensors").is_file()
+    (compile_and_check,) = re.findall(r"^cc .*", README.read_text(), re.MULTILINE)
+    subprocess.run(compile_and_check, shell=True, check=True, cwd=folder)
+
+
+def test_the_readme_links_to_every_guide_and_only_to_files():
+    """MkDocs checks the links of the other pages."""
+    links = {ROOT / link for link in re.findall(r"\]\((?!http)([^)#]+)", README.read_text())}
+    assert not [link for link in links if not link.is_file()]
+    assert set(ROOT.glob("docs/*.md")) - links == {ROOT / "docs/index.md"}
+
+
+def test_the_reference_has_every_public_name_and_no_other(tmp_path):
+    site = tmp_path / "site"
+    run_python(None, "-m", "mkdocs", "build", "--quiet", "--site-dir", site, cwd=ROOT)
+    html = "".join(page.read_text() for page in site.glob("reference/*.html"))
+    shown = set(re.findall(r'<h\d id="nuq_observers\.([\w.]+)"', html))
+    shown |= set(re.findall(r"<code>(compat\.\w+)</code>", html))  # No docstring describes these.
+
+    lines = (ROOT / "tests/data/api.txt").read_text().splitlines()
+    public = {re.match(r"[\w.]+", line)[0] for line in lines} - {"levels", "nn"}
+    public -= {name for name in public if name.startswith("compat.APoTObserver.")}  # An alias.
+    # An observer's page entry leaves out what it inherits, as the base class is listed first.
+    inherited = {
+        name
+        for name in public
+        if re.fullmatch(r"\w+Observer\.\w+", name)
+        and f"NonUniformObserverBase.{name.split('.')[1]}" in shown
+    }
+    assert not public - inherited - shown
+    # An attribute that only keeps an argument of the constructor is as public as that argument.
+    arguments = {
+        f"{line.partition('(')[0]}.{argument}"
+        for line in lines
+        for argument in re.findall(r"(?:\(|, )(\w+)", line)
+    }
+    assert not shown - public - arguments - ATTRIBUTES
+
+
+class TestRecipes:
+    pytestmark = pytest.mark.filterwarnings(
+        "ignore::UserWarning:lightning", "ignore:'pin_memory' argument"
+    )
+
+    @pytest.fixture
+    def run(self, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+
+        def recipe(heading):
+            section = RECIPES.read_text().split(f"\n## {heading}")[1].split("\n## ")[0]
+            (code,), names = examples(section), {"__name__": "__main__"}
+            exec(compile(code, RECIPES, "exec"), names)
+            return names
+
+        return recipe
+
+    @staticmethod
+    def check_classifier(names, trained):
+        quantized, x = names["quantized"].eval(), names["x"]
+        assert quantized[0].packed().bits == 4
+        assert_same_bits(quantized(x), trained.eval()(x))
+        assert (quantized(x).argmax(1) == names["labels"]).float().mean() > 0.8
+
+    def test_lightning(self, run):
+        names = run("Lightning")
+        self.check_classifier(names, names["trainer"].lightning_module.model.cpu())
+
+    def test_ema(self, run):
+        names = run("EMA")
+        self.check_classifier(names, names["ema"].module)
+        assert not names["quantized"][0].weight.equal(nuq.convert(names["prepared"])[0].weight)
+
+    @torch.no_grad()
+    def test_the_trainer(self, run):
+        with torch.enable_grad():
+            names = run("The Hugging Face Trainer")
+        quantized, tokens = names["quantized"], names["tokens"]
+        assert quantized.model.layers[0].mlp.up_proj.packed().bits == 3
+        output = quantized(tokens, labels=tokens)
+        torch.testing.assert_close(output.logits, names["prepared"].cpu().eval()(tokens).logits)
+        assert output.loss < 0.25 * names["model"](tokens, labels=tokens).loss
+
+
+def test_the_tutorial_of_a_users_observer(capsys):
+    runpy.run_path(str(ROOT / "tutorials/own_observer.py"), run_name="__main__")
+    errors = re.findall(r"off by ([\d.]+)%", capsys.readouterr().out)
+    assert len(errors) == 2 and max(map(float, errors)) < 25
+
+
+def test_the_qat_tutorial_learns(tmp_path):
+    output = run_python(
+        None, ROOT / "tutorials/qat_apot.py", "--epochs", 4, "--output", tmp_path
+    ).stdout
+    trained, reloaded = (
+        float(re.search(rf"{row}\s+([\d.]+)%", output)[1]) for row in ("QAT", "reloaded")
+    )
+    assert trained > 90 and reloaded == trained
+    assert (tmp_path / "levels.png").stat().st_size

@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 # Packages are installed without bytecode. Uncached, each subprocess of a test would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-versions test-oldest test-newest test-install test-llama-cpp fuzz lint docs gpu-check clean
+.PHONY: install demo test test-versions test-oldest test-newest test-install wheel test-wheel test-llama-cpp fuzz lint docs gpu-check clean
 
 install: $(INSTALLED)
 
@@ -34,6 +34,19 @@ test-newest:
 
 test-install:
 	tests/install.sh $(PYTHON) '$(TORCH)'
+
+# One wheel for x86-64 Linux with the CPU and the CUDA kernels, in dist/. It needs micromamba.
+WHEEL_TOOLS := build/wheel-tools
+wheel: $(WHEEL_TOOLS)/.installed
+	scripts/build_wheel.sh $(WHEEL_TOOLS)
+
+test-wheel: wheel
+	tests/install.sh $(PYTHON) '$(TORCH)' dist/*.whl $(WHEEL_TOOLS)
+
+$(WHEEL_TOOLS)/.installed: scripts/wheel_tools.yml
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels --channel conda-forge --file $<
+	touch $@
 
 # Runs exported files in the real llama.cpp, from conda-forge. It needs micromamba.
 LLAMA_CPP := build/llama.cpp
@@ -73,7 +86,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # The install is editable, so only a change to the kernels or the dependencies repeats it.
+# The kernels come last and alone, so that their progress shows. Their build folder is kept, which
+# an isolated build would empty.
+PIP_INSTALL := $(BIN)/python -m pip install --no-compile
 $(INSTALLED): pyproject.toml $(shell find csrc -type f) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile $(PIP_OPTIONS) '$(TORCH)'
-	$(BIN)/python -m pip install --quiet --no-compile $(PIP_OPTIONS) --editable '.[dev]'
+	$(PIP_INSTALL) --quiet $(PIP_OPTIONS) '$(TORCH)' 'pip>=23.1' scikit-build-core cmake ninja
+	$(PIP_INSTALL) --quiet $(PIP_OPTIONS) --config-settings wheel.cmake=false --editable '.[dev]'
+	$(PIP_INSTALL) --verbose --no-deps --no-build-isolation --config-settings build-dir=$(VENV)/kernels --editable .
 	touch $@

@@ -4,16 +4,15 @@ import math
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.ticker import NullLocator, SymmetricalLogLocator
 
 from nuq_observers import _checks
 from nuq_observers.fit.distribution import Distribution
+from nuq_observers.plot import ticks
 
 # From the Okabe-Ito palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#9A9A9A"
-# The share of the height that the levels and the histogram fill. The legend stands above them.
-FILLED = 0.88
 _BARS = 120
 _HEAVY, _MOST_DECADES = 12, 5
 
@@ -39,10 +38,12 @@ def scale_axis(ax: Axes, which: str, linear: float | None) -> None:
     if linear is not None:
         # Unlike symlog it has no kink, which would show as a peak in a histogram.
         getattr(ax, f"set_{which}scale")("asinh", linear_width=linear / 2)
-        getattr(ax, f"{which}axis").set_major_locator(
-            SymmetricalLogLocator(base=10, linthresh=linear)
-        )
-        getattr(ax, f"{which}axis").set_minor_locator(NullLocator())
+    ticks.space(getattr(ax, f"{which}axis"), linear)
+
+
+def label(quantity: str, linear: float | None) -> str:
+    """Two or three ticks may not show that an axis is logarithmic."""
+    return quantity + " (log)" * (linear is not None)
 
 
 def evenly(ax: Axes, low: float, high: float, count: int) -> np.ndarray:
@@ -64,21 +65,22 @@ def shares(data: Distribution, edges: np.ndarray) -> np.ndarray:
     return np.diff(np.r_[0, below, 1])
 
 
-def draw_histogram(data: Distribution, low: float, high: float, ax: Axes) -> None:
-    heights = shares(data, edges := evenly(ax, low, high, _BARS + 1))
-    ax.stairs(heights, edges, fill=True, color=BLUE, alpha=0.45, label="observed")
-    ax.set_ylabel("share of the values")
-    filled = np.sort(heights[heights > 1e-12])
-    if len(filled) > 1 and filled[-1] > 50 * np.median(filled):
+def scale_shares(ax: Axes, heights: np.ndarray, filled: float) -> float:
+    """Has the greatest share fill that much of the height. Returns the bottom of the axis."""
+    heights, bottom = np.sort(heights[heights > 1e-12]), 0.0
+    top = heights[-1] if len(heights) else 1.0
+    if len(heights) > 1 and top > 50 * np.median(heights):
         ax.set_yscale("log")
-        bottom = max(filled[0] / 2, 1e-8)
-        ax.set_ylim(bottom, bottom * (filled[-1] / bottom) ** (1.03 / FILLED))
+        bottom = max(heights[0] / 2, 1e-8)
+        ax.set_ylim(bottom, bottom * (top / bottom) ** (1 / filled))
     else:
-        ax.set_ylim(0, filled[-1] * 1.03 / FILLED)
+        ax.set_ylim(0, top / filled)
+    ticks.space(ax.yaxis, most=6)
+    return bottom
 
 
-def label_rows(ax: Axes, names: list[str]) -> None:
-    """Names from the top down, as plain text."""
-    plain = [name if name.isprintable() else repr(name) for name in names]
-    ax.set_yticks(range(len(names)), plain, parse_math=False)
-    ax.set_ylim(len(names) - 0.5, -0.5)
+def draw_histogram(data: Distribution, low: float, high: float, ax: Axes, filled: float) -> Artist:
+    heights = shares(data, edges := evenly(ax, low, high, _BARS + 1))
+    bars = ax.stairs(heights, edges, fill=True, color=BLUE, alpha=0.45, label="observed")
+    scale_shares(ax, heights, filled)
+    return bars

@@ -19,8 +19,9 @@ from nuq_observers.flows import config
 from nuq_observers.observers import fitter
 from nuq_observers.observers.base import quantizer_of
 from nuq_observers.observers.weights import as_matrix
-from nuq_observers.plot import canvas, pictures
+from nuq_observers.plot import canvas, fitting, pictures, ticks
 from nuq_observers.plot.canvas import BLUE, GREY, ORANGE
+from nuq_observers.plot.rows import Rows
 from nuq_observers.qat import FakeQuantize
 from nuq_observers.summary import Summary
 
@@ -33,12 +34,17 @@ def compare(
     """Fits several methods to one tensor, and draws each one's levels and error over its histogram.
 
     The error is the norm of the difference over the norm of `x`. Where a method has many scales or
-    tables, the levels drawn are those of the block with the median scale.
+    tables, the levels drawn are those of the block with the median scale. The histogram's heights
+    are square roots, so that its tails show.
 
     Args:
         x: an `nn.Parameter` is taken for a weight, and any other tensor for an activation.
         methods: observer classes or their `with_args()`, by the name to show.
         log: whether values go on a logarithmic axis. None does that for heavy tails.
+        ax: the axes to draw into. None makes a new figure.
+
+    Returns:
+        The axes.
     """
     _checks.float_tensor("x", x)
     if not isinstance(methods, Mapping) or not methods:
@@ -67,12 +73,12 @@ def compare(
         ax.stairs(heights / heights.max(), edges, **behind)
     for row, (table, _) in enumerate(results):
         ax.vlines(table, row - 0.32, row + 0.32, color=BLUE, lw=1.3 if len(table) <= 32 else 0.4)
-    canvas.label_rows(ax, list(map(str, methods)))
     right = ax.secondary_yaxis("right")
-    right.set_yticks(range(len(results)), [f"{100 * error:#.3g}%" for _, error in results])
-    right.set_ylabel("relative error")
-    ax.set(xlabel="value", title="Levels, over the square root of the histogram")
-    return ax
+    right.tick_params(length=0)
+    percents = [f"{100 * error:#.3g}".rstrip(".") + "%" for _, error in results]
+    rows = Rows(ax, list(map(str, methods)), 0.3, beside=(right, percents))
+    ax.set_xlabel(canvas.label("value", linear))
+    return fitting.finish(ax, "Levels and relative error", rows=rows)
 
 
 def _try(quantizer: Any, x: Tensor) -> tuple[np.ndarray, float]:
@@ -98,7 +104,15 @@ def _try(quantizer: Any, x: Tensor) -> tuple[np.ndarray, float]:
 def errors(report: Sequence[Mapping[str, Any]], *, ax: Axes | None = None) -> Axes:
     """Draws the weight and output error of each layer in a `report`, or in a part of one.
 
-    Of more than 40 layers it shows the 40 worst, in the model's order.
+    Of more than 40 layers it shows the 40 worst, in the model's order. Where the rows are too
+    close for all their names, the worst layers keep theirs.
+
+    Args:
+        report: what `nuq.report` returned, or a list of its records.
+        ax: the axes to draw into. None makes a new figure.
+
+    Returns:
+        The axes.
     """
     if not isinstance(report, Sequence):
         raise TypeError(f"report must come from nuq.report, got {type(report).__name__}")
@@ -107,25 +121,18 @@ def errors(report: Sequence[Mapping[str, Any]], *, ax: Axes | None = None) -> Ax
         raise ValueError("the report has no layer with an error to draw")
     measured = [r for r in report if any(r[key] is not None for key in keys)]
     worst = sorted(range(len(measured)), key=lambda i: -(measured[i][keys[0]] or 0))
-    shown = [measured[i] for i in sorted(worst[:_MOST_LAYERS])]
+    kept = sorted(worst[:_MOST_LAYERS])
+    shown, dots = [measured[i] for i in kept], []
     ax = canvas.axes(ax, 1.4 + 0.2 * len(shown))
     for key, colour, marker in (("weight_error", BLUE, "o"), ("output_error", ORANGE, "D")):
         if key in keys:
             values = [math.nan if r[key] is None else 100 * r[key] for r in shown]
-            ax.plot(values, range(len(shown)), marker, ms=5, color=colour, label=key.split("_")[0])
-    canvas.label_rows(ax, [r["layer"] or "(the model)" for r in shown])
-    ax.tick_params("y", labelsize=8)
+            style: Any = {"ms": 5, "mew": 0, "color": colour, "label": key.split("_")[0]}
+            dots += ax.plot(values, range(len(shown)), marker, **style)
+    names, ranking = [r["layer"] or "(the model)" for r in shown], worst[:_MOST_LAYERS]
+    rows = Rows(ax, names, 0.45, ranking=list(map(kept.index, ranking)), dots=dots)
     title = f"The {len(shown)} worst of {len(measured)}" if shown != measured else "Error by layer"
-    ax.set(xlabel="relative error, %", xlim=(0, None))
-    ax.set_title(title, loc="left")
+    ticks.space(ax.xaxis)
+    ax.set(xlabel="relative error, %", xlim=(0, 1.06 * max(ax.dataLim.x1, 0) or 1))
     ax.grid(alpha=0.25)
-    ax.legend(
-        loc="lower right",
-        bbox_to_anchor=(1, 1),
-        ncols=2,
-        frameon=False,
-        borderaxespad=0,
-        handletextpad=0,
-        columnspacing=0.5,
-    )
-    return ax
+    return fitting.finish(ax, title, legend=True, rows=rows)

@@ -11,6 +11,8 @@ from nuq_observers._ranks import merge_across
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.flows.config import observer_of
 from nuq_observers.nn import ActivationQuantizer, PackedLayer
+from nuq_observers.nn.basis import Basis
+from nuq_observers.nn.packed import packed_weights
 from nuq_observers.observers.base import quantizer_of
 from nuq_observers.packed import PackedTensor
 from nuq_observers.qat import grid_of
@@ -22,6 +24,26 @@ class Picture:
     data: Distribution | None
     title: str
     label: str
+    counts: np.ndarray | None = None  # How many values have each code.
+
+    @property
+    def has_shares(self) -> bool:
+        return self.data is not None or self.counts is not None
+
+    @property
+    def usage(self) -> np.ndarray:
+        """The share of the values that have each code."""
+        assert self.counts is not None
+        return self.counts / max(self.counts.sum(), 1)
+
+    @property
+    def unused(self) -> int:
+        return int((self.usage == 0).sum())
+
+    @property
+    def entropy(self) -> float:
+        used = self.usage[self.usage > 0]
+        return float((used * np.log2(1 / used)).sum())
 
     @property
     def span(self) -> tuple[float, float]:
@@ -43,18 +65,40 @@ def rows(levels: Any, factor: float = 1.0) -> np.ndarray:
     return np.sort(np.atleast_2d(_checks.table(levels).detach().double().cpu().numpy()) * factor)
 
 
-def picture(source: Any) -> Picture:
+def bits_text(bits: int) -> str:
+    return f"{bits} bit" + "s" * (bits > 1)
+
+
+def of_packed(packed: PackedTensor, basis: Basis | None = None, counted: bool = True) -> Picture:
+    """`counted` says whether to read the codes."""
+    counts, basis = None, basis or Basis()
+    if counted:
+        counts = packed.codes().flatten().bincount(minlength=packed.levels.shape[-1]).cpu().numpy()
+    label = "rotated " * (basis.rotation > 1) + "value / scale"
+    label += "s" * (basis.column_scale is not None)
+    if counted and packed.levels.dim() == 2:
+        label = "level, mean of the channels"
+    return Picture(rows(packed.levels), None, f"Levels, {bits_text(packed.bits)}", label, counts)
+
+
+def picture(source: Any, counted: bool = False) -> Picture:
     if isinstance(source, PackedLayer):
-        source = source.packed()
+        weights = packed_weights(source)
+        if "weight" not in weights:
+            raise ValueError(
+                f"this layer's packed weights are {list(weights)}: pass layer.packed(name), or "
+                "draw them all with plot.layers"
+            )
+        return of_packed(source.packed(), weights["weight"].basis, counted)
     if isinstance(source, PackedTensor):
-        return Picture(rows(source.levels), None, f"Levels, {source.bits} bits", "value / scale")
+        return of_packed(source, None, counted)
     if isinstance(source, ActivationQuantizer):
         return Picture(rows(source.levels), None, "Levels", "value / scale")
     if (observer := observer_of(source)) is None:
         if isinstance(source, torch.nn.Module):
             raise TypeError(
                 "can plot an observer, a FakeQuantize, a converted layer or a table, got "
-                f"{type(source).__name__}"
+                f"{type(source).__name__}. For a whole model, use plot.layers."
             )
         try:
             return Picture(rows(source), None, "Levels", "value")
@@ -67,10 +111,10 @@ def picture(source: Any) -> Picture:
     with merge_across(None):  # Often one rank alone draws.
         table, scale, *_, stretch = grid_of(source)
     stretch = float(scale) if spec.is_whole and scale is not None else stretch
-    title = f"{quantizer.name}, {observer.bits} bits"
+    title = f"{quantizer.name}, {bits_text(observer.bits)}"
     if summary.is_empty:  # It took its levels from a converted model.
         return Picture(rows(table), None, title, "value / scale")
     block = "group" if observer.group_size is not None else "channel"
-    end = "clip" if isinstance(spec.clip, float) else "largest value"
-    label = "value" if spec.is_whole else f"value / its {block}'s {end}"
+    end = "clip" if isinstance(spec.clip, float) else "absmax"
+    label = "value" if spec.is_whole else f"value / {block}'s {end}"
     return Picture(rows(table, stretch), Distribution.of(summary), title, label)

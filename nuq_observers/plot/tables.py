@@ -4,51 +4,102 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
+from nuq_observers._kernels.blocks import code_bits
 from nuq_observers.fit.distribution import Distribution
-from nuq_observers.plot import canvas, pictures
-from nuq_observers.plot.canvas import BLUE, FILLED, GREY, ORANGE
+from nuq_observers.plot import canvas, fitting, pictures, ticks
+from nuq_observers.plot.canvas import BLUE, GREY, ORANGE
 
+SHARE = "share of values"
 _MOST_CHANNELS, _FEW_LEVELS = 96, 32
+_RUG = 0.1  # The share of the height that marks take, where lines would hide the histogram.
 
 
 def levels(source: Any, *, log: bool | None = None, ax: Axes | None = None) -> Axes:
-    """Draws the levels over the histogram of what was observed.
+    """Draws an observer's levels over its histogram, or how often a packed weight uses each code.
 
-    With a scale for each channel or group, values are shown relative to their own block. With a
-    table for each channel, up to 96 of them are rows of marks.
+    With a scale for each channel or group, values are shown relative to their own block. An
+    observer with a table for each channel shows up to 96 of them, as rows of marks. A packed
+    weight with such tables shows each code at the mean of its levels.
 
     Args:
-        source: an observer or a FakeQuantize. Or, without a histogram, a table, a PackedTensor or a
-            converted layer.
+        source: an observer, a FakeQuantize, a converted layer, a PackedTensor or a table.
         log: whether values go on a logarithmic axis. None does that for heavy tails.
+        ax: the axes to draw into. None makes a new figure.
+
+    Returns:
+        The axes.
     """
-    picture = pictures.picture(source)
+    picture = pictures.picture(source, counted=True)
     linear, ax = canvas.linear_reach(picture.values, log), canvas.axes(ax)
     canvas.scale_axis(ax, "x", linear)
-    if picture.data is None:
-        ax.set_yticks([])
+    draw_levels(picture, ax)
+    title = picture.title
+    if picture.counts is not None:
+        bits = code_bits(len(picture.counts))
+        title = f"{bits}-bit codes, entropy {picture.entropy:.2f} bits"
+    ax.set_xlabel(canvas.label(picture.label, linear))
+    return fitting.finish(ax, title, legend=True)
+
+
+def draw_levels(picture: pictures.Picture, ax: Axes, weight: float = 1.0) -> dict[str, Artist]:
+    """`weight` scales lines and markers. Returns what was drawn, by its name in a shared legend."""
+    if picture.has_shares:
+        ax.set_ylabel(SHARE)
     else:
-        canvas.draw_histogram(picture.data, *picture.span, ax)
-    channels, count = picture.tables.shape
+        ax.set_yticks([])
+    if picture.counts is not None:
+        return _draw_usage(picture, ax, weight)
+    drawn, (channels, count) = {}, picture.tables.shape
     shown = picture.tables[:: -(-channels // _MOST_CHANNELS)]
-    edges = np.linspace(FILLED, 0, len(shown) + 1)
-    ax.vlines(
+    top, bottom = 0.97, 0.0
+    if picture.data is not None:
+        bottom = (top - _RUG * min(len(shown), 3)) * (count > _FEW_LEVELS)
+        filled = (bottom or top) - 0.03
+        drawn["observed"] = canvas.draw_histogram(picture.data, *picture.span, ax, filled)
+    edges = np.linspace(top, bottom, len(shown) + 1)
+    which = f"{len(shown)} of " * (len(shown) < channels) + f"{channels} channels"
+    drawn["levels"] = ax.vlines(
         shown.ravel(),
         edges[1:].repeat(count),
         edges[:-1].repeat(count),
         transform=ax.get_xaxis_transform(),
         color=ORANGE,
-        lw=1.2 if count <= _FEW_LEVELS else 0.4,
-        label=f"{count} levels" + f" in each of {len(shown)} channels" * (channels > 1),
+        lw=weight * (1.1 if count <= _FEW_LEVELS else 0.4),
+        label=f"{count} levels" + f", {which}" * (channels > 1),
     )
     ax.update_datalim([(end, 1) for end in picture.span], updatey=False)
     ax.autoscale_view(scaley=False)
-    ax.set_xlabel(picture.label)
-    ax.set_title(picture.title, parse_math=False)
-    ax.legend(loc="upper right", ncols=2, frameon=False)
-    return ax
+    return drawn
+
+
+def _draw_usage(picture: pictures.Picture, ax: Axes, weight: float) -> dict[str, Artist]:
+    places, shares = picture.tables.mean(0), picture.usage
+    used, is_few = shares > 0, len(shares) <= _FEW_LEVELS
+    bottom = canvas.scale_shares(ax, shares, 0.93)
+    thickness = weight * (1.6 if is_few else 0.5)
+    ax.vlines(places, bottom, shares.clip(bottom), color=BLUE, lw=thickness)
+    # A dot tells a code that is rare from one that is unused.
+    dots: Any = {"color": BLUE, "ms": weight * (4.5 if is_few else 1.8), "mew": 0, "clip_on": False}
+    label = f"{used.sum()} of {len(used)} codes used"
+    (line,) = ax.plot(places[used], shares[used], "o", label=label, **dots)
+    drawn: dict[str, Artist] = {"used code": line}
+    if not used.all():
+        (drawn["unused code"],) = ax.plot(
+            places[~used],
+            np.zeros(picture.unused),
+            "x",
+            color=ORANGE,
+            ms=weight * (6 if is_few else 4),
+            mew=weight * (1.5 if is_few else 0.8),
+            transform=ax.get_xaxis_transform(),
+            clip_on=False,
+            zorder=3,
+            label=f"{picture.unused} unused",
+        )
+    return drawn
 
 
 def mapping(
@@ -56,7 +107,14 @@ def mapping(
 ) -> Axes:
     """Draws the staircase of nearest rounding and its error, over the range that was observed.
 
-    The arguments are those of `levels`. `channel` picks one of several tables.
+    Args:
+        source: an observer, a FakeQuantize, a converted layer, a PackedTensor or a table.
+        channel: which table to draw, where each channel has its own.
+        log: whether values go on a logarithmic axis. None does that for heavy tails.
+        ax: the axes to draw into. None makes a new figure.
+
+    Returns:
+        The axes.
     """
     return draw_mapping(pictures.picture(source).of_channel(channel), log, ax)
 
@@ -75,11 +133,10 @@ def draw_mapping(picture: pictures.Picture, log: bool | None, ax: Axes | None) -
     ax.plot(inputs, outputs, color=BLUE, lw=width, label="quantized", zorder=3)
     ax.plot(inputs, outputs - inputs, color=ORANGE, lw=width * 0.7, label="error")
     ax.plot(edges[[0, -1]], edges[[0, -1]], color=GREY, lw=0.8, ls="--", label="exact")
-    ax.set(xlabel=picture.label, ylabel="quantized value, and its error")
-    ax.set_title(picture.title, parse_math=False)
+    ax.set_xlabel(canvas.label(picture.label, linear))
+    ax.set_ylabel(canvas.label("output and error", linear))
     ax.grid(alpha=0.25)
-    ax.legend(loc="upper left" if linear is None else "upper center")
-    return ax
+    return fitting.finish(ax, picture.title, legend=True)
 
 
 def history(
@@ -96,7 +153,12 @@ def history(
         snapshots: what a FakeQuantize's `calculate_levels()` gave, step after step, or tables.
             Levels are multiplied by the mean size of the scales.
         steps: when each was taken. None counts from zero.
-        channel, log: as for `mapping`.
+        channel: which table to draw, where each channel has its own.
+        log: whether levels go on a logarithmic axis. None does that for heavy tails.
+        ax: the axes to draw into. None makes a new figure.
+
+    Returns:
+        The axes.
     """
     steps = range(len(snapshots)) if steps is None else steps
     if not len(snapshots) or len(steps) != len(snapshots):
@@ -108,7 +170,7 @@ def history(
         if scale is not None:
             whole = scale.numel() == 1
             factor = float(scale if whole else scale.double().abs().mean())
-            label = "level times " + ("scale" if whole else "mean scale")
+            label = "level \N{MULTIPLICATION SIGN} " + ("scale" if whole else "mean scale")
         own = pictures.Picture(pictures.rows(table, factor), None, "Levels in training", label)
         tables.append((own := own.of_channel(channel)).tables[0])
     every = np.concatenate(tables)
@@ -120,5 +182,6 @@ def history(
         line[: len(table)] = table
     style = {"lw": 1.2 if lines.shape[1] <= _FEW_LEVELS else 0.4, "marker": "." * (len(lines) == 1)}
     ax.plot(steps, lines, color=BLUE, drawstyle="steps-post", **style)  # type: ignore[arg-type]
-    ax.set(xlabel="step", ylabel=label, title=own.title)
-    return ax
+    ticks.space(ax.xaxis, integer=True)
+    ax.set(xlabel="step", ylabel=canvas.label(label, linear))
+    return fitting.finish(ax, own.title)

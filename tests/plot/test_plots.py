@@ -10,12 +10,6 @@ from torch import nn
 import nuq_observers as nuq
 
 
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
-
-
 def drawn_levels(ax):
     return np.array([segment[0, 0] for segment in ax.collections[0].get_segments()])
 

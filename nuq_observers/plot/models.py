@@ -1,0 +1,222 @@
+"""Finds what there is to draw in a model, and leaves the model as it is."""
+
+import contextlib
+import dataclasses
+import fnmatch
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from nuq_observers import _ao
+from nuq_observers._kernels.blocks import Blocks, compute_dtype
+from nuq_observers._ranks import merge_across
+from nuq_observers.fit.distribution import Distribution
+from nuq_observers.fit.record import record
+from nuq_observers.flows import config, conversion, graphs
+from nuq_observers.flows.plan import Sink, fused_layer
+from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks, names
+from nuq_observers.nn.kinds import weight_names
+from nuq_observers.nn.layers import GraphWeight, holds_a_matrix
+from nuq_observers.nn.offload import Weights
+from nuq_observers.nn.packed import packed_weights
+from nuq_observers.nn.packed_weight import PackedWeight
+from nuq_observers.nn.replicas import copy_sharing, unwrapped
+from nuq_observers.nn.rounding import WEIGHT_SUFFIX
+from nuq_observers.observers.base import quantizer_of
+from nuq_observers.observers.factory import FloatObserver
+from nuq_observers.plot import pictures
+from nuq_observers.plot.pictures import Picture
+from nuq_observers.summary import Summary
+
+
+@dataclasses.dataclass
+class Panel:
+    """One weight or activation.
+
+    Attributes:
+        side: "weight", "input", "output", or "activation" where that is not known.
+        path: that of the module which gives it its place in the order.
+        module, key: the layer and its weight's name, or the activation's quantizer.
+    """
+
+    name: str
+    side: str
+    path: str
+    module: nn.Module
+    key: str = ""
+    is_float: bool = False
+
+
+class Survey:
+    """The panels of a model, in the order of its modules or of its graph."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+        model = unwrapped(model)
+        if type(model).__module__.startswith("nuq_observers.integer."):
+            raise ValueError("the model comes from nuq.integer, whose stages cannot be drawn")
+        if not any(_rounds(m) or isinstance(m, PackedLayer) for m in model.modules()):
+            raise ValueError(
+                "the model has no observers and no packed layers: pass the result of prepare, "
+                "prepare_qat, convert or quantize_model"
+            )
+        is_prepared = any(map(config.is_quantizer, model.modules()))
+        with _alone_and_quiet():
+            self._model = model = _own_copy(model) if is_prepared else model
+            found = list(_activations(model))
+            planned = self._convert(())[0] if is_prepared else set()
+        order = _order(model)
+
+        def place(panel: Panel) -> tuple[int, int]:
+            # A fused pair comes before its layer, and yet its output comes after the weight.
+            outer = panel.name == panel.path.rpartition(".")[0] and panel.side == "weight"
+            known = (order[name] for name in names.lineage(panel.path)[outer:] if name in order)
+            return next(known, len(order)), {"input": 0, "weight": 1}.get(panel.side, 2)
+
+        self.panels = sorted([*found, *_weights(model, planned)], key=place)
+
+    def pictures(self, panels: Sequence[Panel]) -> list[Picture | None]:
+        """None stands for a quantizer that has seen no data."""
+        with _alone_and_quiet():
+            wanted = {panel.path for panel in panels if _needs_packing(panel)}
+            packed = self._convert(wanted)[1] if wanted else {}
+            source = Weights(self._model)
+            return [_picture(panel, packed.get(panel.path, {}), source) for panel in panels]
+
+    def _convert(self, wanted: Collection[str]) -> tuple[set[str], dict[str, Any]]:
+        """The names of all the layers that `convert` would pack, and the weights of the wanted."""
+        sink = Sink()  # Conversion passes over the layers that its sink holds already.
+        sink.layers = {path: {} for path, _ in self._model.named_modules() if path not in wanted}
+        return set(conversion.plan_layers(self._model, sink=sink).layers), sink.layers
+
+
+def chosen(found: Sequence[Panel], patterns: str | Iterable[str]) -> list[Panel]:
+    """Those that a name or a glob matches, and those inside a module that one matches."""
+    kept: set[int] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"only takes module names and globs, got {pattern!r}")
+        matched = {
+            index
+            for index, panel in enumerate(found)
+            for name in names.lineage(panel.name)
+            if name == pattern or fnmatch.fnmatchcase(name, pattern)
+        }
+        if not matched:
+            example = found[len(found) // 2].name
+            raise ValueError(f"only={pattern!r} matches no layer. Names look like {example!r}.")
+        kept |= matched
+    return [found[index] for index in sorted(kept)]
+
+
+@contextlib.contextmanager
+def _alone_and_quiet() -> Iterator[None]:
+    """Often one rank alone draws. Conversion warns of float layers, which the figure names."""
+    with torch.no_grad(), merge_across(None), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _rounds(module: nn.Module) -> bool:
+    return config.is_quantizer(module) or isinstance(module, ActivationQuantizer)
+
+
+def _own_copy(model: nn.Module) -> nn.Module:
+    """With observers of its own, as asking one for its levels may refit them."""
+    stored = (buffer for m in model.modules() if not _rounds(m) for buffer in m.buffers(False))
+    model = copy_sharing(model, [*model.parameters(), *stored])
+    return graphs.with_plain_layers(model) if graphs.is_prepared_graph(model) else model
+
+
+def _order(model: nn.Module) -> dict[str, int]:
+    paths = [name for name, _ in model.named_modules()]
+    if isinstance(model, fx.GraphModule):
+        paths = [str(node.target) for node in model.graph.find_nodes(op="call_module")]
+    return {path: index for index, path in enumerate(dict.fromkeys(paths))}
+
+
+def _activations(model: nn.Module) -> Iterator[Panel]:
+    """It takes observers off the model, so that conversion sees the weights alone."""
+    sources = {}
+    if isinstance(model, fx.GraphModule):
+        for node in reversed(model.graph.find_nodes(op="call_module")):
+            if node.all_input_nodes:
+                source = node.all_input_nodes[0]
+                name = str(source.target) if source.op == "call_module" else source.name
+                sources[node.target] = name, "input" if source.op == "placeholder" else "output"
+    for path, owner in list(model.named_modules()):
+        of_weights = [key + WEIGHT_SUFFIX for key in weight_names(owner)]
+        for key, child in [] if _rounds(owner) else list(owner._modules.items()):
+            if child is None or not _rounds(child) or key in of_weights:
+                continue
+            if config.is_quantizer(child):
+                owner.add_module(key, FloatObserver())
+            if isinstance(child, _ao.PlaceholderObserver):
+                continue
+            own = f"{path}.{key}".lstrip(".")
+            if key == hooks.ACTIVATION:
+                yield Panel(path, hooks.activation_side(owner) or "output", path, child)
+            else:
+                yield Panel(*sources.get(own, (own, "activation")), own, child)
+
+
+def _weights(model: nn.Module, planned: Collection[str]) -> Iterator[Panel]:
+    for path, layer in model.named_modules():
+        name, outer = path, path.rpartition(".")[0]
+        if fused_layer(model.get_submodule(outer)) is layer and outer in planned:
+            name = outer  # Conversion puts it in the place of the pair with its ReLU.
+        is_float = not isinstance(layer, PackedLayer) and name not in planned
+        name = (layer.origin or name) if isinstance(layer, GraphWeight) else name
+        keys = list(packed_weights(layer) or weight_names(layer))
+        for key in keys or ["weight"] * (holds_a_matrix(layer) and not _rounds(layer)):
+            own = name if key == "weight" else f"{name}.{key}".lstrip(".")
+            yield Panel(own, "weight", path, layer, key, is_float)
+
+
+def _trained(panel: Panel) -> nn.Module | None:
+    """The FakeQuantize of a weight."""
+    module = getattr(panel.module, panel.key + WEIGHT_SUFFIX, None)
+    return module if isinstance(module, _ao.FakeQuantizeBase) else None
+
+
+def _needs_packing(panel: Panel) -> bool:
+    """Whether only conversion can tell its levels, or its histogram."""
+    if panel.side != "weight" or isinstance(panel.module, PackedLayer):
+        return False
+    observer = config.observer_of(_trained(panel))
+    if observer is None:
+        return True
+    quantizer = quantizer_of(observer)  # It may have taken its fit from another model.
+    return quantizer.stored.exists and quantizer.statistics.summary.is_empty
+
+
+def _picture(panel: Panel, planned: dict[str, PackedWeight], source: Weights) -> Picture | None:
+    module, trained = panel.module, _trained(panel)
+    if isinstance(module, PackedLayer) and panel.side == "weight":
+        weight = packed_weights(module)[panel.key]
+        return pictures.of_packed(weight.matrix, weight.basis)
+    if not _needs_packing(panel):
+        return _of_quantizer(module if trained is None else trained)
+    weight = planned[panel.key]
+    packed = weight.matrix
+    if trained is not None:  # It has no histogram.
+        return pictures.of_packed(packed, weight.basis)
+    matrix = weight.view.to_matrix(source.fetch(getattr(module, panel.key)))
+    blocks = Blocks(matrix.shape, packed.axis, packed.group_size)
+    unit = packed.scale.to(matrix.device, compute_dtype(matrix.dtype))
+    record(summary := Summary(), matrix, blocks=blocks, unit=unit)
+    return Picture(pictures.rows(packed.levels), Distribution.of(summary), "", "value / scale")
+
+
+def _of_quantizer(module: nn.Module) -> Picture | None:
+    is_ours = isinstance(module, ActivationQuantizer) or config.observer_of(module) is not None
+    try:
+        return pictures.picture(module if is_ours else conversion.freeze(module))
+    except RuntimeError as error:
+        if "has seen" not in str(error):
+            raise
+        return None

@@ -6,12 +6,15 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import language
+import matplotlib.pyplot as plt
 import torch
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 import nuq_observers as nuq
 
 BLOCK = 10
+COLUMN = 3.3  # Inches.
 
 
 def main() -> None:
@@ -21,8 +24,8 @@ def main() -> None:
     output.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
 
-    def save(name: str, ax: Axes) -> None:
-        ax.figure.savefig(output / f"{name}.png", dpi=100)
+    def save(name: str, drawn: Axes | Figure, dpi: int = 100) -> None:
+        drawn.figure.savefig(output / f"{name}.png", dpi=dpi)
 
     model, seen = language.load_model().model, []
     model.layers = model.layers[: BLOCK + 1]
@@ -35,6 +38,11 @@ def main() -> None:
     (observer := language.fitted(4)())(layer.weight)
     (ax := nuq.plot.levels(observer)).set_title(f"4-bit levels for layers.{BLOCK}.mlp.down_proj")
     save("levels", ax)
+
+    axes = plt.subplots(1, 2, figsize=(2 * COLUMN, 2.4), layout="constrained")[1]
+    nuq.plot.levels(nuq.quantize(layer.weight, nuq.levels.nf4(), group_size=64), ax=axes[0])
+    nuq.plot.levels(nuq.quantize(layer.weight, nuq.levels.uniform(4, zero=True)), ax=axes[1])
+    save("usage", axes[0], 110)
 
     methods = {
         "Uniform": nuq.FixedLevelsObserver.with_args(levels=nuq.levels.uniform(4, zero=True)),
@@ -61,6 +69,7 @@ def main() -> None:
         model, nuq.qconfig(language.fitted(4)), batches[:1], progress=False
     )
     save("errors", nuq.plot.errors(nuq.report(model, quantized, batches[1:])))
+    save("layers", nuq.plot.layers(quantized, only=["*.q_proj", "*.mlp"]), 110)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ plugins:
             merge_init_into_class: true
             members_order: source
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_if_no_docstring: true
             show_labels: false

@@ -36,7 +36,7 @@ def main() -> None:
     train(prepared, training, arguments.epochs, 1e-3)
     report("QAT", prepared, test)
 
-    # This is refused if any input could overflow the chip's accumulators.
+    # This raises OverflowError if any input could overflow the chip's accumulators.
     chip = nuq.integer.convert(prepared, accumulator_bits=24)
     print(chip.cost())
 
@@ -44,7 +44,7 @@ def main() -> None:
     chip.export_c(folder, name="digits", shifts=True, examples=training[0][:8])
     sources, program = [folder / "digits.c", folder / "digits_test.c"], folder / "digits_test"
     subprocess.run(["cc", "-std=c99", "-O2", *sources, "-o", program], check=True)
-    subprocess.run([program], check=True)  # The golden vectors.
+    subprocess.run([program], check=True)  # It checks itself against the golden vectors.
 
     # With "-" the program reads codes from stdin, and writes the codes of the logits.
     given = chip.encode(images).numpy().tobytes()

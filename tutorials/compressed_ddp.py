@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("demo-output"))
     parser.add_argument("--resume", action="store_true")
     arguments = parser.parse_args()
+    # With "nccl", call torch.cuda.set_device(local_rank) before this.
     dist.init_process_group("gloo")
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)

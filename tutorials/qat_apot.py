@@ -87,7 +87,7 @@ def main() -> None:
     train(prepared, training, arguments.epochs, 1e-3)
     report("QAT", prepared, test)
 
-    # torch.ao's own convert knows only uniform int8, so this step is ours.
+    # torch.ao's convert supports only uniform int8, so use nuq.convert.
     path = arguments.output / "digits.safetensors"
     nuq.save(nuq.convert(prepared), path)
     report("reloaded", nuq.load(ConvNet(), path), test)

@@ -52,7 +52,7 @@ function(add_installed_library name)
   install(TARGETS ${name} LIBRARY DESTINATION nuq_observers RUNTIME DESTINATION nuq_observers)
 endfunction()
 
-# The CUDA kernels. They take longest, and Ninja starts jobs in the order of this file.
+# The CUDA kernels. They take longest, and jobs start in the order of this file.
 
 if(NUQ_CUDA STREQUAL "OFF")
   set(without_cuda "NUQ_CUDA is OFF")

@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from nuq_observers import levels, nn
+from nuq_observers import _wiring, levels, nn
 from nuq_observers._kernels.loader import backend
 from nuq_observers._ranks import merge_across
 from nuq_observers.fit.tensor import fit_levels
@@ -84,6 +84,7 @@ __all__ = [
 ]
 
 _LOADED_ON_USE = ("bfp", "compat", "compress", "gguf", "hf", "integer", "plot", "pt2e")
+_wiring.connect()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -49,10 +49,13 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def share(name: str, value: Any, whole: bool = True) -> float:
     """A number above 0 and below 1. With `whole`, it may be 1."""
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not 0 < value <= 1 or (value == 1 and not whole):
+    if not is_number(value) or not 0 < value <= 1 or (value == 1 and not whole):
         limit = "at most 1" if whole else "below 1"
         raise ValueError(f"{name} must be a number above 0 and {limit}, got {value!r}")
     return float(value)
@@ -82,6 +85,11 @@ def granularity(axis: Any, group_size: Any) -> tuple[int | None, int | None]:
         None if axis is None else integer("axis", axis),
         None if group_size is None else integer("group_size", group_size, 1),
     )
+
+
+def module(name: str, value: Any) -> None:
+    if not isinstance(value, torch.nn.Module):
+        raise TypeError(f"{name} must be an nn.Module, got {type(value).__name__}")
 
 
 def float_tensor(name: str, value: Any) -> None:

@@ -2,10 +2,12 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from torch import Tensor
 
 Item = TypeVar("Item")
 
@@ -19,6 +21,7 @@ def merge_across(group: "dist.ProcessGroup | None") -> Iterator[None]:
 
     Outside it they merge across all ranks, once torch.distributed is initialised. Whatever fits
     levels to calibration or training data is then a collective call, which every rank must make.
+    With NCCL, each rank must have called `torch.cuda.set_device` before it.
     """
     token = _group.set(group)
     try:
@@ -59,9 +62,8 @@ def broadcast(item: Item, rank: int) -> Item:
     return box[0]
 
 
-def copy_from_first(tensor: Any) -> None:
-    if are_several():
-        dist.broadcast(tensor, group=_process_group(), group_src=0)
+def copy_from_first(tensor: Tensor) -> None:
+    _in_place(functools.partial(dist.broadcast, group_src=0), tensor)
 
 
 def place() -> tuple[int, int]:
@@ -71,10 +73,21 @@ def place() -> tuple[int, int]:
     return dist.get_rank(_process_group()), dist.get_world_size(_process_group())
 
 
-def add_up(tensor: Any) -> None:
+def add_up(tensor: Tensor) -> None:
     """Sums a tensor over the ranks, in place."""
-    if are_several():
-        dist.all_reduce(tensor, group=_process_group())
+    _in_place(dist.all_reduce, tensor)
+
+
+def _in_place(collective: Callable[..., Any], tensor: Tensor) -> None:
+    """A tensor that the group cannot carry, as NCCL cannot a CPU's, goes by the current device."""
+    if not are_several():
+        return
+    backends = dist.get_backend_config(_process_group())  # Such as "cpu:gloo,cuda:nccl".
+    devices = [pair.partition(":")[0] for pair in backends.split(",")]
+    carried = tensor if tensor.device.type in devices else tensor.to(devices[0])
+    collective(carried, group=_process_group())
+    if carried is not tensor:
+        tensor.copy_(carried)
 
 
 def _process_group() -> Any:

@@ -1,6 +1,6 @@
 """The names of PyTorch's torch.ao.quantization.experimental, for scripts written against it.
 
-docs/flows.md lists where the results differ. New code is better served by the rest of the package.
+docs/torch-ao.md lists where the results differ. New code is better served by the rest of the package.
 """
 
 import sys
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nuq_observers import _checks, levels
+from nuq_observers._devices import in_float64
 from nuq_observers.flows.config import qconfig
 from nuq_observers.observers.apot import APoTObserver
 from nuq_observers.observers.base import quantizer_of, role_for
@@ -39,11 +40,12 @@ __all__ = [
 
 def _ranks(x: Tensor, table: Tensor) -> Tensor:
     """The place of each value's nearest level. A tie goes to the lower, and the first of equals."""
-    table = table.to(x.device, torch.float64)
+    values = in_float64(x.detach()).contiguous()
+    table = table.to(values.device).double()
     if table.dim() != 1 or not len(table) or not (table.diff() >= 0).all():
         raise ValueError("quantization_levels must be one sorted, non-empty row of numbers")
-    nearest = torch.bucketize(x.detach().double().contiguous(), (table[:-1] + table[1:]) / 2)
-    return torch.searchsorted(table, table)[nearest]
+    nearest = torch.bucketize(values, (table[:-1] + table[1:]) / 2)
+    return torch.searchsorted(table, table)[nearest].to(x.device)
 
 
 def _as_tensor(x: Any) -> Tensor:
@@ -59,6 +61,7 @@ def float_to_apot(x: Any, levels: Any, indices: Any, alpha: Any = None) -> Tenso
 
 
 def apot_to_float(x_apot: Any, levels: Any, indices: Any) -> Tensor:
+    """The level that each code stands for."""
     codes = _as_tensor(x_apot)
     known, order = torch.as_tensor(indices, device=codes.device).sort()
     places = torch.searchsorted(known, codes.to(known.dtype).contiguous()).clamp(max=len(known) - 1)
@@ -75,6 +78,8 @@ def quant_dequant_util(x: Any, levels: Any, indices: Any) -> Tensor:
 
 
 class APoTQuantizer:
+    """Rounds with the four values that `APoTObserver.calculate_qparams` returns."""
+
     def __init__(
         self, alpha: Tensor, gamma: Tensor, quantization_levels: Tensor, level_indices: Tensor
     ) -> None:
@@ -82,22 +87,32 @@ class APoTQuantizer:
         self.quantization_levels, self.level_indices = quantization_levels, level_indices
 
     def quantize(self, tensor2quantize: Tensor) -> "TensorAPoT":
+        """The codes of the nearest levels. The input is not changed."""
         return TensorAPoT(
             self, float_to_apot(tensor2quantize, self.quantization_levels, self.level_indices)
         )
 
     def dequantize(self, apot_tensor: "TensorAPoT") -> Tensor:
+        """The levels that the codes stand for."""
         return apot_to_float(apot_tensor.data, self.quantization_levels, self.level_indices)
 
     def quant_dequant(self, tensor2quantize: Tensor) -> Tensor:
+        """The nearest levels."""
         return quant_dequant_util(tensor2quantize, self.quantization_levels, self.level_indices)
+
+    def q_apot_alpha(self) -> float:
+        """The clipping threshold. PyTorch's package declares this, and raises."""
+        return float(self.alpha)
 
 
 class TensorAPoT:
+    """APoT codes in `data`, as int32, with the `quantizer` that made them."""
+
     def __init__(self, quantizer: APoTQuantizer, apot_data: Tensor) -> None:
         self.quantizer, self.data = quantizer, apot_data.int()
 
     def int_repr(self) -> Tensor:
+        """The codes."""
         return self.data
 
 
@@ -108,10 +123,12 @@ def quantize_APoT(
     quantization_levels: Tensor,
     level_indices: Tensor,
 ) -> TensorAPoT:
+    """`APoTQuantizer.quantize`, as a function."""
     return APoTQuantizer(alpha, gamma, quantization_levels, level_indices).quantize(tensor2quantize)
 
 
 def dequantize_APoT(apot_tensor: TensorAPoT) -> Tensor:
+    """`APoTQuantizer.dequantize`, with the tensor's own quantizer."""
     return apot_tensor.quantizer.dequantize(apot_tensor)
 
 
@@ -122,6 +139,7 @@ def quant_dequant_APoT(
     quantization_levels: Tensor,
     level_indices: Tensor,
 ) -> Tensor:
+    """`APoTQuantizer.quant_dequant`, as a function."""
     return quant_dequant_util(tensor2quantize, quantization_levels, level_indices)
 
 

@@ -49,10 +49,14 @@ _MINIFLOATS = {
 def uniform(bits: int, signed: bool = True, zero: bool = False) -> Tensor:
     """Evenly spaced levels on [-1, 1], or on [0, 1] if unsigned.
 
-    A signed table lacks zero. `zero=True` gives the symmetric one with a level fewer that has it.
+    Args:
+        bits: the width of a code, including the sign.
+        signed: whether the table has negative levels.
+        zero: makes zero a level of a signed table, which then has one level fewer.
 
-    >>> uniform(2, zero=True)
-    tensor([-1.,  0.,  1.])
+    Examples:
+        >>> uniform(2, zero=True)
+        tensor([-1.,  0.,  1.])
     """
     count = _level_count(bits, signed, zero)
     steps = count - 1
@@ -60,10 +64,11 @@ def uniform(bits: int, signed: bool = True, zero: bool = False) -> Tensor:
 
 
 def exponential(bits: int, base: float = 0.5, signed: bool = True, zero: bool = False) -> Tensor:
-    """The powers 1, base, base**2 and so on. `signed` and `zero` are as in `uniform`.
+    """The powers 1, base, base**2 and so on. `bits`, `signed` and `zero` are as for `uniform`.
 
-    >>> exponential(2)
-    tensor([-1.0000, -0.5000,  0.5000,  1.0000])
+    Examples:
+        >>> exponential(2)
+        tensor([-1.0000, -0.5000,  0.5000,  1.0000])
     """
     if not 0 < base < 1:
         raise ValueError(f"base must lie strictly between 0 and 1, got {base!r}")
@@ -77,10 +82,11 @@ def exponential(bits: int, base: float = 0.5, signed: bool = True, zero: bool = 
 def apot(bits: int, k: int = 2, signed: bool = True) -> Tensor:
     """Additive powers of two (Li, Dong and Wang, arXiv 1909.13144), with `k` bits for each term.
 
-    A signed table has ``2**bits - 1`` levels, except at one bit, where it is the sign alone.
+    A signed table has ``2**bits - 1`` levels. At one bit it is -1 and 1.
 
-    >>> apot(3, signed=False) * 10
-    tensor([ 0.,  1.,  2.,  3.,  4.,  6.,  8., 10.])
+    Examples:
+        >>> apot(3, signed=False) * 10
+        tensor([ 0.,  1.,  2.,  3.,  4.,  6.,  8., 10.])
     """
     magnitude_bits = _checks.bits(bits) - bool(signed)
     k = _checks.integer("k", k, 1)
@@ -111,8 +117,9 @@ def iq4_nl() -> Tensor:
 def minifloat(name: str) -> Tensor:
     """The finite values of an OCP float format: "e2m1", "e2m3", "e3m2", "e4m3" or "e5m2".
 
-    >>> minifloat("e2m1")[7:]
-    tensor([0.0000, 0.5000, 1.0000, 1.5000, 2.0000, 3.0000, 4.0000, 6.0000])
+    Examples:
+        >>> minifloat("e2m1")[7:]
+        tensor([0.0000, 0.5000, 1.0000, 1.5000, 2.0000, 3.0000, 4.0000, 6.0000])
     """
     _checks.one_of("name", name, _MINIFLOATS)
     exponent_bits, mantissa_bits, reserved = _MINIFLOATS[name]
@@ -125,10 +132,11 @@ def minifloat(name: str) -> Tensor:
 
 
 def integers(levels: Tensor) -> Tensor:
-    """The least integers that are in the ratios of `levels`. They may reach 65536.
+    """The smallest integers that are in the same ratios as `levels`. The limit is 65536.
 
-    >>> integers(apot(4))[7:]
-    tensor([ 0,  1,  2,  3,  4,  6,  8, 10])
+    Examples:
+        >>> integers(apot(4))[7:]
+        tensor([ 0,  1,  2,  3,  4,  6,  8, 10])
     """
     table = _checks.table(levels).detach().cpu()
     if table.dim() != 1:
@@ -142,12 +150,13 @@ def integers(levels: Tensor) -> Tensor:
 
 
 def shifts(levels: Tensor) -> list[tuple[int, ...]]:
-    """For each of `integers(levels)`, the exponents of the powers of two that add up to its size.
+    """For each of `integers(levels)`, the exponents of the powers of two that sum to its magnitude.
 
-    Those are APoT's terms: a product with the level is a sum of the input, shifted by each.
+    Those are APoT's terms: to multiply by the level, shift the input by each and add the results.
 
-    >>> shifts(apot(4))[7:]
-    [(), (0,), (1,), (0, 1), (2,), (1, 2), (3,), (1, 3)]
+    Examples:
+        >>> shifts(apot(4))[7:]
+        [(), (0,), (1,), (0, 1), (2,), (1, 2), (3,), (1, 3)]
     """
     return [binary_digits(level) for level in integers(levels).tolist()]
 

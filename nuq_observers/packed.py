@@ -19,8 +19,13 @@ class PackedTensor:
 
     Attributes:
         data: the codes as one stream of bits, in row-major order, least significant bit first.
-        stored_scale, tensor_scale: the scales as stored. Only float8_e4m3fn has the second.
-        shape, dtype: those of the tensor that `dequantize` returns.
+        levels: the table, of the shape (K,), or (C, K) with a table for each channel.
+        stored_scale: the scales in their storage dtype. `scale` gives their values.
+        shape: that of the tensor that `dequantize` returns.
+        dtype: that of the tensor that `dequantize` returns.
+        axis: the dimension whose channels have their own scales or tables, or None.
+        group_size: how many values along the last dimension share a scale, or None.
+        tensor_scale: with scales of float8_e4m3fn, one more factor for the whole tensor.
     """
 
     data: Tensor
@@ -76,11 +81,14 @@ def quantize(
     rounding: str = "nearest",
     generator: torch.Generator | None = None,
 ) -> PackedTensor:
-    """Rounds `x` as `fake_quantize` does, and packs the codes. NaN or infinity in `x` is an error.
+    """Rounds `x` and packs the codes. The arguments are those of `fake_quantize`.
 
-    >>> packed = quantize(torch.tensor([-3.0, 0.2, 1.7]), torch.tensor([-1.0, 0.0, 0.5]))
-    >>> packed.codes(), packed.dequantize()
-    (tensor([0, 1, 2], dtype=torch.uint8), tensor([-3.0000,  0.0000,  1.5000]))
+    NaN or infinity in `x` is an error.
+
+    Examples:
+        >>> packed = quantize(torch.tensor([-3.0, 0.2, 1.7]), torch.tensor([-1.0, 0.0, 0.5]))
+        >>> packed.codes(), packed.dequantize()
+        (tensor([0, 1, 2], dtype=torch.uint8), tensor([-3.0000,  0.0000,  1.5000]))
     """
     with torch.no_grad():
         levels, scale, axis, group_size, seed = ops.resolve_grid(

@@ -165,7 +165,10 @@ class NonUniformWeightConfig(AOBaseConfig):
     """For ``torchao.quantization.quantize_``: packs weights, without calibration data.
 
     Args:
-        observer: an observer class or its `with_args()`, which gets `bits` and `group_size`.
+        bits: the width of a code.
+        group_size: how many weights share a scale.
+        observer: an observer class, or the result of its `with_args()`. It gets `bits` and
+            `group_size`.
     """
 
     bits: int = 4

@@ -18,30 +18,37 @@ from nuq_observers.observers.modes import Mode, Phase
 from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.weights import WeightQuantizer, as_matrix
 
+_SWITCHES = "observer_enabled", "fake_quant_enabled"
+
 
 class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
-    """Rounds onto an observer's levels going forward, and passes the gradient straight back.
+    """Rounds onto an observer's levels, with a straight-through gradient.
 
-    In training, the levels are refitted on a schedule. A weight's scales follow it on every call,
-    and its gradient is never masked. An activation's is zero where a static scale clips it.
-    In `eval()` rounding is to nearest, and batches calibrate only until the first training step,
-    which starts afresh. From then on, validation changes nothing.
+    In `train()`, the levels are refitted on a schedule. A weight's scales follow the weight on
+    every call, and its gradient is never masked. An activation's gradient is zero where a static
+    scale clips it.
 
-    On a GPU, a step between refits causes no host-device synchronisation. A step that is captured
-    in a CUDA graph never refits, and uses the levels of the latest step that did.
+    In `eval()`, rounding is to nearest. Before the first training step, batches in `eval()`
+    calibrate the levels. That step starts the statistics afresh, and from then on validation
+    changes nothing.
+
+    With the CUDA kernels, a step between refits causes no host-device synchronisation. A step that
+    is captured in a CUDA graph never refits: it uses the levels of the latest refit.
 
     Args:
-        observer: an observer class or factory.
-        refit_every: training steps between refits. None refits at steps 0, 1, 2, 4, 8 and 16,
-            while the data moves fastest, and then every 32.
-        learn_scale: trains the scale, which is the clip, by the gradient of APoT and LSQ. Clipped
-            weights then get no gradient. A weight has a factor for each scale, an activation one.
-        learn_levels: trains the gaps between the levels. With either, the first training step
-            makes the last fit.
-        normalize: rounds ``(w - mean) / std`` in place of a weight, as APoT does. This changes what
-            the layer computes, so it is for layers that a BatchNorm follows.
-        observer_options: passed on to `observer`. Torch's `quant_min` and `quant_max`, `qscheme`
-            and `ch_axis`, and `averaging_constant` become `bits`, `signed`, `axis` and `momentum`.
+        observer: an observer class, or the result of its `with_args()`.
+        refit_every: the number of training steps between refits. None refits at steps 0, 1, 2, 4, 8
+            and 16, while the data changes fastest, and then every 32 steps.
+        learn_scale: trains the scale, and so the clip, with the gradient of APoT and LSQ. Clipped
+            weights then get no gradient. A weight learns a factor for each of its scales, and an
+            activation learns one factor.
+        learn_levels: trains the gaps between the levels. With this or `learn_scale`, the first
+            training step makes the last fit.
+        normalize: rounds ``(w - mean) / std`` in place of a weight, as the APoT paper does. This
+            changes what the layer computes, so use it only before a BatchNorm.
+        **observer_options: passed on to `observer`. Torch's own options are translated: `quant_min`
+            and `quant_max` to `bits` and `signed`, `qscheme` and `ch_axis` to `axis`, and
+            `averaging_constant` to `momentum`.
     """
 
     _max_bits = _checks.MAX_BITS
@@ -76,6 +83,8 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
         )
         self.normalize = _checks.flag("normalize", normalize)
         self._add_parameters(learn_scale, learn_levels)
+        for name in _SWITCHES:  # On a GPU, torch's AveragedModel cannot average integer buffers.
+            self.register_buffer(name, torch.ones(1, dtype=torch.float32))
         # Mirrors of the base class's buffers: a branch on a tensor cannot be compiled.
         self._observing = self._quantizing = True
         bind(self, None)
@@ -85,19 +94,23 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
         return self.activation_post_process.dtype
 
     def enable_observer(self, enabled: bool = True) -> None:
+        """Switches the recording of statistics, and with it refitting, on or off."""
         self._observing = bool(enabled)
         self.observer_enabled = torch.full_like(self.observer_enabled, self._observing)
         quantizer_of(self.activation_post_process).switch(mode_of(self))
 
     def disable_observer(self) -> None:
+        """Freezes the levels and the scales."""
         self.enable_observer(False)
 
     def enable_fake_quant(self, enabled: bool = True) -> None:
+        """Switches rounding on or off."""
         self._quantizing = bool(enabled)
         self.fake_quant_enabled = torch.full_like(self.fake_quant_enabled, self._quantizing)
         quantizer_of(self.activation_post_process).switch(mode_of(self))
 
     def disable_fake_quant(self) -> None:
+        """Lets values pass unrounded. `convert` then leaves the layer float."""
         self.enable_fake_quant(False)
 
     def calculate_levels(self) -> tuple[Tensor, Tensor | None]:
@@ -156,10 +169,10 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        # A tool that averages buffers may have rounded a mean of ones down to zero.
-        switches = {"observer_enabled": self._observing, "fake_quant_enabled": refresh_switch(self)}
-        for name, is_on in switches.items():
-            destination[prefix + name] = torch.full_like(destination[prefix + name], is_on)
+        # A tool may have averaged these buffers. They are stored as torch stores them.
+        for name, is_on in zip(_SWITCHES, (self._observing, refresh_switch(self)), strict=True):
+            key = prefix + name
+            destination[key] = torch.full_like(destination[key], is_on, dtype=torch.uint8)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if (columns := state_dict.get(prefix + "column_scale")) is not None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from nuq_observers._devices import in_float64
 from nuq_observers._records import Records
 from nuq_observers.flows.folding import gain_and_shift
 from nuq_observers.flows.plan import SWITCHED_OFF, fused_layer
@@ -23,7 +24,7 @@ from nuq_observers.nn.hooks import keep_tensors_dense
 from nuq_observers.nn.kinds import experts, kind_of, weight_names
 from nuq_observers.nn.layers import GraphWeight, holds_a_matrix
 from nuq_observers.nn.offload import Weights
-from nuq_observers.nn.packed import WRITTEN, all_packed_weights, packed_weights
+from nuq_observers.nn.packed import WRITTEN, all_packed_weights, packed_weights, require_packed
 
 _NORM = nn.modules.batchnorm._BatchNorm
 
@@ -62,17 +63,21 @@ class Report(Records):
 def report(model: nn.Module, quantized: nn.Module, batches: Iterable[Any] | None = None) -> Report:
     """Compares a converted model with its float original, layer by layer. Neither is changed.
 
-    Errors are the norm of the difference over the norm of the original. The output error needs
-    `batches`, and is each layer's own: both versions of it get the float model's input. A BatchNorm
-    that was folded into a layer counts as a part of the original.
+    An error is the norm of the difference over the norm of the original. A BatchNorm that was
+    folded into a layer counts as a part of the original layer.
+
+    Args:
+        model: the float model.
+        quantized: the converted model.
+        batches: as for `quantize_model`. With them, each layer also gets an output error, for which
+            both of its versions receive the float model's input.
+
+    Returns:
+        A list with a dict for each layer, which prints as a table and suits ``pandas.DataFrame``.
+        Its attributes `bits_per_weight`, `quantized_share` and `nbytes` describe the whole model.
     """
     require_float_model(model)
-    if not isinstance(quantized, nn.Module) or not any(
-        isinstance(m, PackedLayer) for m in quantized.modules()
-    ):
-        raise ValueError(
-            "quantized has no packed layer: pass the result of convert or quantize_model"
-        )
+    require_packed("quantized", quantized)
     space, quantized = Workspace(model), Workspace(quantized).model
     model, result, pairs = space.model, Report(), {}
     norms, roles = _folded_norms(model, quantized), _roles(quantized)
@@ -151,7 +156,7 @@ def _packed_record(
     for key, weight in packed.items() if original is not None else ():
         expected = weight.view.to_matrix(source.fetch(getattr(original, key)))
         if norm is not None:
-            expected = expected * gain_and_shift(norm, None)[0][:, None]
+            expected = in_float64(expected) * gain_and_shift(norm, None)[0][:, None]
         error.add(weight.view.to_matrix(weight.dequantize()), expected)
     count = sum(math.prod(weight.view.shape) for weight in packed.values())
     bits = 8 * sum(weight.nbytes for weight in packed.values()) / max(count, 1)
@@ -225,8 +230,8 @@ class _Error:
     difference = size = 0.0
 
     def add(self, actual: Tensor, expected: Tensor) -> None:
-        expected = expected.double()
-        self.difference += float((actual.to(expected) - expected).square().sum())
+        expected = in_float64(expected)
+        self.difference += float((actual.to(expected.device) - expected).square().sum())
         self.size += float(expected.square().sum())
 
     def relative(self) -> float:

@@ -11,6 +11,8 @@ import math
 import torch
 from torch import Tensor
 
+from nuq_observers._devices import float64_home
+
 MANTISSA_BITS = 7
 
 
@@ -72,9 +74,9 @@ class Summary:
         return self._bins
 
     def to(self, device: torch.device) -> "Summary":
-        """Moves next to data on `device`. Only CUDA is sure to have float64."""
+        """Moves next to data on `device`, if that has float64."""
         if device != self.ends.device:
-            device = device if device.type == "cuda" else torch.device("cpu")
+            device = float64_home(device)
             self.ends, self.left_out = self.ends.to(device), self.left_out.to(device)
             self._bins = None if self._bins is None else self._bins.to(device)
         return self

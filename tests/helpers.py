@@ -61,10 +61,9 @@ def observed(factory, x, **options):
 
 @torch.no_grad()
 def relative_error(actual, expected):
-    unit = expected.double().abs().max()
-    return float(
-        ((actual.double() - expected) / unit).square().sum() / (expected / unit).square().sum()
-    )
+    actual, expected = actual.cpu().double(), expected.cpu().double()
+    unit = expected.abs().max()
+    return float(((actual - expected) / unit).square().sum() / (expected / unit).square().sum())
 
 
 def snapshot(model):
@@ -79,7 +78,7 @@ def snapshot(model):
 def run_python(code, *arguments, **options):
     command = [sys.executable, *(["-c", code] if code else []), *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr
     return result
 
 

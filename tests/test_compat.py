@@ -102,3 +102,9 @@ def test_the_ready_qconfigs_train_and_convert(kind, bits):
 def test_the_uniform_qconfig_is_torchs_own():
     weight = compat.uniform_qconfig_4bit.weight()
     assert type(weight) is ao.FakeQuantize and len(weight(torch.randn(999)).unique()) <= 16
+
+
+def test_the_quantizer_tells_its_alpha():
+    observer = compat.APoTObserver(4, 2)
+    observer(torch.tensor([-2.5, 1.0]))
+    assert compat.APoTQuantizer(*observer.calculate_qparams(False)).q_apot_alpha() == 2.5

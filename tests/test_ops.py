@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import nuq_observers as nuq
 from nuq_observers import ops
+from nuq_observers._kernels import scales
 
 NF4 = nuq.levels.nf4()
 LAYOUTS = {
@@ -259,3 +260,12 @@ def test_tracers_see_the_operator():
 def test_bad_arguments(function, arguments, error, message):
     with pytest.raises(error, match=message):
         function(**{"x": torch.randn(4, 6), "levels": NF4, **arguments})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_power_of_two_below_every_size(dtype):
+    limits = torch.finfo(dtype)
+    exponents = range(round(math.log2(limits.tiny * limits.eps)), round(math.log2(limits.max)))
+    powers = torch.tensor([math.ldexp(1, exponent) for exponent in exponents], dtype=dtype)
+    assert scales.power_below(powers).equal(powers)
+    assert scales.power_below((2 * powers).nextafter(powers)).equal(powers)

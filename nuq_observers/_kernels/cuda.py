@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nuq_observers import _torch_c
 from nuq_observers._kernels import abi
 from nuq_observers._kernels.blocks import Blocks, code_bits
 from nuq_observers._kernels.native import Native
@@ -74,6 +75,11 @@ class Cuda(Native):
         form = ProductForm.of(x, levels, scale, blocks, dtype)
         return self._product(function, form)(x, packed, levels, scale, bias)
 
+    def accumulate(self, *arguments: Any) -> None:
+        """The kernel adds floats atomically, so the order, and with it the last bits, may vary."""
+        backend = Kernels if torch.are_deterministic_algorithms_enabled() else Native
+        backend.accumulate(self, *arguments)
+
     def _slabs(
         self, packed: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, dtype: torch.dtype
     ) -> Iterator[tuple[slice, Tensor]]:
@@ -94,7 +100,7 @@ class Cuda(Native):
     def _call(self, function: Any, *arguments: Any) -> int:
         # The library makes its device current, and the guard undoes that.
         with torch.cuda.device(self._index):
-            stream = torch._C._cuda_getCurrentRawStream(self._index)
+            stream = _torch_c.cuda_stream(self._index)
             return function(abi.TARGET.pack(self._index, stream), *arguments)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from nuq_observers import _checks
+from nuq_observers import _checks, _torch_c
 from nuq_observers._kernels import abi, cpu, cuda, self_check
 from nuq_observers._kernels.portable import Portable
 from nuq_observers._kernels.reference_step import Kernels
@@ -68,7 +68,7 @@ def _select(device: torch.device, forced: str) -> Kernels:
     try:
         library = _load_cpu_library()
     except OSError as error:
-        return _fall_back(device, f"{error}. Reinstall it with GCC or Clang present")
+        return _fall_back(device, error, "Install the wheel, or reinstall with GCC or Clang.")
     return cpu.Cpu(library, forced if forced in abi.INSTRUCTION_SETS else cpu_backends()[0])
 
 
@@ -76,6 +76,8 @@ def _select_cuda(device: torch.device, required: bool) -> Kernels:
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError("the kernels are checked at first use: run once before the CUDA graph")
     try:
+        if torch.version.hip is not None:
+            raise OSError("its GPU kernels are for CUDA, and this torch is for ROCm")
         kernels = cuda.Cuda(_open("libnuq_cuda.so"), device.index)
         self_check.disable_faulty(kernels, device)
     except torch.OutOfMemoryError:
@@ -83,7 +85,8 @@ def _select_cuda(device: torch.device, required: bool) -> Kernels:
     except (OSError, RuntimeError) as error:
         if required:
             raise RuntimeError(f"NUQ_BACKEND is 'cuda', but {error}") from error
-        return _fall_back(device, f"{error}. Reinstall it with an nvcc that suits the driver")
+        remedy = "Install the wheel, or reinstall with an nvcc that suits the driver."
+        return _fall_back(device, error, "" if torch.version.hip is not None else remedy)
     if faults := "; ".join(f"{name} {fault}" for name, fault in kernels.disabled.items()):
         if required:
             raise RuntimeError(f"NUQ_BACKEND is 'cuda', but {faults}")
@@ -92,13 +95,13 @@ def _select_cuda(device: torch.device, required: bool) -> Kernels:
     return kernels
 
 
-def _fall_back(device: torch.device, reason: str) -> Kernels:
-    warnings.warn(
-        f"nuq_observers runs on its slow PyTorch reference on {device}, because {reason}, "
-        "or set NUQ_BACKEND=reference to silence this.",
-        RuntimeWarning,
-        stacklevel=2,
+def _fall_back(device: torch.device, reason: Exception, remedy: str) -> Kernels:
+    sentences = (
+        f"nuq_observers runs on its slow PyTorch reference on {device}, because {reason}.",
+        remedy,
+        "NUQ_BACKEND=reference silences this.",
     )
+    warnings.warn(" ".join(filter(None, sentences)), RuntimeWarning, stacklevel=2)
     return _REFERENCE
 
 
@@ -122,7 +125,7 @@ def _open(file_name: str) -> ctypes.CDLL:
 def _load_cpu_library() -> ctypes.CDLL:
     library = _open("libnuq_cpu.so")
     # Torch's own pool obeys torch.set_num_threads, and avoids a second OpenMP runtime.
-    parallel_for = getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None)
+    parallel_for = getattr(ctypes.CDLL(_torch_c.LIBRARY_PATH), "torch_parallel_for", None)
     if parallel_for is None:
         message = "this torch does not export torch_parallel_for: nuq_observers uses one thread"
         warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -98,8 +98,14 @@ def _count_below(thresholds: Tensor, scaled: Tensor, blocks: Blocks) -> Tensor:
     return counts.reshape(moved.shape).movedim(0, blocks.axis)
 
 
+def _check_if_on_host(levels: Tensor) -> None:
+    """A look at another device would break a CUDA graph. There, tables are checked on arrival."""
+    if levels.is_cpu:
+        _checks.table_values(levels)
+
+
 def _choose(scaled: Tensor, levels: Tensor, blocks: Blocks, seed: Tensor | None) -> Tensor:
-    _checks.table_values(levels)
+    _check_if_on_host(levels)
     levels = levels.to(scaled.dtype)
     if seed is None:
         return _count_below(nearest_thresholds(levels), scaled, blocks)
@@ -188,7 +194,7 @@ class Reference:
     def dequantize(
         self, packed: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, dtype: torch.dtype
     ) -> Tensor:
-        _checks.table_values(levels)
+        _check_if_on_host(levels)
         count = levels.shape[-1]
         codes = self.unpack(packed, code_bits(count), math.prod(blocks.shape))
         return decode(
@@ -227,13 +233,14 @@ class Reference:
         Sums of unequal weights may differ between backends in the last bits of float64.
         """
         ordinary = is_ordinary(x).to(bins.device)
-        scaled = divide(x, scale, blocks).to(bins.device)[ordinary]
+        scaled = divide(x, scale, blocks).to(bins.device).where(ordinary, 0)
         weight = blocks.spread(scale_weight).expand(x.shape)
-        weight = (weight if value_weight is None else weight * value_weight)[ordinary]
-        indices = bin_indices(scaled, pivot, len(bins).bit_length() - 10)
-        bins[:, 0] += torch.bincount(indices, weight, len(bins))
-        bins[:, 1] += torch.bincount(indices, weight * scaled, len(bins))
-        left_out += x.numel() - len(scaled)
+        weight = (weight if value_weight is None else weight * value_weight).where(ordinary, 0)
+        indices = bin_indices(scaled, pivot, len(bins).bit_length() - 10).flatten()
+        # Unlike bincount, index_add has a deterministic form on a GPU, and the host need not wait.
+        for total, terms in zip(bins.T, (weight, weight * scaled), strict=True):
+            total += bins.new_zeros(len(bins)).index_add_(0, indices, terms.flatten())
+        left_out += (~ordinary).sum()
 
     def pack(self, codes: Tensor, bits: int) -> Tensor:
         """Code i fills the bits from ``i * bits`` of the stream, least significant first."""

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from nuq_observers._devices import widest_dtype
 from nuq_observers._kernels.reference import Reference
 
 
@@ -13,7 +14,7 @@ class Selections(Reference):
         With it come the number of those, and the sum of the other magnitudes over ``len(x)``.
         """
         marks = (sizes := x.abs()) > threshold
-        rest = sizes.masked_fill_(marks, 0).double().div_(len(x)).sum()
+        rest = sizes.masked_fill_(marks, 0).to(widest_dtype(x.device)).div_(len(x)).sum()
         return self.pack(marks.view(torch.uint8), 1), int(marks.sum()), float(rest)
 
     def count_marked(self, bitmap: Tensor, size: int) -> int:

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nuq_observers._devices import widest_dtype
 from nuq_observers._kernels import reference, scales, step
 from nuq_observers._kernels.blocks import Blocks
 from nuq_observers._kernels.reference_product import Products
 from nuq_observers._kernels.reference_selection import Selections
 from nuq_observers._kernels.step import Prepared, Step
+from nuq_observers._kernels.tracing import is_capturing
 
 
 class Kernels(Products, Selections):
@@ -24,6 +26,11 @@ class Kernels(Products, Selections):
         return lambda x, seed: self._step(x, blocks, job._replace(seed=seed))
 
     def _step(self, x: Tensor, blocks: Blocks, job: Step) -> tuple[Tensor, Tensor, Tensor]:
+        if is_capturing(x):  # It reads the number of levels, and of batches, on the host.
+            raise RuntimeError(
+                "a CUDA graph can capture a FakeQuantize only with the native CUDA kernels, and "
+                "this one runs on the PyTorch reference. A converted model can be captured."
+            )
         levels = fitted = _without_padding(job.levels)
         slopes = torch.zeros_like(fitted)
         if job.log_gaps is not None:
@@ -62,7 +69,7 @@ class Kernels(Products, Selections):
         values_each: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Those of `x` if it `masks`, of the gains, and of the gaps. The unwanted are empty."""
-        levels, wide = _without_padding(tables[0]), step.widest(x)
+        levels, wide = _without_padding(tables[0]), widest_dtype(x.device)
         masked = self.mask_gradient(gradient, x, levels, scale, blocks) if masks else x.new_empty(0)
         gains, gaps = tables.new_empty(0), tables.new_empty(0)
         if gain_count or of_gaps:
@@ -128,7 +135,10 @@ def _without_padding(levels: Tensor) -> Tensor:
 
 def _slopes(fitted: Tensor, log_gaps: Tensor) -> Tensor:
     """How fast each gap's logarithm moves the levels on its side away from zero."""
-    log_gaps, gaps = log_gaps[..., : fitted.shape[-1] - 1], fitted.to(step.widest(fitted)).diff()
+    log_gaps, gaps = (
+        log_gaps[..., : fitted.shape[-1] - 1],
+        fitted.to(widest_dtype(fitted.device)).diff(),
+    )
     slopes = gaps + gaps * log_gaps.to(gaps.dtype).expm1()
     below = torch.arange(gaps.shape[-1], device=gaps.device) < fitted.abs().argmin(-1, True)
     slopes = torch.where(below, -slopes, slopes).where(log_gaps.abs() <= step.MOST_GROWTH, 0)

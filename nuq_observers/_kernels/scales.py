@@ -11,6 +11,10 @@ from nuq_observers._kernels.tracing import exports_to_onnx
 # Microscaling's powers of two, and NVFP4's 8-bit scales under one more for the whole tensor.
 E8M0, E4M3 = torch.float8_e8m0fnu, torch.float8_e4m3fn
 _E4M3_LEAST, _E4M3_MOST = 2.0**-6, 448.0
+_EXPONENT_BITS = {
+    torch.float32: (torch.int32, 0xFF << 23),
+    torch.float64: (torch.int64, 0x7FF << 52),
+}
 
 
 def magnitude(low: Tensor, high: Tensor) -> Tensor:
@@ -21,12 +25,15 @@ def magnitude(low: Tensor, high: Tensor) -> Tensor:
 def power_below(size: Tensor) -> Tensor:
     """``2 ** floor(log2(size))``, exactly, or one where the size is zero."""
     size = size.where(size > 0, 1)
-    if exports_to_onnx():  # It has no frexp, and a logarithm can be off by one.
+    if exports_to_onnx():  # It cannot look at bits, and a logarithm can be off by one.
         power = 2 ** size.log2().floor()
         return torch.where(
             power > size, power / 2, torch.where(2 * power <= size, 2 * power, power)
         )
-    return size / (2 * size.frexp().mantissa)
+    # Not every device has frexp. A subnormal number is lifted first, as its exponent bits are zero.
+    integers, exponent_bits = _EXPONENT_BITS[size.dtype]
+    lift = torch.where(size < 1, 2.0**64, 1.0)
+    return ((size * lift).view(integers) & exponent_bits).view(size.dtype) / lift
 
 
 def round_scale(scale: Tensor, scale_dtype: torch.dtype, up: bool = False) -> Tensor:

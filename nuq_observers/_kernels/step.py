@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nuq_observers._devices import widest_dtype
 from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import Blocks
 
@@ -68,16 +69,12 @@ def run_count(blocks: Blocks) -> int:
     return math.prod(blocks.shape) // row * -(-row // run)
 
 
-def widest(like: Tensor) -> torch.dtype:
-    return torch.float32 if like.is_mps else torch.float64
-
-
 def learned_levels(fitted: Tensor, log_gaps: Tensor) -> tuple[Tensor, Tensor]:
     """`fitted` with each gap stretched, and which tables could be.
 
     The level nearest zero stays, so zero remains a level.
     """
-    wide = fitted.to(widest(fitted))
+    wide = fitted.to(widest_dtype(fitted.device))
     growth = log_gaps[..., : fitted.shape[-1] - 1].to(wide.dtype).clamp(-MOST_GROWTH, MOST_GROWTH)
     shifts = torch.nn.functional.pad((wide.diff() * growth.expm1()).cumsum(-1), (1, 0))
     levels = (wide + (shifts - shifts.gather(-1, fitted.abs().argmin(-1, keepdim=True)))).float()
@@ -89,7 +86,7 @@ def learned_levels(fitted: Tensor, log_gaps: Tensor) -> tuple[Tensor, Tensor]:
 def gained(scale: Tensor, log_gain: Tensor | None) -> Tensor:
     if log_gain is None:
         return scale
-    gain = log_gain.to(widest(scale)).exp().to(scale.dtype)
+    gain = log_gain.to(widest_dtype(scale.device)).exp().to(scale.dtype)
     return scale * (gain.reshape(()) if gain.numel() == 1 else gain.reshape(scale.shape))
 
 
@@ -116,7 +113,8 @@ def lsq_factor(
     Plain SGD then moves the scale as LSQ (Esser et al., arXiv 1902.08153) moves its step size: by
     ``1 / sqrt(values * positive levels)`` times the step's gradient.
     """
-    levels, size = levels.to(widest(scale)), scale.to(widest(scale)).abs()
+    wide = widest_dtype(scale.device)
+    levels, size = levels.to(wide), scale.to(wide).abs()
     if gain_count == 1:
         levels, size = levels.reshape(-1, levels.shape[-1])[0], size.mean()
     positive = (levels > 0).sum(-1)

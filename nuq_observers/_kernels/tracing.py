@@ -3,15 +3,22 @@
 import torch
 from torch.autograd import forward_ad
 
+from nuq_observers import _torch_c
+
 
 def is_transformed() -> bool:
     """Whether this runs under torch.func, or in forward-mode differentiation."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _torch_c.functorch_is_active() or forward_ad._current_level >= 0
 
 
 def is_tracing() -> bool:
     """Whether torch.jit.trace is recording."""
-    return torch._C._is_tracing()
+    return _torch_c.is_jit_tracing()
+
+
+def is_traced() -> bool:
+    """Whether a compiler, an exporter or a transform follows the code, in any of their ways."""
+    return torch.compiler.is_compiling() or is_tracing() or is_transformed()
 
 
 def is_exporting() -> bool:
@@ -21,7 +28,7 @@ def is_exporting() -> bool:
 
 def is_recomputing() -> bool:
     """Whether this runs inside a backward pass, as under activation checkpointing."""
-    return torch._C._current_graph_task_id() != -1
+    return _torch_c.current_backward_pass() != -1
 
 
 def autocasts(x: torch.Tensor) -> bool:
@@ -35,5 +42,5 @@ def is_capturing(x: torch.Tensor) -> bool:
 
 
 def exports_to_onnx() -> bool:
-    tracing = torch.compiler.is_compiling() or torch._C._is_tracing()
+    tracing = torch.compiler.is_compiling() or _torch_c.is_jit_tracing()
     return tracing and torch.onnx.is_in_onnx_export()

@@ -47,13 +47,16 @@ def quantize(
     attention masks stay, and do not count in the maximum. The gradient passes straight through.
 
     Args:
-        mant_bits: 1 to 23. The sign is not counted.
-        tile: 0 makes one block. Otherwise `x` is seen as (dimension 0, the rest), and cut into
-            squares with this side. A vector is cut into runs.
-        rounding: "nearest", with ties to even, or "stochastic", which draws from `generator`.
+        x: a float tensor of any shape.
+        mant_bits: the mantissa's width, from 1 to 23, without the sign.
+        tile: 0 makes one block. Otherwise `x` is seen as the matrix (dimension 0, the rest), and
+            cut into squares with this side. A vector is cut into runs of this length.
+        rounding: "nearest", with ties to even, or "stochastic".
+        generator: the source of stochastic rounding's seed. None is torch's default one.
 
-    >>> quantize(torch.tensor([0.3, -0.7, 0.05, 1.5]), 3)
-    tensor([ 0.2500, -0.7500,  0.0000,  1.5000])
+    Examples:
+        >>> quantize(torch.tensor([0.3, -0.7, 0.05, 1.5]), 3)
+        tensor([ 0.2500, -0.7500,  0.0000,  1.5000])
     """
     return BlockFloat(mant_bits, tile, rounding).round(x, generator=generator)
 

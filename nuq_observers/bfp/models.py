@@ -7,11 +7,12 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
+from nuq_observers import _checks
 from nuq_observers.bfp import layers, recurrent
 from nuq_observers.bfp.formats import BlockFloat
 from nuq_observers.nn import forwards, hooks, names
 from nuq_observers.nn.kinds import linear, never_called
-from nuq_observers.nn.layers import holds_a_matrix
+from nuq_observers.nn.layers import forward_owner, holds_a_matrix
 from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.nn.rounding import keep_calling
 
@@ -35,17 +36,20 @@ def apply(
     skip: Iterable[str] = (),
     inplace: bool = False,
 ) -> Model:
-    """The model, with the products of its layers in block floating point, as in `BFPLinear`.
+    """Makes the layers of a model multiply in block floating point, as `BFPLinear` does.
 
-    That covers Linear, GPT-2's Conv1D, convolutions and recurrent layers. Others that multiply by a
-    weight stay float, with a warning. The `state_dict` does not change.
+    That covers Linear, GPT-2's Conv1D, convolutions and recurrent layers. Other layers that
+    multiply by a weight stay float, with a warning. The `state_dict` does not change.
 
     Args:
-        mant_bits, tile, rounding: as for `quantize`.
+        model: any module.
+        mant_bits: the mantissa's width, as for `quantize`.
+        tile: the side of a block, as for `quantize`.
+        rounding: "nearest" or "stochastic".
         skip: names and globs of modules that stay float.
+        inplace: changes `model` itself, and not a copy.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    _checks.module("model", model)
     number_format, aliases = BlockFloat(mant_bits, tile, rounding), names.aliases(model)
     skipped = names.skipped(aliases, skip)
     uncalled = never_called(model)
@@ -96,7 +100,7 @@ def _mixin_for(cls: Any) -> type | None:
     """None for a class whose forward is not one of torch's own."""
     if linear.is_plain(cls):
         return layers.Dense
-    return _MIXINS.get(next(base for base in cls.__mro__ if "forward" in vars(base)))
+    return _MIXINS.get(forward_owner(cls))
 
 
 @functools.cache

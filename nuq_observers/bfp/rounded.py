@@ -19,17 +19,24 @@ _OWN, _WIDE = "rounding_state", "wide_copy"
 
 
 class RoundedOptimizer(Optimizer):
-    """Takes the place of any optimizer, and rounds each parameter that a step has moved.
+    """Wraps any optimizer, and rounds each parameter after a step has moved it.
 
-    A parameter group may override each option but `seed`.
+    A parameter group may override every option except `seed`.
 
     Args:
-        mant_bits, tile, rounding: as for `quantize`.
-        weight_mant_bits: a copy of so many bits takes the steps. The parameter is its rounding.
+        optimizer: a plain torch optimizer.
+        mant_bits: the mantissa's width in block floating point, as for `quantize`.
+        weight_mant_bits: keeps a wider copy of each parameter, with this many bits. The copy takes
+            the steps, and the parameter is its rounding.
+        tile: the side of a block, as for `quantize`.
+        rounding: "stochastic" or "nearest".
         num_format: "fp32" turns all rounding off.
-        levels: a table to keep the weights on, instead of `mant_bits`. `scale`, `axis` and
-            `group_size` are as for `fake_quantize`, on weights seen as (dimension 0, the rest).
-        seed: of stochastic rounding. It ignores torch's own seed, so that replicas stay equal.
+        levels: a table to keep the weights on, in place of `mant_bits`. A weight is then seen as
+            the matrix (dimension 0, the rest).
+        scale: a fixed scale for `levels`. None computes one that clips nothing.
+        axis: with `levels`, as for `fake_quantize`.
+        group_size: with `levels`, as for `fake_quantize`.
+        seed: that of stochastic rounding. Torch's own seed is ignored, so that replicas stay equal.
     """
 
     def __init__(

@@ -12,6 +12,7 @@ from torch import Tensor
 from nuq_observers import _checks, ops
 from nuq_observers._kernels.blocks import Blocks, compute_dtype
 from nuq_observers._kernels.reference import is_ordinary
+from nuq_observers.observers.weights import as_matrix
 
 
 @dataclasses.dataclass
@@ -109,4 +110,4 @@ def refuse_misspelt(group: Mapping[str, Any], known: Mapping[str, Any]) -> None:
 
 
 def _as_matrix(x: Tensor) -> Tensor:
-    return x.flatten(1) if x.dim() > 2 else torch.atleast_1d(x)
+    return as_matrix(torch.atleast_1d(x))

@@ -13,6 +13,7 @@ from nuq_observers._records import Records
 from nuq_observers.cli import page, paths
 from nuq_observers.flows import checkpoint, files, loading
 from nuq_observers.nn.layers import PACKED_SUFFIX
+from nuq_observers.nn.names import join
 from nuq_observers.packed import PackedTensor
 
 Record = dict[str, Any]
@@ -100,16 +101,17 @@ def _safetensors_layers(path: Path) -> Iterator[Record]:
                 for name in checkpoint.bookkeeping(reader.manifest):
                     owners.pop(name, None)
             for name, shard in owners.items():
-                tensor = shard.get_tensor(name)
-                kind = str(tensor.dtype).removeprefix("torch.")
-                records.append(_record(name, kind, tuple(tensor.shape), tensor.nbytes))
+                shape = tuple((stored := shard.get_slice(name)).get_shape())
+                dtype = (stored[:0] if shape else shard.get_tensor(name)).dtype
+                kind = str(dtype).removeprefix("torch.")
+                records.append(_record(name, kind, shape, math.prod(shape) * dtype.itemsize))
     yield from sorted(records, key=lambda record: _in_reading_order(record["name"]))
 
 
 def _packed_layers(reader: loading.Reader) -> Iterator[Record]:
     for layer, entry in reader.manifest["layers"].items():
         for key, described in entry["weights"].items():
-            name = checkpoint.join(layer, key)
+            name = join(layer, key)
             if f"{name}{PACKED_SUFFIX}.codes" in reader.files:  # Else it is tied to another.
                 view = loading.stored_view(described)
                 weight = reader.weight(name + PACKED_SUFFIX, described, view)

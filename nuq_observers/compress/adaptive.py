@@ -1,7 +1,7 @@
 """Bucket quantizers whose table follows the gradients."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -117,6 +117,22 @@ class Adaptive(buckets.BucketQuantizer):
 
     def _fit(self, data: Distribution, pins: list[float]) -> np.ndarray:
         raise NotImplementedError
+
+
+def look_at(compressor: Adaptive, x: Tensor) -> Any:
+    """What `x` would add to the next fit. It changes nothing, as a step may yet overflow."""
+    return compressor._look_at(ordinary_values(x)[0])
+
+
+def refit_with(compressor: Adaptive, looks: Iterable[Any]) -> None:
+    for look in looks:
+        compressor._seen.merge(look)
+    if not compressor._seen.is_empty:
+        compressor.refit()
+
+
+def has_fit(compressor: Adaptive) -> bool:
+    return compressor._variance is not None
 
 
 class Optimal(Adaptive):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers import _checks
+from nuq_observers._devices import in_float64
 from nuq_observers._kernels import reference
 from nuq_observers._kernels.blocks import compute_dtype
 from nuq_observers.compress.message import Message, Reader, Writer
@@ -83,7 +84,7 @@ class Compressor:
         """
         if x is None:
             return self._fitted_variance()
-        values = ordinary_values(x)[0].double()
+        values = in_float64(ordinary_values(x)[0])
         if not values.any():
             return 0.0
         values = values / values.abs().max()
@@ -129,6 +130,29 @@ class Compressor:
 
     def _for_error_feedback(self) -> "Compressor":
         return self
+
+
+# What the DDP hook needs of a compressor, and its users do not
+
+
+def decode(compressor: Compressor, message: Message, dtype: torch.dtype) -> Tensor:
+    """`decompress`, into a dtype that may be wider than the message's."""
+    return compressor._decode(message, dtype)
+
+
+def is_reducible(compressor: Compressor) -> bool:
+    return compressor._reducible
+
+
+def for_error_feedback(compressor: Compressor) -> Compressor:
+    return compressor._for_error_feedback()
+
+
+def options_class(cls: type[Compressor]) -> Any:
+    return cls._Options
+
+
+# What the methods share
 
 
 def start_message(x: Tensor, unusual: Tensor) -> Writer:

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from nuq_observers import _checks, ops
 from nuq_observers._kernels import reference
-from nuq_observers.compress.adaptive import Adaptive
-from nuq_observers.compress.base import Compressor, ordinary_values
+from nuq_observers.compress.adaptive import Adaptive, has_fit, look_at, refit_with
+from nuq_observers.compress.base import Compressor, for_error_feedback
+from nuq_observers.compress.channel import Channel
 from nuq_observers.compress.exchange import Exchange
 from nuq_observers.compress.segments import Segment, Segments
 from nuq_observers.fit.schedule import is_due
@@ -32,19 +33,26 @@ class _Step:
 
 
 class HookState:
-    """For ``ddp.register_comm_hook(HookState(compressor), hook)``. Each rank has its own.
+    """The state of `hook`, as in ``ddp.register_comm_hook(HookState(compressor), hook)``.
+
+    Each rank has its own. At the first backward pass, the ranks make a process group for the hook
+    alone. `destroy_process_group` shuts it down. If `process_group` holds only some of the ranks,
+    the hook's group ends when the state is deleted.
 
     Args:
-        process_group: the one that DDP was given.
-        error_feedback: whether what a step fails to send is added to the next step's gradient.
-            None is on for biased methods. It diverges if the expected variance is above one.
-        refit_every: steps between an adaptive method's refits. None refits after steps 0, 1, 2,
-            4, 8 and 16, and then every 32.
-        seed: of the rounding noise, which also differs by rank and step. None takes torch's.
+        compressor: the result of `create`.
+        process_group: the group that DDP was given.
+        error_feedback: adds what a step failed to send, its residual, to the next step's gradient.
+            None turns it on for biased methods. It diverges if the compressor's expected variance
+            is above one.
+        refit_every: the steps between an adaptive method's refits. None refits after steps 0, 1, 2,
+            4, 8 and 16, and then every 32 steps.
+        seed: that of the rounding noise, which also differs by rank and step. None takes torch's
+            seed.
 
     Attributes:
-        steps: backward passes that were averaged.
-        bytes_sent: what this rank has handed to the others, headers included.
+        steps: the number of backward passes that were averaged.
+        bytes_sent: what this rank has sent to the others, including headers.
     """
 
     def __init__(
@@ -67,7 +75,7 @@ class HookState:
         self.error_feedback = bool(
             not compressor.unbiased if error_feedback is None else error_feedback
         )
-        self._sender = compressor._for_error_feedback() if self.error_feedback else compressor
+        self._sender = for_error_feedback(compressor) if self.error_feedback else compressor
         self.refit_every = (
             None if refit_every is None else _checks.integer("refit_every", refit_every, 1)
         )
@@ -132,7 +140,8 @@ class HookState:
         for tensor in (buffer, *bucket.parameters()):  # DDP's buffer hides a complex dtype.
             _checks.float_tensor("a gradient", tensor)
         if self._exchange is None:
-            self._exchange, self._device = Exchange(self._sender, self.process_group), buffer.device
+            channel = Channel(self.process_group, buffer.device)
+            self._exchange, self._device = Exchange(self._sender, channel), buffer.device
         if buffer.device != self._device:
             raise ValueError(f"the hook serves one device, got {self._device} and {buffer.device}")
         future: Any = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
@@ -182,7 +191,7 @@ class HookState:
         _check_sizes(segment, self._sizes)
         x, number, exchange = segment.gather(), segment.number, self._exchange
         if isinstance(self.compressor, Adaptive) and self._refits():
-            step.seen[number] = self.compressor._look_at(ordinary_values(x)[0])
+            step.seen[number] = look_at(self.compressor, x)
         # A parameter that no rank used gets no noise. DDP would drop its residual, so that waits.
         unused = (~exchange.anywhere(segment.nonzero(x))).nonzero()[:, 0].tolist()
         if number in self._residuals:
@@ -206,16 +215,13 @@ class HookState:
     def _refits(self) -> bool:
         # Under GradScaler the first steps may all overflow.
         assert isinstance(self.compressor, Adaptive)
-        return is_due(self.steps, self.refit_every) or self.compressor._variance is None
+        return is_due(self.steps, self.refit_every) or not has_fit(self.compressor)
 
     def _finish(self, step: _Step) -> None:
         if step.is_finite:
             self._residuals = self._residuals | step.residuals
-            if isinstance(self.compressor, Adaptive):
-                for number in sorted(step.seen):
-                    self.compressor._seen.merge(step.seen[number])
-                if step.seen and not self.compressor._seen.is_empty:
-                    self.compressor.refit()
+            if isinstance(self.compressor, Adaptive) and step.seen:
+                refit_with(self.compressor, (step.seen[number] for number in sorted(step.seen)))
         if self._exchange is not None:
             self.bytes_sent += self._exchange.bytes_sent
             self._exchange.bytes_sent = 0

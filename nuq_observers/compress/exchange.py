@@ -1,15 +1,13 @@
 """Averages a vector over the ranks, by messages."""
 
-import collections
-import itertools
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from nuq_observers._kernels.blocks import compute_dtype
-from nuq_observers.compress.base import Compressor
+from nuq_observers.compress.base import Compressor, decode, is_reducible
+from nuq_observers.compress.channel import Channel
 from nuq_observers.compress.message import Message
 
 # Shards start on multiples of this, so that with the usual sizes only the last has a short bucket.
@@ -23,8 +21,8 @@ class Exchange:
         bytes_sent: what this rank has handed to the others.
     """
 
-    def __init__(self, compressor: Compressor, group: Any) -> None:
-        self.compressor, self.channel, self.bytes_sent = compressor, Channel(group), 0
+    def __init__(self, compressor: Compressor, channel: Channel) -> None:
+        self.compressor, self.channel, self.bytes_sent = compressor, channel, 0
         self.rank, self.world = self.channel.rank, self.channel.world
 
     def anywhere(self, flags: Tensor) -> Tensor:
@@ -42,7 +40,7 @@ class Exchange:
         `x` and the results are in the compute dtype, and the messages in `dtype`.
         """
         # Between two ranks, shards would send as much, and round twice.
-        by_shards = self.compressor._reducible and self.world > 2
+        by_shards = is_reducible(self.compressor) and self.world > 2
         return (self._by_shards if by_shards else self._whole)(x, dtype, generator, feedback)
 
     def _whole(
@@ -84,7 +82,7 @@ class Exchange:
                 owed.append(
                     (mean - means[self.rank]) * self.world
                     if message is None
-                    else shard - self.compressor._decode(message, x.dtype)
+                    else shard - decode(self.compressor, message, x.dtype)
                 )
         return torch.cat(means), torch.cat(owed) if feedback else None
 
@@ -111,31 +109,4 @@ class Exchange:
     def _open(self, message: Message, rank: int, count: int, dtype: torch.dtype) -> Tensor:
         if (message.shape, message.dtype) != ((count,), dtype):
             raise ValueError(f"rank {rank} sent {message}, and not {count} values of {dtype}")
-        return self.compressor._decode(message, compute_dtype(dtype))
-
-
-class Channel:
-    """A connection of the group's ranks, whose calls cannot mingle with the model's or DDP's.
-
-    Making one only takes its name, in the order of the calls. `dist.new_group` would block, and its
-    names depend on what other threads and other groups have done.
-    """
-
-    _counts: ClassVar[Any] = collections.defaultdict(itertools.count)
-
-    def __init__(self, group: Any) -> None:
-        parent: Any = dist.group.WORLD if group is None else group
-        self._group = parent
-        self._name = f"nuq_observers/{next(self._counts[self._group.group_name])}"
-        self._backends: dict[torch.device, Any] = {}
-        self.rank, self.world = self._group.rank(), self._group.size()
-
-    def all_to_all(self, incoming: Tensor, outgoing: Tensor, *lengths: list[int]) -> None:
-        if (device := outgoing.device) not in self._backends:
-            like = self._group._get_backend(device)
-            like = getattr(like, "wrapped_pg", like)  # Under TORCH_DISTRIBUTED_DEBUG.
-            # A store serves one waiting thread at a time, so this one takes its own.
-            own = self._group.get_group_store().clone()
-            store = dist.PrefixStore(f"{self._name}/{device.type}", own)
-            self._backends[device] = type(like)(store, self.rank, self.world, like.options._timeout)
-        self._backends[device].alltoall_base(incoming, outgoing, *lengths or ([], [])).wait()
+        return decode(self.compressor, message, compute_dtype(dtype))

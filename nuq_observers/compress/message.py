@@ -27,7 +27,8 @@ class Message:
     """A compressed tensor, as a compressor's `compress` returns it.
 
     Attributes:
-        shape, dtype: those of the tensor.
+        shape: that of the tensor.
+        dtype: that of the tensor.
     """
 
     def __init__(self, data: Tensor, shape: Sequence[int], dtype: torch.dtype, check: int) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from nuq_observers import _checks
 from nuq_observers.compress import adaptive, buckets, rotated, simple, sparse
-from nuq_observers.compress.base import Compressor
+from nuq_observers.compress.base import Compressor, options_class
 
 _CLASSES: dict[str, type[Compressor]] = {
     **dict.fromkeys(buckets.FIXED, buckets.FixedLevels),
@@ -24,17 +24,24 @@ _REPLACED = ("inv", "amq_lr", "amq_epochs")
 
 
 def create(name: str = "rotated", **options: Any) -> Compressor:
-    """A compressor. docs/compression.md describes each of `METHODS`, and its options.
+    """Makes a compressor.
 
-    >>> import torch
-    >>> compressor = create("top_k", k=0.5)
-    >>> compressor.decompress(compressor.compress(torch.tensor([1.0, -4.0, 3.0, 2.0])))
-    tensor([ 0., -4.,  3.,  0.])
+    Args:
+        name: one of `METHODS`.
+        **options: the method's own, such as `bits` and `bucket_size`. The manual's page on gradient
+            compression lists them.
+
+    Examples:
+        >>> import torch
+        >>> compressor = create("top_k", k=0.5)
+        >>> compressor.decompress(compressor.compress(torch.tensor([1.0, -4.0, 3.0, 2.0])))
+        tensor([ 0., -4.,  3.,  0.])
     """
     _checks.one_of("name", name, METHODS)
-    allowed = inspect.signature(_CLASSES[name]._Options).parameters
+    cls = _CLASSES[name]
+    allowed = inspect.signature(options_class(cls)).parameters
     for option in options:
         if option not in allowed:
             hint = " Exact updates have replaced it." if option in _REPLACED else ""
             raise TypeError(f"{name} has no option {option!r}, only {', '.join(allowed)}.{hint}")
-    return _CLASSES[name](name, _CLASSES[name]._Options(**options))
+    return cls(name, options_class(cls)(**options))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nuq_observers import _checks
 from nuq_observers import levels as tables
+from nuq_observers._devices import in_float64
 from nuq_observers._kernels.blocks import code_bits, compute_dtype
 from nuq_observers.compress.base import Compressor, Decoder, ordinary_values
 from nuq_observers.compress.buckets import read_packed
@@ -94,7 +95,7 @@ class BucketUniform(Compressor):
     def error(self, x: Tensor) -> float:
         """The mean squared error."""
         values = ordinary_values(x)[0]
-        difference = self.decompress(self.compress(values)).double() - values
+        difference = in_float64(self.decompress(self.compress(values))) - in_float64(values)
         return float(difference.square().sum()) / max(len(values), 1)
 
     def _write(

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nuq_observers._devices import float64_home
 from nuq_observers._kernels import reference
 from nuq_observers._kernels.blocks import Blocks
 from nuq_observers.fit.distribution import Distribution
@@ -30,6 +31,8 @@ def record_channels(
 ) -> Tensor:
     """`rows` with the values of `x` added. The arguments are those of `record`."""
     assert blocks.axis is not None
+    home = float64_home(x.device)
+    x, unit, weight = x.to(home), unit.to(home), None if weight is None else weight.to(home)
     scaled, ordinary = reference.divide(x, unit, blocks), reference.is_ordinary(x)
     weights = blocks.spread(block_weights(unit)).expand(x.shape)
     weights = (weights if weight is None else weights * weight)[ordinary]

@@ -83,7 +83,7 @@ def damped(energy: Tensor, more: Tensor | float = 0.0) -> Tensor:
 
 
 @dataclasses.dataclass
-class Grid:
+class Codebook:
     """Where a matrix of the shape `blocks.shape` may land."""
 
     levels: Tensor
@@ -94,7 +94,7 @@ class Grid:
     zeros: Tensor | None = None  # The weights that must stay zero.
 
 
-def round_with_feedback(weight: Tensor, hessian: Hessian, grid: Grid) -> tuple[Tensor, Tensor]:
+def round_with_feedback(weight: Tensor, hessian: Hessian, grid: Codebook) -> tuple[Tensor, Tensor]:
     """The codes, in the shape of the grid's matrix, and the scale.
 
     The first sweep is GPTQ (Frantar et al., arXiv 2210.17323). Each later round refits the scales
@@ -116,7 +116,7 @@ def round_with_feedback(weight: Tensor, hessian: Hessian, grid: Grid) -> tuple[T
 
 
 class _Solver:
-    def __init__(self, weight: Tensor, hessian: Hessian, grid: Grid, unit: Tensor) -> None:
+    def __init__(self, weight: Tensor, hessian: Hessian, grid: Codebook, unit: Tensor) -> None:
         self.hessian, self.grid, self.unit, self.scale = hessian, grid, unit, grid.scale.clone()
         self.weight = hessian.arrange(weight)
         self.tables = grid.levels.expand(grid.blocks.shape[0], -1).unflatten(0, weight.shape[:2])

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers import _checks, ops
+from nuq_observers._devices import in_float64
 from nuq_observers._kernels import reference
 from nuq_observers._kernels.blocks import Blocks, compute_dtype
 from nuq_observers._kernels.loader import kernels_for
@@ -57,7 +58,7 @@ def record(
     if unit is None:
         unit, weights = x.new_ones((), dtype=compute_dtype(x.dtype)), ends.new_ones(())
     else:
-        unit, weights = unit.contiguous(), block_weights(unit.to(home), capped).contiguous()
+        unit, weights = unit.contiguous(), block_weights(unit, capped).contiguous()
     if momentum is not None:
         # The first batch has all the weight, and a batch without ordinary values fades nothing.
         one = ends.new_ones(())
@@ -96,7 +97,7 @@ def strided_sample(x: Tensor, size: int = _SAMPLE) -> Tensor:
 
 
 def block_weights(unit: Tensor, capped: bool = True) -> Tensor:
-    size = unit.double().abs()
+    size = in_float64(unit).abs()
     if capped and size.numel() > 1:
         # The median of the blocks that are not zero, without the host learning their number.
         sample = strided_sample(size)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers import _checks
+from nuq_observers._devices import float64_home
 from nuq_observers.fit import methods
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.fit.record import record
@@ -21,18 +22,22 @@ def fit_levels(
     weight: Tensor | None = None,
     bounds: tuple[float, float] | None = None,
 ) -> Tensor:
-    """At most ``2**bits`` levels for `x`, in its units: round onto them with ``scale=1.0``.
+    """Fits at most ``2**bits`` levels to `x`, in its units: round onto them with ``scale=1.0``.
 
     NaN, infinities and attention masks are left out, with a warning.
 
     Args:
-        method: "optimal" (exact), "quantile", "alq" or "amq".
-        rounding: the rounding whose error to minimise. For "stochastic" the levels span the data.
+        x: a float tensor of any shape.
+        bits: the width of a code, from 1 to 8.
+        method: "optimal" (exact k-means), "quantile", "alq" or "amq".
+        rounding: the rounding whose error is minimised. For "stochastic", the levels span all of
+            the data.
         weight: how much each value's error counts. It broadcasts to the shape of `x`.
-        bounds: the first and the last level.
+        bounds: fixes the first and the last level.
 
-    >>> fit_levels(torch.tensor([0.0, 1.0, 2.0, 9.0, 11.0]), 1)
-    tensor([ 1., 10.])
+    Examples:
+        >>> fit_levels(torch.tensor([0.0, 1.0, 2.0, 9.0, 11.0]), 1)
+        tensor([ 1., 10.])
     """
     _checks.float_tensor("x", x)
     bits = _checks.bits(bits)
@@ -71,7 +76,7 @@ def _checked_bounds(bounds: tuple[float, float]) -> tuple[float, ...]:
 def _checked_weight(weight: Tensor, x: Tensor) -> Tensor:
     if not isinstance(weight, Tensor) or weight.is_complex():
         raise TypeError(f"weight must be a real tensor, got {weight!r}")
-    weight = weight.detach().to(x.device, torch.float64)
+    weight = weight.detach().to(float64_home(x.device)).double()
     if not (weight.isfinite() & (weight >= 0)).all():
         raise ValueError("weight must be finite and not negative")
     try:

@@ -44,7 +44,7 @@ class _Band:
 def round_for_output(
     weight: Tensor,
     hessian: feedback.Hessian,
-    grid: feedback.Grid,
+    grid: feedback.Codebook,
     curvature: Sequence[Tensor],
     samples: int,
 ) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from nuq_observers import qat
 from nuq_observers.flows import data_parallel
-from nuq_observers.nn import hooks
+from nuq_observers.nn import forwards, hooks
 from nuq_observers.nn.kinds import kind_of
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
 from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of
@@ -65,10 +65,7 @@ def expect_channels(layer: nn.Module, module: Any, side: str) -> None:
 def _warn_of_float_training(module: nn.Module, args: tuple[Tensor, ...]) -> None:
     if not module.training or not torch.is_grad_enabled():
         return
-    for key in [
-        k for k, hook in module._forward_pre_hooks.items() if hook is _warn_of_float_training
-    ]:
-        del module._forward_pre_hooks[key]
+    forwards.unhook(module, lambda hook: hook is _warn_of_float_training)
     warnings.warn(
         "this model trains in float: its qconfig has observers, which round nothing. For "
         "torch.ao's prepare_qat, make it with nuq.qconfig(..., qat=True), or use nuq.FakeQuantize.",

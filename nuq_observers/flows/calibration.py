@@ -48,28 +48,34 @@ def quantize_model(
     output_aware: bool = False,
     recipe: str | None = None,
 ) -> Model:
-    """Prepares, calibrates in `eval()` and converts. On an error the model is unchanged.
+    """Post-training quantization in one call: prepares, calibrates in `eval()`, and converts.
 
-    A model that accelerate has offloaded is read one block at a time, and comes back in memory.
+    On an error the model is unchanged. A model that accelerate has offloaded is read one block at a
+    time, and the result is in memory.
 
     Args:
-        calibration: batches, each a tensor, a tuple of arguments or a dict of keywords. Weights can
-            do without, but come out far better with them. Tokens where `attention_mask` is zero
-            are left out.
-        error_feedback: with batches, whether Linear layers, convolutions and experts make up for
-            each rounding error with their other weights (GPTQ), and for the errors of the layers
-            before them.
-        rotate: with error feedback, whether Linear layers store a Hadamard transform of their
-            weight, and apply it to their input. That is more accurate, and a little slower.
-        memory_budget: the bytes that error feedback may hold, for one layer's Hessian and the
-            activations of the batches. Batches beyond it are left out of that step, with a warning.
-            None is three quarters of the memory that is free.
-        progress: whether to show progress bars.
-        device: where the work is done, one block at a time. The result is where the model is.
-        column_scales: whether Linear layers also get a scale for each input column, of 16 bits.
-        output_aware: with error feedback, whether a layer's outputs make up for each other's
-            errors too, by what they do to the model's output. It takes a backward pass.
-        recipe: "best" turns on those of `rotate`, `column_scales` and `output_aware` that apply.
+        model: a float model.
+        qconfig: a QConfig, or a QConfigMapping for different settings in different layers.
+        calibration: batches. Each is a tensor, a tuple of arguments or a dict of keywords. Weights
+            can be quantized without batches, but are far more accurate with them. Tokens whose
+            `attention_mask` is zero are left out.
+        skip: names and globs of modules that stay float, with all that they contain.
+        error_feedback: rounds Linear layers, convolutions and experts by GPTQ, if there are
+            batches. The other weights of a layer then make up for each rounding error, and for the
+            errors of earlier layers.
+        inplace: changes `model` itself, and not a copy.
+        rotate: stores a Hadamard rotation of each Linear's weight, and rotates its input to match.
+            This is more accurate, and a little slower. It needs GPTQ.
+        memory_budget: the bytes that GPTQ may use for one layer's Hessian and the batches'
+            activations. Batches that do not fit are left out of GPTQ, with a warning. None is three
+            quarters of the free memory.
+        progress: shows progress bars.
+        device: does the work on this device, one block at a time. The result is on the model's own
+            device.
+        column_scales: gives each input column of a Linear a 16-bit scale too.
+        output_aware: lets the output channels of a layer make up for each other's errors, by their
+            effect on the model's output. It needs GPTQ and a backward pass.
+        recipe: "best" turns on each of `rotate`, `column_scales` and `output_aware` that applies.
     """
     require_float_model(model)
     options = Options(

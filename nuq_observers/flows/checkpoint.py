@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nuq_observers import _checks
 from nuq_observers.flows import files
 from nuq_observers.flows.config import is_quantizer
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
 from nuq_observers.nn.layers import PACKED_SUFFIX
+from nuq_observers.nn.names import join
 from nuq_observers.nn.offload import Weights
 from nuq_observers.nn.packed import packed_weights
 from nuq_observers.nn.packed_weight import PackedWeight
@@ -25,9 +27,11 @@ HINT = "import nuq_observers.hf before loading this model"
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Saves a converted model. The file appears whole or not at all, and tied tensors once."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    """Saves a converted model as one safetensors file, for `load`.
+
+    The file appears whole or not at all. Tied tensors are stored once.
+    """
+    _checks.module("model", model)
     files.check_target(path)
     manifest = describe(model) | {"aliases": aliases(model)}
     source = Weights(model)
@@ -45,10 +49,6 @@ def tensor_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor
         for key, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:
                 yield join(prefix, key), module, key, tensor
-
-
-def join(*names: str) -> str:
-    return ".".join(filter(None, names))
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

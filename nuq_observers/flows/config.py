@@ -17,11 +17,14 @@ USE_OURS = "use an observer of nuq_observers, such as FixedLevelsObserver with n
 def qconfig(
     weight: Constructor | None, activation: Constructor | None = None, *, qat: bool = False
 ) -> _ao.QConfig:
-    """A torch.ao QConfig, for our flows and for torch's own.
+    """Makes a torch.ao QConfig that works in our flows and in torch's own.
 
     Args:
-        weight, activation: an observer or FakeQuantize class, or its `with_args()`, or None.
-        qat: wraps observers in FakeQuantize, as torch's own `prepare_qat` needs.
+        weight: an observer or FakeQuantize class, or the result of its `with_args()`. None leaves
+            weights float.
+        activation: the same for activations.
+        qat: wraps each observer in a FakeQuantize. Torch's own `prepare_qat` needs this, and ours
+            does not.
     """
     if weight is None and activation is None:
         raise ValueError("a qconfig needs a weight or an activation observer, got None for both")

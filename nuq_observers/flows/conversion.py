@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from nuq_observers import _ao, _ranks
+from nuq_observers import _ao, _checks, _ranks
 from nuq_observers.flows import config, graphs, memory, selection, uniform, weights
 from nuq_observers.flows.plan import LayerPlan, Plan, Sink, fused_layer, naming
 from nuq_observers.flows.preparation import SELECTED, SELECTED_NAMES
@@ -16,7 +16,7 @@ from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
 from nuq_observers.nn.inputs import Energy, split_energy
 from nuq_observers.nn.kinds import kind_of, weight_names
 from nuq_observers.nn.layers import holds_a_matrix
-from nuq_observers.nn.names import warn_float
+from nuq_observers.nn.names import join, warn_float
 from nuq_observers.nn.offload import Weights
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import Model, unwrapped
@@ -26,18 +26,23 @@ from nuq_observers.observers.modes import statistics_mode
 from nuq_observers.qat import FakeQuantize
 
 
+class ConvertsElsewhere:
+    """Marks the models of `nuq.integer`, which has a `convert` of its own."""
+
+
 def convert(prepared: Model, *, inplace: bool = False) -> Model:
-    """Packs the weights of a prepared model, and freezes its activations' levels.
+    """Packs the weights of a prepared model, and freezes the levels of its activations.
 
-    The model may come from `prepare` or `prepare_qat`, ours or torch.ao's, eager or FX. After QAT
-    the packed weights are the fake-quantized ones of `eval()`, bit for bit, and a layer under
-    `disable_fake_quant` stays float.
-    On an error the model is unchanged, even with `inplace`.
+    After QAT, the packed weights equal the fake-quantized weights of `eval()` bit for bit. A layer
+    under `disable_fake_quant` stays float. On an error the model is unchanged, even with `inplace`.
 
-    A model inside DDP, FSDP2 or torch.compile comes back as a plain, whole one.
+    Args:
+        prepared: the result of `prepare` or `prepare_qat`, ours or torch.ao's, eager or FX. A model
+            inside DDP, FSDP2 or torch.compile comes back as a plain, unsharded one.
+        inplace: changes `prepared` itself, and not a copy.
     """
     model = unwrapped(prepared)
-    if type(model).__module__.startswith("nuq_observers.integer."):
+    if isinstance(model, ConvertsElsewhere):
         raise ValueError("the model comes from nuq.integer: call nuq.integer.convert")
     if inplace and any(hasattr(p, "full_tensor") for p in prepared.parameters()):
         raise ValueError("a sharded model cannot be converted in place")
@@ -62,8 +67,7 @@ def plan_conversion(
     scales_columns: bool = False,
 ) -> Plan:
     """`sink` takes each packed layer, and may hold some already. `source` gives the weights."""
-    if not isinstance(prepared, nn.Module):
-        raise TypeError(f"the model must be an nn.Module, got {type(prepared).__name__}")
+    _checks.module("model", prepared)
     if not any(map(config.is_quantizer, prepared.modules())):
         raise ValueError("the model has no observers: call nuq.prepare or nuq.prepare_qat first")
     return _require_work(plan_layers(prepared, progress, sink, source, scales_columns))
@@ -174,7 +178,7 @@ def _activation_quantizers(model: nn.Module) -> Iterator[tuple[str, nn.Module, n
                 and not placeholder
                 and key not in of_weights
             ):
-                yield f"{owner_name}.{key}".lstrip("."), owner, child
+                yield join(owner_name, key), owner, child
 
 
 def freeze(module: Any) -> ActivationQuantizer:

@@ -3,7 +3,8 @@
 import torch
 from torch import nn
 
-from nuq_observers.flows.plan import update_transformers
+from nuq_observers import _checks
+from nuq_observers.flows.plan import announce_change
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks
 from nuq_observers.nn.packed import (
     WRITTEN,
@@ -16,13 +17,16 @@ from nuq_observers.nn.replicas import Model, copy_sharing, unwrapped
 
 
 def dequantize(model: Model, *, inplace: bool = False) -> Model:
-    """The float model, with plain layers that hold the dequantized weights.
+    """Turns a converted model into a float one, whose plain layers hold the dequantized weights.
 
     Activations are no longer rounded, and tied weights stay tied. If all other parameters have one
-    dtype, the weights get it too. They are frozen if any other parameter is.
+    dtype, the weights get it too. If any other parameter is frozen, so are the weights.
+
+    Args:
+        model: a converted model.
+        inplace: changes `model` itself, and not a copy.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    _checks.module("model", model)
     if not any(
         isinstance(m, PackedLayer | ActivationQuantizer) or WRITTEN in vars(m)
         for m in model.modules()
@@ -48,7 +52,7 @@ def dequantize(model: Model, *, inplace: bool = False) -> Model:
         _remove_activation_quantizers(module)
         if isinstance(module, PackedLayer):
             unpack_layer(module, {key: floats[w] for key, w in packed_weights(module).items()})
-    update_transformers(plain)
+    announce_change(plain)
     return model if inplace else plain
 
 

@@ -17,7 +17,8 @@ from nuq_observers.flows.watchers import LiveBytes
 from nuq_observers.flows.workspace import Workspace
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, forwards
 from nuq_observers.nn.buffers import ExactBuffers
-from nuq_observers.nn.packed import all_packed_weights, packed_weights, unpack_layer
+from nuq_observers.nn.names import join
+from nuq_observers.nn.packed import all_packed_weights, packed_weights, require_packed, unpack_layer
 from nuq_observers.nn.replicas import Model, copy_sharing, unwrapped
 
 Loss = Callable[[Any, Any], Tensor]
@@ -37,26 +38,24 @@ def distill(
     loss: str | Loss | None = None,
     progress: bool = True,
 ) -> Model:
-    """A new packed model of the same size, tuned towards the teacher's outputs.
+    """Tunes a converted model towards a teacher's outputs, and returns a new one of the same size.
 
-    It tunes scales, fitted levels, norms and biases, and where that pays the codes. Every eighth
-    batch is held out, up to eight, and the result is never worse on those than `quantized`. Neither
-    model changes. It needs 9 bytes for each packed weight, or 21 where the codes move.
+    It trains the scales, fitted levels, norms and biases, and at low widths the codes. One batch in
+    eight is held out, up to eight batches, and the result is never worse on those than `quantized`.
+    It needs 9 bytes of memory for each packed weight, or 21 where the codes are trained.
 
     Args:
-        batches: at least two, as for `quantize_model`. Each step takes one, or of a padded
+        quantized: a converted model. It is not changed.
+        teacher: the model to imitate, usually the float original. It is not changed.
+        batches: at least two, as for `quantize_model`. A step takes one batch, or from a padded
             batch the rows of one length. Under torch.distributed, each rank passes its own.
         steps: None is two passes over the batches, and at least 64 steps.
-        loss: "kl" or "mse", as the `metric` of `allocate_bits`, or a function of the model's output
-            and the teacher's.
+        loss: "kl" or "mse", as for the `metric` of `allocate_bits`, or a function of the model's
+            output and the teacher's.
+        progress: shows a progress bar.
     """
-    for name, model in (("quantized", quantized), ("teacher", teacher)):
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"{name} must be an nn.Module, got {type(model).__name__}")
-    if not all_packed_weights(quantized):
-        raise ValueError(
-            "quantized has no packed layer: pass the result of convert or quantize_model"
-        )
+    require_packed("quantized", quantized)
+    _checks.module("teacher", teacher)
     if not callable(loss):
         _checks.one_of("loss", loss, outputs.METRICS)
         loss = functools.partial(outputs.distance, metric=loss)
@@ -190,7 +189,7 @@ class _Student:
             for key, weight in (own := packed_weights(source)).items():
                 if weight not in leaves:
                     leaves[weight] = leaf = nn.Parameter(weight.dequantize(dtype))
-                    original, zeros = floats.get(f"{name}.{key}".lstrip(".")), None
+                    original, zeros = floats.get(join(name, key)), None
                     if original is not None and original.shape == leaf.shape:
                         zeros = (teacher.weights.fetch(original, leaf.device) == 0) & (leaf == 0)
                         zeros = weight.view.to_matrix(zeros) if zeros.any() else None

@@ -12,11 +12,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
+from nuq_observers._devices import in_float64
 from nuq_observers.flows.batches import each_batch
 from nuq_observers.flows.preparation import require_float_model
 from nuq_observers.flows.workspace import Workspace
 from nuq_observers.nn import forwards
 from nuq_observers.nn.kinds import convolution, kind_of, linear, weight_view
+from nuq_observers.nn.layers import forward_owner
 from nuq_observers.nn.names import aliases, list_names
 from nuq_observers.nn.replicas import Model, copy_sharing
 
@@ -24,13 +26,15 @@ _NORM = nn.modules.batchnorm._BatchNorm
 
 
 def fold_batch_norm(model: Model, example: Any, *, inplace: bool = False) -> Model:
-    """The float model with each BatchNorm folded into the convolution or Linear before it.
+    """Folds each BatchNorm of a float model into the convolution or Linear before it.
 
-    An Identity takes its place, so names stay, and `load` can fill the unfolded model. Any flow may
-    follow. A BatchNorm that cannot be folded stays, with a warning.
+    An Identity takes the BatchNorm's place, so all names stay, and `load` accepts the unfolded
+    model. Any flow may follow. A BatchNorm that cannot be folded stays, with a warning.
 
     Args:
-        example: a batch, as for `quantize_model`. It shows which layers feed nothing else.
+        model: a float model.
+        example: one batch, as for `quantize_model`. It shows which layers feed only a BatchNorm.
+        inplace: changes `model` itself, and not a copy.
     """
     require_float_model(model)
     pairs = _pairs(model, example)
@@ -55,17 +59,19 @@ def fold_batch_norm(model: Model, example: Any, *, inplace: bool = False) -> Mod
 
 def gain_and_shift(norm: Any, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """In float64: in `eval()`, ``norm(y + bias)`` is ``gain * y + shift``."""
-    gain, mean = 1 / (norm.running_var.double() + norm.eps).sqrt(), norm.running_mean.double()
-    gain = gain if norm.weight is None else gain * norm.weight.detach()
-    shift = gain * (-mean if bias is None else bias.detach().to(mean) - mean)
-    return gain, shift if norm.bias is None else shift + norm.bias.detach()
+    gain, mean = 1 / (in_float64(norm.running_var) + norm.eps).sqrt(), in_float64(norm.running_mean)
+    gain = gain if norm.weight is None else gain * in_float64(norm.weight.detach())
+    shift = gain * (-mean if bias is None else in_float64(bias.detach()).to(mean) - mean)
+    return gain, shift if norm.bias is None else shift + in_float64(norm.bias.detach())
 
 
 def _fold(layer: Any, norm: Any) -> None:
     weight, (gain, shift) = layer.weight, gain_and_shift(norm, layer.bias)
     view = weight_view(layer, weight)
-    weight.copy_(view.from_matrix(view.to_matrix(weight) * gain[:, None]))
-    layer.bias = nn.Parameter(shift.to(weight.dtype), weight.requires_grad)
+    weight.copy_(
+        view.from_matrix(view.to_matrix(in_float64(weight)) * gain[:, None]).to(weight.dtype)
+    )
+    layer.bias = nn.Parameter(shift.to(weight.dtype).to(weight.device), weight.requires_grad)
 
 
 def _pairs(model: nn.Module, example: Any) -> dict[str, str]:
@@ -104,7 +110,7 @@ def _owns_alone(layer: nn.Module, owners: collections.Counter[int]) -> bool:
 
 
 def _is_plain(layer: Any) -> bool:
-    owner = next(base for base in type(layer).__mro__ if "forward" in vars(base))
+    owner = forward_owner(type(layer))
     is_layer = linear.is_plain(type(layer)) or owner in convolution.Convolution.classes
     return (
         is_layer

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from nuq_observers import _checks
 from nuq_observers.flows import files, graphs
-from nuq_observers.flows.checkpoint import FORMAT_VERSION, MANIFEST_KEY, join, tensor_slots
+from nuq_observers.flows.checkpoint import FORMAT_VERSION, MANIFEST_KEY, tensor_slots
 from nuq_observers.flows.plan import LayerPlan, Plan, fused_layer
 from nuq_observers.flows.preparation import require_float_model
 from nuq_observers.flows.selection import layer_weights
@@ -21,6 +21,7 @@ from nuq_observers.nn import ActivationQuantizer, forwards, hooks, offload
 from nuq_observers.nn.basis import Basis, check_column_scale, rotation_width
 from nuq_observers.nn.kinds import weight_view
 from nuq_observers.nn.layers import PACKED_SUFFIX, WeightView
+from nuq_observers.nn.names import join
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.packed import PackedTensor, validate
@@ -33,11 +34,15 @@ INDEX = "model.safetensors.index.json"
 
 
 def load(model: Model, path: str | os.PathLike[str]) -> Model:
-    """Returns the model that `save` stored. `model` gives the architecture, and is unchanged.
+    """Loads a file from `save` into a copy of `model`.
 
     The result takes its dtypes from the file, and its devices and training mode from `model`.
-    A model on the meta device loads onto the CPU, without the float weights ever being built.
-    A checkpoint of an FX model takes a model from the same `prepare_fx` call, without calibration.
+
+    Args:
+        model: a float model that gives the architecture. It is not changed. One on the meta device
+            loads onto the CPU, and its float weights are never built. For the checkpoint of an FX
+            model, pass the result of the same `prepare_fx` call, which need not be calibrated.
+        path: the file.
     """
     if graphs.is_prepared_graph(model):
         model = graphs.with_plain_layers(model)
@@ -156,8 +161,7 @@ class Reader:
                 f"it has the weights {list(entry['weights'])} for {name!r}, where the model has a "
                 f"{type(layer).__name__}. {_ELSEWHERE}"
             )
-        _checks.one_of("relu", entry["relu"], (True, False))
-        plan = LayerPlan({}, bool(entry["relu"]))
+        plan = LayerPlan({}, _checks.flag("relu", entry["relu"]))
         for key, weight in floats.items():
             described, view = entry["weights"][key], weight_view(layer, weight)
             if stored_view(described) != view:

@@ -34,18 +34,25 @@ def allocate_bits(
     metric: str | None = None,
     progress: bool = True,
 ) -> _ao.QConfigMapping:
-    """A QConfigMapping that gives each layer the width that serves the model's output best.
+    """Mixed precision: chooses each layer's width so as to serve the model's output best.
 
     Each weight is rounded at every width. Backward passes of random probes then measure how far
     those errors move the output, and the bits go where they save the most.
 
     Args:
-        qconfig: a QConfig or QConfigMapping, whose weight observers are tried at `widths`.
-            Or a list of QConfigs to choose among.
+        model: a float model. It is not changed.
+        qconfig: a QConfig or QConfigMapping, whose weight observers are tried at `widths`, or a
+            list of QConfigs to choose among.
         calibration: batches, as for `quantize_model`. A few are enough.
-        bits_per_weight: the most that the layers may take on average, with scales and tables.
-        metric: "kl" takes the output's last dimension for logits, and "mse" takes it as it is. None
-            is "kl" for an output with `logits` of several classes, and otherwise "mse".
+        bits_per_weight: the budget: the average over the layers, including scales and tables.
+        widths: the numbers of bits to try.
+        skip: names and globs of modules that stay float.
+        metric: "kl" takes the output's last dimension for logits, and "mse" takes the output as it
+            is. None is "kl" for an output with `logits` of several classes, and otherwise "mse".
+        progress: shows progress bars.
+
+    Returns:
+        A QConfigMapping for `quantize_model`, `prepare` or `prepare_qat`.
     """
     require_float_model(model)
     _checks.one_of("metric", metric, outputs.METRICS)

@@ -15,7 +15,7 @@ from nuq_observers.nn import PackedLayer, forwards
 from nuq_observers.nn.kinds.linear import is_plain
 from nuq_observers.nn.names import list_names
 from nuq_observers.nn.onnx_products import NoOperator, Product, product_for
-from nuq_observers.nn.packed import all_packed_weights, packed_weights
+from nuq_observers.nn.packed import all_packed_weights, packed_weights, require_packed
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import copy_sharing, unwrapped
 
@@ -30,15 +30,18 @@ def export_onnx(
     int8_activations: bool = False,
     **options: Any,
 ) -> None:
-    """As `torch.onnx.export`, with ONNX Runtime's own operators for packed Linear layers.
+    """Exports as `torch.onnx.export` does, with ONNX Runtime's operators for packed Linear layers.
 
-    Levels on an even grid go to MatMulNBits, and NF4 to MatMulBnb4. No weight is rounded again.
-    Other packed layers are decoded on each run, and one warning names them.
+    Levels on an even grid go to MatMulNBits, and NF4 goes to MatMulBnb4. No weight is rounded
+    again. Other packed layers are decoded on each run, and one warning names them.
 
     Args:
+        model: a converted model.
+        args: example inputs.
+        path: the file to write.
         int8_activations: lets MatMulNBits round its input to int8. That is faster, and it changes
             the model's outputs.
-        options: those of `torch.onnx.export`.
+        **options: those of `torch.onnx.export`.
     """
     _check_model(model)
     _checks.flag("int8_activations", int8_activations)
@@ -73,12 +76,8 @@ class _ByOperator(nn.Module):
 
 
 def _check_model(model: nn.Module) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    weights = all_packed_weights(model)
-    if not weights:
-        raise ValueError("the model has no packed layer: call nuq.convert or nuq.quantize_model")
-    if any(weight.codes.is_meta for weight in weights):
+    require_packed("model", model)
+    if any(weight.codes.is_meta for weight in all_packed_weights(model)):
         raise ValueError("cannot export packed weights that are offloaded or on the meta device")
 
 

@@ -6,9 +6,7 @@ That is why an error leaves the caller's model as it was.
 
 import contextlib
 import dataclasses
-import importlib
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
 
@@ -24,6 +22,8 @@ from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
 
 SWITCHED_OFF = "_nuq_switched_off"  # It tells the report why a layer stayed float.
+# Each is told of a model whose layers have just been packed or unpacked.
+LISTENERS: list[Callable[[nn.Module], None]] = []
 
 
 @dataclasses.dataclass
@@ -85,7 +85,7 @@ class Plan:
             else:
                 hooks.attach_activation(model.get_submodule(owner), quantizer, side)
         hooks.keep_tensors_dense(model)
-        update_transformers(model)
+        announce_change(model)
 
     def applied(self, model: Model, inplace: bool) -> Model:
         """The result has nothing offloaded."""
@@ -138,10 +138,9 @@ def _strip(module: nn.Module) -> None:
             module._modules[name] = nn.Identity()
 
 
-def update_transformers(model: nn.Module) -> None:
-    """Left alone, transformers would write a file that it reloads with random weights."""
-    if "transformers.modeling_utils" in sys.modules:
-        importlib.import_module("nuq_observers.hf.models").update_all(model)
+def announce_change(model: nn.Module) -> None:
+    for listener in LISTENERS:
+        listener(model)
 
 
 def _become(container: nn.Module, layer: nn.Module) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from nuq_observers import _checks
 from nuq_observers.flows import binding, config, older_state, selection, warm_start
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, forwards, hooks
 from nuq_observers.nn.kinds import kind_of, never_called, weight_view
@@ -24,14 +25,17 @@ SELECTED_NAMES = "_nuq_selected_names"
 def prepare(
     model: Model, qconfig: Any, *, skip: Iterable[str] = (), inplace: bool = False
 ) -> Model:
-    """Prepares for post-training quantization: run batches through the result, then `convert`.
+    """Prepares a model for post-training quantization: run batches through it, then `convert`.
 
-    The weight and the input of each layer are quantized. Until conversion, outputs do not change.
-    Batches also tell which inputs of a layer are large, and its weight is then fitted to match.
+    The weight and the input of each layer are quantized. Outputs do not change until conversion.
+    The batches also show which inputs of a layer are large, and its weight's levels are fitted to
+    suit them.
 
     Args:
-        qconfig: a QConfig or a QConfigMapping.
+        model: a float model.
+        qconfig: a QConfig, or a QConfigMapping for different settings in different layers.
         skip: names and globs of modules that stay float, with all that they contain.
+        inplace: changes `model` itself, and not a copy.
     """
     return _prepare(model, qconfig, skip, inplace, qat=False)
 
@@ -44,22 +48,26 @@ def prepare_qat(
     inplace: bool = False,
     start: nn.Module | None = None,
 ) -> Model:
-    """Prepares for quantization-aware training: train the result, then `convert`.
+    """Prepares a model for quantization-aware training: train the result, then `convert`.
 
-    Layers keep their classes and their parameters' names. The arguments are those of `prepare`.
+    Layers keep their classes, and parameters their names. Build the optimizer from the result,
+    which is a copy unless `inplace` is set.
 
     Args:
-        start: a converted or a QAT copy of `model`, from which training goes on. Where a layer of
-            it has more bits than `qconfig`, its weights are kept and the levels are fitted anew. A
-            converted layer of the same width gives its very codes, scales and levels, which are
+        model: a float model.
+        qconfig: a QConfig, or a QConfigMapping for different settings in different layers.
+        skip: names and globs of modules that stay float, with all that they contain.
+        inplace: changes `model` itself, and not a copy.
+        start: a converted or a QAT copy of `model`, from which training continues. A layer of it
+            with more bits than `qconfig` gives its weights, and the levels are fitted anew. A
+            converted layer of the same width gives its codes, scales and levels, which are then
             never refitted.
     """
     return _prepare(model, qconfig, skip, inplace, qat=True, start=start)
 
 
 def require_float_model(model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    _checks.module("model", model)
     if any(hasattr(parameter, "full_tensor") for parameter in model.parameters()):
         raise ValueError("the model is sharded: prepare it first, and then call fully_shard")
     for name, module in model.named_modules():

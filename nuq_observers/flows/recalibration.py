@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from nuq_observers import qat
+from nuq_observers import _checks, qat
 from nuq_observers.flows.batches import each_batch, run_batch
 from nuq_observers.observers.activations import InputQuantizer
 from nuq_observers.observers.base import quantizer_of
@@ -16,15 +16,15 @@ from nuq_observers.observers.modes import statistics_mode
 def recalibrate(model: nn.Module, batches: Iterable[Any]) -> None:
     """Fits the levels and scales of a QAT model's activations to `batches` alone, in place.
 
-    The batches run in `eval()`, whatever the switches say. What an activation had learned is set
-    back to its new fit. Weights need no data, and stay as they are, as does a quantizer that no
+    The batches run in `eval()`, even under `disable_observer`. An activation's learned scale and
+    levels are reset to the new fit. Weights stay as they are, and so does any quantizer that no
     batch reaches. On an error the model is unchanged.
 
     Args:
+        model: the result of `prepare_qat`.
         batches: as for `quantize_model`.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    _checks.module("model", model)
     quantizers = {
         module: quantizer
         for module in model.modules()

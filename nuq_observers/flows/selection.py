@@ -53,7 +53,7 @@ def adapters(model: nn.Module) -> set[str]:
         for name, module in model.named_modules()
         for key in getattr(type(module), "adapter_layer_names", ())
         if isinstance(container := module._modules.get(key), nn.Module)
-        for inner, _ in container.named_modules(prefix=f"{name}.{key}".lstrip("."))
+        for inner, _ in container.named_modules(prefix=names.join(name, key))
     }
 
 

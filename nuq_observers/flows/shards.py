@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
@@ -19,6 +18,7 @@ from nuq_observers.flows.preparation import SELECTED_NAMES
 from nuq_observers.flows.workspace import blocks
 from nuq_observers.nn.kinds import weight_names
 from nuq_observers.nn.layers import PACKED_SUFFIX
+from nuq_observers.nn.names import join
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.observers.base import settings_of
 
@@ -31,7 +31,7 @@ _BATCHES = "number of batches within memory_budget"
 def unfinished_job(folder: Path) -> dict[str, Any] | None:
     """What an earlier run recorded in `folder`. None if the folder is new or empty."""
     if (path := folder / JOB).exists():
-        with loading.reading(path), safe_open(path, "pt") as file:
+        with loading.open_shard(path) as file, loading.reading(path):
             job = json.loads(file.metadata()[_PART_KEY])
             _checks.version(job["version"], _JOB_VERSION)
             return {"inputs": dict(job["inputs"]), "memory_budget": job["memory_budget"]}
@@ -153,7 +153,7 @@ class ShardSink(Sink):
 
     def _read(self, file: str) -> dict[str, dict[str, PackedWeight]]:
         try:
-            with loading.reading(path := self.folder / file), safe_open(path, "pt") as opened:
+            with loading.open_shard(path := self.folder / file) as opened, loading.reading(path):
                 layers = loading.Reader([opened], _PART_KEY).plan(self._model).layers
                 if list(layers) != self._members[file]:
                     raise ValueError("it holds another block")
@@ -167,7 +167,7 @@ def _tensors(layers: dict[str, dict[str, PackedWeight]]) -> dict[str, Tensor]:
         part: tensor
         for name, weights in layers.items()
         for key, weight in weights.items()
-        for part, tensor in weight.named_buffers(checkpoint.join(name, key + PACKED_SUFFIX))
+        for part, tensor in weight.named_buffers(join(name, key + PACKED_SUFFIX))
     }
 
 

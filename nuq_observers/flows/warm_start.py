@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nuq_observers import ops, qat
+from nuq_observers import _checks, ops, qat
 from nuq_observers._kernels.blocks import code_bits, compute_dtype
 from nuq_observers.flows import config
 from nuq_observers.nn import ActivationQuantizer, hooks
 from nuq_observers.nn.basis import Basis
 from nuq_observers.nn.kinds import weight_view
+from nuq_observers.nn.names import join
 from nuq_observers.nn.packed import packed_weights
 from nuq_observers.nn.replicas import unwrapped
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
@@ -23,8 +24,7 @@ def plan(
     start: nn.Module, model: nn.Module, weights: dict[str, dict[str, Any]], inputs: dict[str, Any]
 ) -> dict[str, Tensor]:
     """Hands the new quantizers what they keep of `start`, and returns values for `fill`."""
-    if not isinstance(start, nn.Module):
-        raise TypeError(f"start must be an nn.Module, got {type(start).__name__}")
+    _checks.module("start", start)
     start, own = unwrapped(start), _tensors(model)
     values = {
         name: tensor.detach()
@@ -37,7 +37,7 @@ def plan(
         except AttributeError:
             raise ValueError(f"start has no layer {name!r}: convert the same model") from None
         for key, quantizer in quantizers.items():
-            path, trained = f"{name}.{key}".lstrip("."), source._modules.get(key + WEIGHT_SUFFIX)
+            path, trained = join(name, key), source._modules.get(key + WEIGHT_SUFFIX)
             if trained is not None and path in values:
                 _go_on(quantizer, trained)
             else:

@@ -111,7 +111,9 @@ def pack_experts(
             target, zeros = _target(matrix[rows := view.rows_of(expert)].float(), hessian)
             levels, own = blocks.of_rows(whole.levels, scale, rows)
             part = Blocks(zeros.shape, blocks.axis, blocks.group_size)
-            grid = feedback.Grid(levels, own, part, whole.scale_dtype, refits, _kept(zeros, levels))
+            grid = feedback.Codebook(
+                levels, own, part, whole.scale_dtype, refits, _kept(zeros, levels)
+            )
             codes[rows], refitted = feedback.round_with_feedback(target, hessian, grid)
             own.copy_(refitted)
         del hessian
@@ -157,7 +159,7 @@ def _kept(zeros: Tensor | None, levels: Tensor) -> Tensor | None:
 
 def _grid(
     observer: NonUniformObserverBase, shape: torch.Size, zeros: Tensor | None
-) -> feedback.Grid:
+) -> feedback.Codebook:
     levels, scale = observer.calculate_levels()
     assert scale is not None
     blocks = Blocks(shape, observer.axis, observer.group_size)
@@ -170,10 +172,14 @@ def _grid(
         and not per_column
         and observer.scale_dtype is not scales.E4M3
     )
-    return feedback.Grid(levels, scale, blocks, observer.scale_dtype, refits, _kept(zeros, levels))
+    return feedback.Codebook(
+        levels, scale, blocks, observer.scale_dtype, refits, _kept(zeros, levels)
+    )
 
 
-def _packed(codes: Tensor, scale: Tensor, grid: feedback.Grid, dtype: torch.dtype) -> PackedTensor:
+def _packed(
+    codes: Tensor, scale: Tensor, grid: feedback.Codebook, dtype: torch.dtype
+) -> PackedTensor:
     data = ops.pack(codes, code_bits(grid.levels.shape[-1]))
     scale, unit = scales.split(
         scale.double() if dtype is torch.float64 else scale, grid.scale_dtype

@@ -12,13 +12,13 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor, nn
 
 from nuq_observers.flows import files
-from nuq_observers.flows.checkpoint import join
 from nuq_observers.flows.config import is_quantizer
 from nuq_observers.flows.selection import adapters
 from nuq_observers.gguf.architectures import Layout
 from nuq_observers.gguf.blocks import BLOCK, PRESETS, TYPES
 from nuq_observers.gguf.vocabulary import Vocabulary
 from nuq_observers.nn import ActivationQuantizer, offload
+from nuq_observers.nn.names import join
 from nuq_observers.nn.packed import packed_weights
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import copy_sharing, unwrapped
@@ -34,10 +34,13 @@ class _Entry(NamedTuple):
 
 
 def export(model: nn.Module, tokenizer: Any, path: files.AnyPath) -> None:
-    """Writes a causal language model of transformers, with its tokenizer and chat template.
+    """Writes a language model as one GGUF file, which appears whole or not at all.
 
-    Packed layers keep their very codes and scales, so each must come from a `preset`. Float layers
-    stay float. The file appears whole or not at all.
+    Args:
+        model: a causal language model of transformers. Packed layers keep their codes and scales,
+            so each must have been quantized with a `preset`. Float layers stay float.
+        tokenizer: the model's tokenizer. It is stored with its chat template.
+        path: the file to write.
     """
     files.check_target(path)
     contents = Contents(model, tokenizer)

@@ -42,17 +42,19 @@ def quantize_to_folder(
     column_scales: bool = False,
     recipe: str | None = None,
 ) -> None:
-    """Writes a folder for `from_pretrained`, holding only one block's weights at a time.
+    """Writes a quantized folder for `from_pretrained`, holding one block in memory at a time.
 
     After an interruption, the same call resumes, and gives the same files. Under torchrun, every
-    rank makes the same call, and the batches are divided among them. The other arguments are those
-    of `nuq.quantize_model`.
+    rank makes the same call, and the batches are divided among the ranks. Arguments that are not
+    listed here are those of `nuq.quantize_model`.
 
     Args:
         model: a name on the hub, a folder of safetensors files, or a model, which may be offloaded.
-        folder: a new or empty one.
+        folder: a new or empty folder.
         config: a `NuqConfig`, a QConfig or a QConfigMapping. None is ``NuqConfig()``.
-        calibration, recipe: as for `NuqConfig`. Sampling reads all weights for each token.
+        calibration: batches, or "sampled". Sampling reads all weights for each token, so it is slow
+            on a model that stays on the disk.
+        recipe: as for `NuqConfig`.
     """
     folder, config = Path(folder), configs.NuqConfig() if config is None else config
     if isinstance(config, configs.NuqConfig) and config.calibration is not None:

@@ -21,15 +21,18 @@ _UNSAVED = "calibration", "recipe"
 
 @register_quantization_config(METHOD)
 class NuqConfig(QuantizationConfigMixin):
-    """For ``from_pretrained(name, quantization_config=...)``: optimal levels for each layer.
+    """For ``from_pretrained(name, quantization_config=...)``. Each layer gets optimal levels.
 
     Args:
-        bits, group_size: None for `group_size` is a scale for each output channel.
-        skip: names and globs of modules that stay float. The output embedding and the routers of
-            a mixture of experts always do.
-        calibration: for a far better model: batches, as from `text_batches`, or "sampled" for those
-            of `sample_batches`. They are not saved.
-        recipe: "best" is that of `quantize_model`. With no `calibration` it samples text, if the
+        bits: the width of a code, from 1 to 8.
+        group_size: how many weights share a scale. None gives each output channel one scale.
+        skip: names and globs of modules that stay float. The output embedding and the routers of a
+            mixture of experts always do.
+        quant_method: the name by which transformers finds this class in a saved folder. Leave it as
+            it is.
+        calibration: batches, as from `text_batches`, or "sampled" for those of `sample_batches`.
+            They turn on GPTQ, which gives a far better model. They are not saved.
+        recipe: "best" is as for `quantize_model`. Without `calibration` it samples text, if the
             model can generate any.
     """
 

@@ -13,6 +13,7 @@ from nuq_observers.flows.calibration import quantize_model
 from nuq_observers.flows.dequantization import dequantize
 from nuq_observers.flows.plan import LayerPlan, Plan
 from nuq_observers.hf import options
+from nuq_observers.nn.names import join
 from nuq_observers.nn.packed import packed_weights
 
 
@@ -24,7 +25,7 @@ def contents(model: Any, keep_vars: bool = False) -> tuple[dict[str, Tensor], di
     tensors = {key: t for key, t in tensors.items() if key not in manifest["aliases"]}
     for name, layer in model.named_modules(remove_duplicate=False):
         for key, weight in packed_weights(layer).items():
-            tensors[checkpoint.join(name, key)] = torch.zeros(1, dtype=weight.dtype)
+            tensors[join(name, key)] = torch.zeros(1, dtype=weight.dtype)
     return tensors | {checkpoint.HINT: torch.zeros(1)}, {
         checkpoint.MANIFEST_KEY: json.dumps(manifest)
     }
@@ -93,9 +94,10 @@ class Quantizer(HfQuantizer):
                 layer._parameters[key] = nn.Parameter(getattr(layer, key).new_empty(1))
             # transformers still has to fill buffers that no file holds, as Gemma's embed_scale.
             layer._is_hf_initialized = not layer._non_persistent_buffers_set
-        ignored = model._keys_to_ignore_on_load_unexpected or []
+        ignored = model._keys_to_ignore_on_load_unexpected
         ours = rf"\.({'|'.join(checkpoint.PARTS)})$"
-        model._keys_to_ignore_on_load_unexpected = {*ignored, ours, checkpoint.HINT}
+        kind = set if isinstance(ignored, set) else list  # Up to 5.8, transformers adds a list.
+        model._keys_to_ignore_on_load_unexpected = kind([*(ignored or ()), ours, checkpoint.HINT])
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if not self.pre_quantized:

@@ -25,15 +25,18 @@ def sample_batches(
     window: int = 256,
     progress: bool = True,
 ) -> list[dict[str, Tensor]]:
-    """Batches of text that `model` samples at temperature 1. Its generation_config is not used.
+    """Makes calibration batches from text that `model` samples at temperature 1.
 
-    Each window starts from a random token, or every other one from the model's first token. An
-    encoder-decoder answers random tokens, and then that answer, which the encoder so has as input.
+    The model's generation_config is not used. Half of the windows start from a random token, and
+    half from the model's start token. An encoder-decoder model first answers random tokens, and
+    that answer then becomes the encoder's input.
 
     Args:
+        model: a model of transformers that can generate text from text.
         tokens: how many the batches hold together, rounded up to whole windows.
-        generator: None gives the same text on every call.
-        window: the length of a sequence, if the model allows as much.
+        generator: the source of randomness. None gives the same text on every call.
+        window: the length of a sequence, if the model allows that many tokens.
+        progress: shows a progress bar.
     """
     _checks.integer("tokens", tokens, 2)
     _checks.integer("window", window, 2)

@@ -18,14 +18,16 @@ _GOLDEN = (5**0.5 - 1) / 2
 def text_batches(
     tokenizer: Any, text: str | Iterable[str], *, tokens: int = 8192, window: int = 256
 ) -> list[dict[str, Tensor]]:
-    """Batches without padding, of windows that are spread evenly over `text`.
+    """Makes calibration batches without padding, from windows that are spread evenly over `text`.
 
-    Each window has the tokenizer's special tokens, and lies within one string. Only the first 256
-    characters for each of `tokens` are read, so `text` may be endless.
+    Each window has the tokenizer's special tokens, and lies within one string. Only the first ``256
+    * tokens`` characters are read, so `text` may be endless.
 
     Args:
+        tokenizer: a tokenizer of transformers.
+        text: a string, or an iterable of strings.
         tokens: how many the batches hold together. A shorter text gives a warning.
-        window: the longest sequence, if the tokenizer allows as much.
+        window: the longest sequence, if the tokenizer allows that many tokens.
     """
     _checks.integer("tokens", tokens, 1)
     window = min(_checks.integer("window", window, 1), tokenizer.model_max_length)

@@ -31,14 +31,15 @@ def prepare(
 ) -> PreparedModel:
     """Prepares a copy for post-training quantization: run batches through it, then `convert`.
 
-    A layer's QConfig is for its weight and its input. The model's input and output, sums, and other
-    tensors that no weight multiplies get 8 uniform bits.
+    A layer's QConfig applies to its weight and its input. The model's input and output, sums, and
+    other tensors that no weight multiplies get 8 uniform bits.
 
     Args:
+        model: a float model that takes one tensor and returns one.
         qconfig: a QConfig or a QConfigMapping. A mapping may also name "input", "output", an
             operator by its name in `IntegerModel.cost`, or all sums by the type `operator.add`.
-        example: a batch. The model takes one tensor, and returns one. Only the batch may vary.
-        error_feedback: whether weights are rounded by GPTQ, as in `nuq.quantize_model`.
+        example: one batch. Later batches may differ from it only in their number of samples.
+        error_feedback: rounds the weights by GPTQ, as in `nuq.quantize_model`.
     """
     prepared = _prepare(model, qconfig, example, _checks.flag("error_feedback", error_feedback))
     for module in prepared.modules():
@@ -55,13 +56,13 @@ def prepare_qat(model: nn.Module, qconfig: Any, example: Tensor) -> PreparedMode
 def convert(
     prepared: PreparedModel, *, accumulator_bits: int = 32, progress: bool = True
 ) -> IntegerModel:
-    """The integer model whose codes equal those of `prepared` in `eval()`, on every input.
-
-    It ends the calibration of a model from `prepare`.
+    """Makes the integer model, whose codes equal those of `prepared` in `eval()` on every input.
 
     Args:
+        prepared: the result of `prepare` or `prepare_qat`. The calibration of the first ends here.
         accumulator_bits: the width of the chip's sums. An operator that could overflow it on any
             input is an error.
+        progress: shows progress bars.
     """
     _checks.integer("accumulator_bits", accumulator_bits, 2, 32)
     if not isinstance(prepared := unwrapped(prepared), PreparedModel):

@@ -10,6 +10,7 @@ from torch import Tensor
 from nuq_observers import _checks, _extras, levels
 from nuq_observers._kernels.blocks import code_bits
 from nuq_observers._records import Records
+from nuq_observers.flows.conversion import ConvertsElsewhere
 from nuq_observers.flows.files import AnyPath
 from nuq_observers.integer import c_export, operators, storage
 from nuq_observers.integer.operators import Accumulator, Codes, Operator, Product, require
@@ -44,11 +45,14 @@ class Cost(Records):
         )
 
 
-class IntegerModel:
-    """Goes from codes to codes in integer arithmetic alone, on the CPU. `convert` makes one.
+class IntegerModel(ConvertsElsewhere):
+    """Goes from codes to codes in integer arithmetic alone, on the CPU.
+
+    Only `convert` and `load` make one. Calling it on floats chains `encode`, `run` and `decode`.
 
     Attributes:
-        input_shape, output_shape: those of one sample.
+        input_shape: that of one input sample.
+        output_shape: that of one output sample.
     """
 
     def __init__(

@@ -7,6 +7,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from nuq_observers.integer.operators import Shape
+from nuq_observers.nn.names import join
 
 BATCH = 2  # With one sample, a reshape would not show which dimension is the batch.
 RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"}
@@ -39,7 +40,7 @@ def owner_of(node: fx.Node) -> tuple[str, str]:
 def name_of(node: fx.Node) -> str:
     name, cls = owner_of(node)
     is_layer = str(cls).startswith("torch.nn.") or kind_of(node) in ("linear", "conv1d", "conv2d")
-    return name if name and is_layer else f"{name}.{kind_of(node)}".lstrip(".")
+    return name if name and is_layer else join(name, kind_of(node))
 
 
 def kind_of(node: fx.Node) -> str:

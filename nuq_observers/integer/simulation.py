@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from nuq_observers import _ao, _checks, qat
+from nuq_observers._devices import float64_home
 from nuq_observers.flows import warm_start
 from nuq_observers.flows.calibration import quantize_model
 from nuq_observers.flows.config import is_switched_off
+from nuq_observers.flows.conversion import ConvertsElsewhere
 from nuq_observers.flows.plan import naming
 from nuq_observers.integer.stages import Accumulating, Product, Stage
 from nuq_observers.integer.tables import Table, step_in_use
@@ -40,7 +42,7 @@ class Recipe:
             warnings.warn(message, stacklevel=2)
 
 
-class PreparedModel(nn.Module):
+class PreparedModel(ConvertsElsewhere, nn.Module):
     """What `prepare` and `prepare_qat` return. It takes and returns floats, as the model did."""
 
     def __init__(
@@ -125,7 +127,8 @@ class PreparedModel(nn.Module):
             return stage.exact(codes, [tables[i] for i in stage.inputs], outputs[stage])
 
         with torch.autocast(x.device.type, enabled=False):
-            return walk(self.stages, encode_input(x, tables[0]), step), tables[-1]
+            codes = encode_input(x, tables[0]).to(float64_home(x.device))
+            return walk(self.stages, codes, step).to(x.device), tables[-1]
 
 
 def walk(steps: Sequence[Any], first: Any, run: Callable[[Any, list[Any]], Any]) -> Any:

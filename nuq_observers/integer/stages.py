@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.utils import _pytree as pytree
 
 from nuq_observers import ops, qat
+from nuq_observers._devices import in_float64
 from nuq_observers._kernels.blocks import code_bits
 from nuq_observers.flows.config import is_switched_off
 from nuq_observers.flows.folding import gain_and_shift
@@ -164,7 +165,7 @@ class Accumulating(Stage):
         if step is not None and factor is not None:
             with torch.no_grad():
                 (_, whole, size), exact = self._rescaling(step * factor), self._gain_and_shift()[1]
-            y = y + self._along_axis((whole * size - exact).to(y.dtype))
+            y = y + self._along_axis((whole * size - exact).to(y.dtype).to(y.device))
         return y if self.clamp == Accumulating.clamp else F.hardtanh(y, *self.clamp)
 
     def exact(self, codes: Sequence[Tensor], tables: Tables, out: Table) -> Tensor:
@@ -204,7 +205,7 @@ class Accumulating(Stage):
     def _gain_and_shift(self) -> tuple[Tensor, Tensor]:
         if self.norm is not None:
             return gain_and_shift(self.norm, self._bias())
-        shift = self._bias().detach().double()
+        shift = in_float64(self._bias().detach())
         return torch.ones_like(shift), shift
 
     def _along_axis(self, vector: Tensor) -> Tensor:
@@ -339,8 +340,9 @@ class Product(Accumulating):
 
     def _exact_sums(self, values: Sequence[Tensor]) -> Tensor:
         codes, integers, _ = self._weight()
+        weight = look_up(integers.double(), codes.to(values[0].device))
         # Rounding mends an algorithm that goes through a transform.
-        return self._multiply(values[0], look_up(integers.double(), codes), None).round()
+        return self._multiply(values[0], weight, None).round()
 
     def _operator(self, *common: Any) -> operators.Accumulator:
         codes, integers, _ = self._weight()

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from nuq_observers import _checks
@@ -49,8 +48,7 @@ def save(
 
 def load(path: files.AnyPath, build: Callable[..., Result]) -> Result:
     """`build` checks what it gets."""
-    files.check_source(path)
-    with loading.reading(path), safe_open(path, "pt") as file:
+    with loading.open_shard(path) as file, loading.reading(path):
         if _KEY not in (file.metadata() or {}):
             raise ValueError("it is a safetensors file, but not one that IntegerModel.save wrote")
         manifest = json.loads(file.metadata()[_KEY])

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nuq_observers import levels as fixed
 from nuq_observers import ops, qat
+from nuq_observers._devices import in_float64
 
 _LEAST_STEP = 2.0**-60  # For a tensor or a channel of zeros, whose scale is zero.
 
@@ -41,7 +42,7 @@ def in_steps(levels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """The levels as integers on the CPU, and in float64 what one stands for under each scale."""
     integers = fixed.integers(levels)
     size = float(levels.abs().max()) / int(integers.abs().max())
-    return integers, scale.detach().double() * size
+    return integers, in_float64(scale.detach()) * size
 
 
 @torch.no_grad()

@@ -11,7 +11,17 @@ from nuq_observers.observers.options import checked_clip
 
 
 class ActivationQuantizer(ExactBuffers):
-    """Rounds to the nearest of fixed levels. Without a scale, it computes them on each call."""
+    """Rounds an activation to the nearest of fixed levels. `convert` makes one from an observer.
+
+    Args:
+        levels: a float32 table, or one for each channel along `axis`.
+        scale: the static scales. With None, each call computes its own.
+        axis: the dimension whose channels have their own scales or tables.
+        group_size: how many values along the last dimension share a scale.
+        scale_dtype: computed scales are rounded to this dtype.
+        clip: how scales are computed: "max", "mse" or a percentile.
+        signed: whether negative values count in computed scales.
+    """
 
     levels: Tensor
     scale: Tensor | None

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+
+from nuq_observers import _torch_c
 
 
 @dataclasses.dataclass
@@ -29,7 +30,7 @@ class Dequantized(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with _torch_c.subclasses_disabled():
             own = [t for t in pytree.tree_leaves((args, kwargs)) if isinstance(t, Dequantized)]
             versions = [tensor._version for tensor in own]
             result = func(*args, **kwargs or {})
@@ -93,7 +94,7 @@ def source_of(tensor: object) -> object:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    with torch._C.DisableTorchFunctionSubclass():
+    with _torch_c.subclasses_disabled():
         return tensor.as_subclass(Tensor) if isinstance(tensor, Dequantized) else tensor
 
 
@@ -106,6 +107,6 @@ def _watch(values: Tensor, reading: _Reading) -> Dequantized:
 def _watched_if_view(result: Tensor, inputs: list[Dequantized]) -> Tensor:
     if not isinstance(result, Dequantized):
         for tensor in inputs:
-            if torch._C._is_alias_of(result, tensor):  # type: ignore[attr-defined]
+            if _torch_c.shares_memory(result, tensor):
                 return _watch(result, tensor._reading)
     return result

@@ -105,6 +105,11 @@ def float_class(layer: nn.Module) -> type:
     return next(cls for cls in type(layer).__mro__ if not cls.__module__.startswith("torch.ao."))
 
 
+def forward_owner(cls: type) -> type:
+    """The class, `cls` or one of its bases, whose `forward` it runs."""
+    return next(base for base in cls.__mro__ if "forward" in vars(base))
+
+
 def shallow_copy(layer: nn.Module, names: Iterable[str] | None = None) -> Any:
     """A module that shares everything with `layer`, its dicts of parameters and children too.
 

@@ -18,6 +18,11 @@ def aliases(model: nn.Module) -> dict[nn.Module, list[str]]:
     return dict(found)
 
 
+def join(*names: str) -> str:
+    """A dotted path. The model's own name is empty."""
+    return ".".join(filter(None, names))
+
+
 def lineage(name: str) -> list[str]:
     """`name`, then the names of the modules around it."""
     parts = name.split(".")

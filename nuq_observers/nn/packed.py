@@ -8,7 +8,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from nuq_observers._kernels.tracing import autocasts, is_tracing, is_transformed
+from nuq_observers import _checks
+from nuq_observers._kernels.tracing import autocasts, is_traced
 from nuq_observers.nn import dequantized, forwards
 from nuq_observers.nn.kinds import kind_of
 from nuq_observers.nn.layers import PACKED_SUFFIX, float_class
@@ -64,7 +65,7 @@ class PackedLayer(nn.Module):
         weight = self.__dict__.get("_modules", {}).get(name + PACKED_SUFFIX)
         if weight is None:
             return super().__getattr__(name)
-        if torch.compiler.is_compiling() or is_tracing() or is_transformed():
+        if is_traced():
             return weight.dequantize(self._input_dtype)
         with torch.inference_mode(False):  # Only ordinary tensors count their writes.
             values = weight.dequantize(self._input_dtype)
@@ -98,6 +99,14 @@ def packed_weights(layer: nn.Module) -> dict[str, PackedWeight]:
 def all_packed_weights(model: nn.Module) -> list[PackedWeight]:
     """Each one once, however many layers share it."""
     return [module for module in model.modules() if isinstance(module, PackedWeight)]
+
+
+def require_packed(name: str, model: Any) -> None:
+    _checks.module(name, model)
+    if not all_packed_weights(model):
+        raise ValueError(
+            f"{name} has no packed layer: pass the result of convert or quantize_model"
+        )
 
 
 def pack_layer(layer: nn.Module, weights: dict[str, PackedWeight], fused_relu: bool) -> None:

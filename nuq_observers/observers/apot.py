@@ -1,7 +1,7 @@
 """Additive powers of two, with the interface of PyTorch's experimental observer beside our own."""
 
-import importlib
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,14 +15,29 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MAX_SUMS = 2**24
+_draw: Callable[..., "Axes"]
+
+
+def draw_with(function: Callable[..., "Axes"]) -> None:
+    """The plots are built on the observers, so they hand in what draws (table, title, axes)."""
+    global _draw
+    _draw = function
 
 
 class APoTObserver(NonUniformObserverBase):
     """Levels that are sums of powers of two (Li, Dong and Wang, arXiv 1909.13144).
 
+    It also has the interface of PyTorch's experimental observer: `calculate_qparams`, `min_val`,
+    `max_val` and `quant_levels_visualization`. A converted model uses the table of
+    `calculate_levels`.
+
     Args:
-        b: the bits, 4 by default. `bits` is the same. Up to 16 serve for `calculate_qparams` alone.
-        k: the bits of each term.
+        b: the width of a code, 4 by default. Widths from 9 to 16 work only with
+            `calculate_qparams`.
+        k: the bits of each term of a sum.
+        dtype: the tag that torch.ao's flows read.
+        bits: another name for `b`.
+        **options: those of `NonUniformObserverBase`.
     """
 
     _max_bits = 16
@@ -112,11 +127,8 @@ class APoTObserver(NonUniformObserverBase):
 
     def quant_levels_visualization(self, signed: bool = False, ax: "Axes | None" = None) -> "Axes":
         """Plots the mapping from float values onto the levels of ``calculate_qparams(signed)``."""
-        # Imported on use: plot is built on the observers, and loads matplotlib.
-        plot = importlib.import_module("nuq_observers.plot.tables")
         table = self.calculate_qparams(signed)[2].unique().double().numpy()
-        picture = plot.pictures.Picture(table[None], None, f"APoT, b={self.b}, k={self.k}", "value")
-        return plot.draw_mapping(picture, False, ax)
+        return _draw(table, f"APoT, b={self.b}, k={self.k}", ax)
 
     def place_levels(self, values: Tensor, weights: Tensor) -> Tensor:
         request = Request.of(self._quantizer.spec, values, weights)

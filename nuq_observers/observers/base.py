@@ -35,30 +35,42 @@ def _refusing_torchs_fake_quantize(constructor: Constructor) -> Constructor:
 
 
 class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
-    """Watches tensors pass, unchanged, and learns where the levels belong.
+    """The base of all observers. An observer returns its input unchanged, and fits levels to it.
 
-    For an observer of your own, override `place_levels`.
-    NaN, infinities and attention masks are left out, counted in `left_out`, and warned of once.
+    To write your own observer, override `place_levels`. NaN, infinities and attention masks are
+    left out of the statistics, and counted in `left_out`. The first of them gives a warning.
 
     Args:
-        bits: 1 to 8, the sign included.
-        signed: None is unsigned if nothing negative was seen.
-        axis: a scale for each channel along this dimension.
-        group_size: a scale for each group along the last dimension.
-        per_channel_levels: a table for each channel along `axis`, which is then 0 by default.
-        scale_dtype: None is bfloat16 with `group_size`, and otherwise float32.
-        clip: "max" (the largest magnitude), "mse" or a percentile of the magnitudes, such as 99.9.
-            None takes what measures best for the granularity.
-        rounding: "nearest", or "stochastic" in training.
-        momentum: None accumulates. Otherwise, the weight of the newest batch.
-        offset: whether a fixed table may be the unsigned one moved down, if that suits the data
-            better than the signed one, as it does after GELU. Fitted levels need none.
-        level_bits: restricts the levels to integers of this width times one step. A fixed table
-            that is in the ratios of integers already stays as it is.
-        role: a "weight" is seen as (output channels, the rest), and only its latest value counts.
-            An "activation" accumulates, and its group scales are computed on each call. The flows
-            set this. None takes an `nn.Parameter` for a weight, and all else for an activation.
+        bits: the width of a code, from 1 to 8, including the sign.
+        signed: whether the levels include negative values. None chooses unsigned levels if no
+            negative value was seen.
+        axis: gives each channel along this dimension its own scale.
+        group_size: gives each group of this many values along the last dimension its own scale. An
+            activation's group scales are computed on each call.
+        per_channel_levels: gives each channel along `axis` its own table of levels. `axis` then
+            defaults to 0.
+        scale_dtype: the dtype in which scales are stored. None is bfloat16 with `group_size`, and
+            float32 without it.
+        clip: how the scale is chosen: "max" (absmax), "mse" (the least squared error), or a
+            percentile of the magnitudes, such as 99.9. None is "max" for stochastic rounding, for
+            an activation's groups, and for weights of 3 bits or more that have channel or group
+            scales and no calibration data. Elsewhere None is "mse".
+        rounding: "nearest", or "stochastic" during training. A converted model always rounds to
+            nearest.
+        momentum: the weight of the newest batch in the statistics. None weights all batches
+            equally.
+        offset: lets a fixed table be its unsigned form shifted down, if that suits the data better
+            than the signed form, as it does after GELU. None is False, except for activations in
+            `nuq.integer`.
+        level_bits: restricts the levels to integers of this width, times one step. A fixed table
+            whose levels are already in integer ratios is not changed. None sets no limit, except in
+            `nuq.integer`, where it is 8.
+        role: "weight" or "activation". The flows set it. A weight is seen as the matrix (output
+            channels, the rest), and only its latest value counts. An activation's statistics
+            accumulate. None takes an `nn.Parameter` for a weight, and any other tensor for an
+            activation.
         dtype: the tag that torch.ao's flows read. It does not affect the levels.
+        factory_kwargs: accepted because torch.ao passes it, and ignored.
     """
 
     _max_bits = _checks.MAX_BITS
@@ -116,6 +128,7 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
         return self._quantizer.count_left_out()
 
     def forward(self, x: Tensor) -> Tensor:
+        """Adds `x` to the statistics, and returns it unchanged."""
         _checks.float_tensor("the observed tensor", x)
         if x.numel():
             quantizer = quantizer_of(self, role_for(x))
@@ -124,21 +137,28 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
         return x
 
     def calculate_levels(self) -> tuple[Tensor, Tensor | None]:
-        """``(levels, scale)``, to pass to `fake_quantize` with this observer's granularity.
+        """Fits levels and scales to what has been seen.
 
-        The scale is None for an activation's groups, whose scales are computed on each call.
+        Returns:
+            ``(levels, scale)``, to pass to `fake_quantize` with this observer's `axis` and
+            `group_size`. The scale is None for an activation's groups, whose scales are computed on
+            each call.
         """
         return self._quantizer.observed_grid()[:2]
 
     def place_levels(self, values: Tensor, weights: Tensor) -> Tensor:
-        """At most ``2**bits`` levels for a histogram, in its units. PTQ and QAT both call this.
+        """Chooses levels for a histogram. Override it to write an observer for both PTQ and QAT.
 
-        With a scale for each channel or group, the values are relative to their own block: 1 is its
-        largest magnitude. A percentile `clip` has been applied already.
+        With a scale for each channel or group, each value has been divided by the absmax of its
+        block. A percentile `clip` has already been applied.
 
         Args:
-            values: increasing float32 points, on the CPU. The first and the last are the range.
-            weights: how much each counts. They sum to one, and some may be zero.
+            values: the histogram's points: increasing, in float32 and on the CPU. The first and the
+                last are the ends of the range.
+            weights: how much each point counts. They sum to one, and some may be zero.
+
+        Returns:
+            At most ``2**bits`` levels, in the units of `values`.
         """
         raise NotImplementedError(f"{type(self).__name__} must override place_levels")
 

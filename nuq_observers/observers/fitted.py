@@ -15,7 +15,11 @@ class _FittedObserver(NonUniformObserverBase):
 
 
 class OptimalObserver(_FittedObserver):
-    """The levels with the least error on the histogram, found exactly. The usual choice."""
+    """The levels with the least squared error on the histogram. It is the usual choice.
+
+    This is k-means in one dimension, solved exactly. It takes the options of
+    `NonUniformObserverBase`.
+    """
 
     _method = "optimal"
 

@@ -13,7 +13,13 @@ from nuq_observers.observers.placement import Request
 
 
 class FixedLevelsObserver(NonUniformObserverBase):
-    """Any table, such as ``nuq.levels.nf4()``. Only the scale is learned."""
+    """Keeps a given table of levels, and fits only its scales.
+
+    Args:
+        levels: 2 to 256 sorted, distinct values, such as ``nuq.levels.nf4()``.
+        bits: if given, it must be enough for the table. Codes get the least width that is.
+        **options: those of `NonUniformObserverBase`.
+    """
 
     def __init__(self, levels: Tensor, *, bits: int | None = None, **options: Any) -> None:
         table = _checks.table(levels).detach().cpu().numpy().copy()
@@ -44,10 +50,14 @@ def _is_lopsided(table: np.ndarray) -> bool:
 
 
 class ExponentialObserver(NonUniformObserverBase):
-    """Powers of `base`.
+    """Levels that are powers of `base`. The default is power-of-two quantization.
 
     Args:
-        zero: whether a signed table holds zero. None says so if 1% of the data is exactly zero.
+        bits: the width of a code, from 1 to 8, including the sign.
+        base: the ratio of each level to the next larger one, between 0 and 1.
+        zero: whether a signed table includes zero. None includes it if at least 1% of the data is
+            exactly zero.
+        **options: those of `NonUniformObserverBase`.
     """
 
     def __init__(

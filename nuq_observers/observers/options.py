@@ -1,7 +1,6 @@
 """The options that all observers share, and what they come to for a weight or an activation."""
 
 import dataclasses
-import numbers
 from typing import Any
 
 import torch
@@ -42,8 +41,7 @@ class Options:
         _checks.one_of("signed", signed, (None, True, False))
         _checks.one_of("rounding", rounding, _checks.ROUNDINGS)
         axis, group_size = _checks.granularity(axis, group_size)
-        _checks.one_of("per_channel_levels", per_channel_levels, (True, False))
-        if per_channel_levels and axis is None:
+        if _checks.flag("per_channel_levels", per_channel_levels) and axis is None:
             axis = 0
         if scale_dtype is None:
             scale_dtype = torch.float32 if group_size is None else torch.bfloat16
@@ -149,13 +147,8 @@ class Spec:
 def checked_clip(clip: Any) -> str | float | None:
     if clip is None or clip in ("max", "mse"):
         return clip
-    if not _is_number_in(clip, 1, 100):
+    if not (_checks.is_number(clip) and 1 < clip <= 100):
         raise ValueError(
             f"clip must be None, 'max', 'mse' or a percentile above 1 and at most 100, got {clip!r}"
         )
     return float(clip)
-
-
-def _is_number_in(value: Any, above: float, at_most: float) -> bool:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    return is_number and above < value <= at_most

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers import _checks
+from nuq_observers._devices import in_float64
 from nuq_observers.observers.activations import InputQuantizer
 from nuq_observers.observers.grid import BUFFERS, UNANCHORED, Fit, Status, padded
 from nuq_observers.observers.options import Spec
@@ -122,9 +123,7 @@ def to_tensors(quantizer: Quantizer, settings: dict[str, Any]) -> dict[str, Tens
                 rows * spec.per_channel_levels,
             ),
             "sample": sample.values.nan_to_num(),
-            "counts": sample.counts.cpu().double()
-            if sample.counts.is_mps
-            else sample.counts.double(),
+            "counts": in_float64(sample.counts),
             "trained_scale": _copy(trained_scale, scale.shape * spec.is_weight).to(scale.device),
         }
 

@@ -9,6 +9,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from nuq_observers import _checks
 from nuq_observers._kernels import scales
 from nuq_observers._kernels.blocks import compute_dtype
+from nuq_observers._kernels.tracing import is_capturing
 from nuq_observers.ops.operators import block_scale, check_device, round_to_grid, scale_and_round
 
 _CHECKED_VERSIONS = WeakTensorKeyDictionary()
@@ -28,20 +29,28 @@ def fake_quantize(
     """Rounds `x` onto ``levels * scale``, in the dtype, shape and memory format of `x`.
 
     Values out of range, infinities included, go to the end levels. NaN stays NaN.
-    The gradient passes straight through. With a given scale it is zero more than half the
-    outermost gap beyond an end level. `scale` and `levels` get gradients if they require them.
+
+    The gradient passes straight through. With a given scale, it is zero for values that lie beyond
+    an end level by more than half the outermost gap. `scale` and `levels` get gradients if they
+    require them.
 
     Args:
-        levels: 2 to 256 sorted, distinct values: (K,), or (C, K) for a table along `axis`.
-        scale: one element, (C,) with `axis`, or ``(*x.shape[:-1], groups)`` with `group_size`.
-            None means ``max|x| / max|levels|`` for each tensor, channel or group, without counting
-            NaN, infinities and attention masks.
-        group_size: groups run along the last dimension, and the last one may be short.
+        x: a tensor of float32, float16, bfloat16 or float64.
+        levels: 2 to 256 sorted, distinct values, of the shape (K,), or (C, K) for a table for each
+            channel along `axis`.
+        scale: one element, (C,) with `axis`, or ``(*x.shape[:-1], groups)`` with `group_size`. None
+            is the absmax scale ``max|x| / max|levels|`` of each tensor, channel or group. NaN,
+            infinities and attention masks do not count in it.
+        axis: the dimension whose channels have their own scales or tables.
+        group_size: how many values along the last dimension share a scale. The last group may be
+            short.
         scale_dtype: the scale is rounded to this dtype before the levels are chosen.
-        rounding: "nearest", or "stochastic", which is unbiased and draws from `generator`.
+        rounding: "nearest", or "stochastic", which is unbiased.
+        generator: the source of stochastic rounding's seed. None is torch's default one.
 
-    >>> fake_quantize(torch.tensor([-3.0, 0.2, 0.7]), torch.tensor([-1.0, 0.0, 0.5]), 2.0)
-    tensor([-2.,  0.,  1.])
+    Examples:
+        >>> fake_quantize(torch.tensor([-3.0, 0.2, 0.7]), torch.tensor([-1.0, 0.0, 0.5]), 2.0)
+        tensor([-2.,  0.,  1.])
     """
     levels, scale, axis, group_size, seed = resolve_grid(
         x, levels, scale, axis, group_size, scale_dtype, rounding, generator
@@ -72,7 +81,7 @@ def resolve_grid(
     _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
     axis, group_size = _checks.granularity(axis, group_size)
     levels = _checks.table_shape(levels)
-    if x.is_cuda and not torch.compiler.is_compiling():
+    if not (x.is_cpu or x.is_meta or torch.compiler.is_compiling()):
         _check_once(levels)
     if levels.device != x.device:
         levels = levels.to(x.device)
@@ -82,8 +91,8 @@ def resolve_grid(
 
 
 def _check_once(levels: Tensor) -> None:
-    """A CUDA kernel cannot report a bad table, and looking at one makes the host wait."""
-    if type(levels) not in (Tensor, torch.nn.Parameter) or torch.cuda.is_current_stream_capturing():
+    """A device's kernel cannot report a bad table, and looking at one makes the host wait."""
+    if type(levels) not in (Tensor, torch.nn.Parameter) or is_capturing(levels):
         return
     version = 0 if levels.is_inference() else levels._version
     if _CHECKED_VERSIONS.get(levels) != version:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from nuq_observers import _torch_c
 from nuq_observers._kernels.tracing import exports_to_onnx, is_exporting, is_transformed
 
 LIBRARY = torch.library.Library("nuq", "DEF")
@@ -106,10 +107,10 @@ def needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
         elif type(argument) not in _PLAIN and isinstance(argument, Tensor):
             return True
     return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._len_torch_function_stack()
+        _torch_c.dispatch_mode_count()
+        or _torch_c.function_mode_count()
         or is_transformed()
-        or torch._C._is_tracing()
+        or _torch_c.is_jit_tracing()
     )
 
 

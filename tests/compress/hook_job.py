@@ -1,9 +1,11 @@
 """Run by test_hook.py on three ranks. A group of two covers the exchange without shards."""
 
 import copy
+import gc
 import io
 import math
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -192,17 +194,32 @@ def the_hook_returns_before_the_other_ranks_arrive(group):
 
     def hook(state, bucket):
         pending.append(compress.hook(state, bucket))
-        if bucket.is_last() and dist.get_rank() == 0:
+        if bucket.is_last() and dist.get_rank() == 0 and is_connected:
             assert not any(future.done() for future in pending)
             dist.barrier(group)  # Only now do the others start their backward pass.
         return pending[-1]
 
     job.ddp.register_comm_hook(compress.HookState(compress.create(), group), hook)
-    loss = job.loss(0)
+    is_connected = False  # The first bucket ever waits, as it makes the hook's own group.
+    job.gradient(0)
+    is_connected, loss = True, job.loss(1)
+    pending.clear()
     if dist.get_rank():
         dist.barrier(group)
     loss.backward()
     job.agreed()
+
+
+def the_hooks_own_group_is_shut_down(group):
+    gc.collect()
+    known = set(dist.distributed_c10d._world.pg_map)
+    with mock.patch.object(dist.ProcessGroupGloo, "abort") as abort:
+        (job := Job(group, "none")).gradient(0)
+        assert not abort.called
+        del job
+        gc.collect()
+    registered = set(dist.distributed_c10d._world.pg_map) - known  # Torch destroys these itself.
+    assert (len(registered), abort.call_count) == ((1, 0) if group is None else (0, 1))
 
 
 def uneven_inputs(group):
@@ -238,6 +255,7 @@ CHECKS = [
     two_models_in_one_backward_pass,
     float16_does_not_saturate_in_silence,
     the_hook_returns_before_the_other_ranks_arrive,
+    the_hooks_own_group_is_shut_down,
     uneven_inputs,
     mistakes_are_errors,
 ]
@@ -250,6 +268,6 @@ if __name__ == "__main__":
     for group in [None, pair] if dist.get_rank() < 2 else [None]:
         for check in CHECKS:
             check(group)
-    dist.barrier()
+    dist.barrier(dist.new_group())  # The hooks have not upset the numbering of groups.
     print("agreed")
     dist.destroy_process_group()

@@ -18,7 +18,7 @@ import torch
 ROOT = Path(__file__).parents[2]
 PYTEST = sys.executable, "-m", "pytest", "-q", "--tb=short", "-rs", "-p", "no:cacheprovider"
 PARITY = [f"tests/kernels/test_{name}parity.py" for name in ("", "step_", "product_")]
-FLOWS = "TestObservers", "TestFlows", "TestModes"
+FLOWS = "TestObservers", "TestFlows", "TestTools", "TestModes"
 # With the build before them, the checks and both benchmarks fit into eight minutes.
 SECONDS_FOR_CHECKS, SECONDS_A_BENCHMARK = 170, 90
 OUTCOMES = {0: "passed", 30: "TOO SLOW"}  # A benchmark that misses a target exits with 30.

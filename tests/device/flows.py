@@ -17,6 +17,7 @@ from helpers import (
     mlp,
     optimal,
     relative_error,
+    seeded,
     train,
 )
 from torch import nn
@@ -111,7 +112,6 @@ class TestFlows:
             average.update_parameters(train(live, [batch], 0.005))
         assert relative_error(nuq.convert(average.module)(batches[0]), live(batches[0])) < 0.1
 
-    @pytest.mark.filterwarnings("ignore:RNN module weights")
     @pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU, nn.LSTMCell])
     def test_recurrent_layers(self, cls):
         prepared, batches = nuq.prepare_qat(cls(16, 8).to(DEVICE), QCONFIG), randn(4, 6, 16)
@@ -165,6 +165,69 @@ class TestFlows:
             optimizer.step()
         assert losses[-1] < 0.8 * losses[0]
         assert_same_bits(nuq.bfp.quantize(x, 5, tile=8).cpu(), nuq.bfp.quantize(x.cpu(), 5, tile=8))
+
+
+class TestTools:
+    """Each gives on the device what it gives on the CPU."""
+
+    def compare(self, compute, *inputs, **tolerance):
+        actual = compute(*(copy.deepcopy(each).to(DEVICE) for each in inputs))
+        torch.testing.assert_close(actual, compute(*inputs), check_device=False, **tolerance)
+
+    @pytest.mark.parametrize("weighted", [False, True])
+    def test_fit_levels(self, weighted):
+        x, weight = torch.randn(2, 999)
+        self.compare(
+            lambda x, w: nuq.fit_levels(x, 3, weight=w.abs() if weighted else None), x, weight
+        )
+
+    def test_the_report_after_folding_and_mixed_precision(self):
+        def errors(model, x):
+            folded, qconfig = nuq.fold_batch_norm(model, x), nuq.qconfig(optimal(axis=0))
+            options = {"bits_per_weight": 9, "widths": (3, 4), "progress": False}
+            mapping = nuq.allocate_bits(folded, qconfig, [x], **options)
+            quantized = nuq.quantize_model(folded, mapping, [x], progress=False)
+            return [r["output_error"] for r in nuq.report(model, quantized, [x])]
+
+        model = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.Linear(32, 8)).eval()
+        self.compare(errors, model, torch.randn(64, 16), rtol=0.2, atol=0)
+
+    def test_compat(self):
+        def rounded(x):
+            module = nuq.compat.APoTFakeQuantize(b=4, k=2)
+            out = module(x)
+            packed = nuq.compat.quantize_APoT(x, *module.calculate_qparams())
+            return out, packed.data, nuq.compat.dequantize_APoT(packed)
+
+        self.compare(rounded, torch.rand(64))
+
+    @pytest.mark.parametrize("name", nuq.compress.METHODS)
+    def test_compressors(self, name):
+        def round_trip(x):
+            compressor = nuq.compress.create(name)
+            if hasattr(compressor, "refit"):
+                compressor.observe(x)
+                compressor.refit()
+            values = compressor.decompress(compressor.compress(x, seeded()))
+            assert values.device == x.device
+            error = compressor.error(x) if name == "bucket_uniform" else 0.0
+            return relative_error(values, x), compressor.expected_variance(x), error
+
+        self.compare(round_trip, torch.randn(3000), rtol=0.05, atol=1e-9)
+
+    def test_plots(self):
+        def drawn(model, x):
+            prepared = train(nuq.prepare_qat(model, QCONFIG), [x])
+            plots = [
+                nuq.plot.levels(prepared[0].weight_fake_quant),
+                nuq.plot.mapping(prepared[0].activation_post_process),
+                nuq.plot.levels(nuq.convert(prepared)[0]),
+                nuq.plot.compare(x, {"optimal": optimal()}),
+            ]
+            pytest.importorskip("matplotlib.pyplot").close("all")
+            return [ax.get_xlim() for ax in plots]
+
+        self.compare(drawn, mlp(), torch.randn(64, 16), rtol=0.05, atol=0)
 
 
 class TestModes:

@@ -12,7 +12,7 @@ SCRIPT = Path(__file__).with_name("check.py")
 
 def test_every_stage_passes_at_a_tiny_size():
     printed = run_python(None, SCRIPT, "--device=cpu").stdout
-    assert printed.count("\npassed") == 6 and "SKIPPED" not in printed
+    assert printed.count("\npassed") == 7 and "SKIPPED" not in printed
     assert len(re.findall(r"\| (met|missed) \|", printed)) == 5
 
 

@@ -33,7 +33,7 @@ def test_scales_refitted_in_batches_are_those_of_one_group_after_another(
     matrix, hessian = weight.flatten(0, 1), feedback.Hessian(x.mT @ x, None, 2000)
     start = nuq.quantize(matrix, levels, group_size=8).scale
     start[1, 3] = 1e4  # Its codes are all that of zero, so it has no curvature.
-    grid = feedback.Grid(levels, start, Blocks(matrix.shape, None, 8), torch.float32, True)
+    grid = feedback.Codebook(levels, start, Blocks(matrix.shape, None, 8), torch.float32, True)
     monkeypatch.setattr(feedback, "_ROUNDS", 1)
 
     def refitted(at_once):

@@ -102,7 +102,7 @@ def test_the_first_sweep_is_gptq(backend, monkeypatch):
     x, weight, levels = realistic(256, 20)[0], torch.randn(6, 20), nuq.levels.nf4()
     hessian = feedback.Hessian((x.T @ x)[None], None, len(x))
     blocks = feedback.Blocks(weight.shape, None, None)
-    grid = feedback.Grid(levels, torch.tensor(3.0), blocks, torch.float32, False)
+    grid = feedback.Codebook(levels, torch.tensor(3.0), blocks, torch.float32, False)
     codes, _ = feedback.round_with_feedback(weight[None], hessian, grid)
 
     order, expected = hessian.order[0], weight.double()[:, hessian.order[0]]

@@ -5,7 +5,7 @@ import torch
 from helpers import run_python
 
 import nuq_observers as nuq
-from nuq_observers._kernels import abi, cuda, loader, self_check
+from nuq_observers._kernels import abi, cuda, loader, reference_step, self_check
 
 CPU = torch.device("cpu")
 
@@ -100,6 +100,34 @@ def test_a_library_without_code_for_the_device_gives_way_to_the_reference(monkey
         assert select(monkeypatch, Unlaunchable(set(), 0)).name == "reference"
     with pytest.raises(RuntimeError, match="no kernel image"):
         select(monkeypatch, Unlaunchable(set(), 0), required=True)
+
+
+def test_deterministic_mode_adds_no_floats_atomically(monkeypatch):
+    kernels, x = Faulty(set(), 0), torch.randn(1000)
+    monkeypatch.setattr(loader, "_select", lambda device, forced: kernels)
+    try:
+        torch.use_deterministic_algorithms(True)
+        levels = nuq.fit_levels(x, 1, method="quantile")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert "accumulate" not in kernels.calls and "run_range" in kernels.calls
+    torch.testing.assert_close(nuq.fit_levels(x, 1, method="quantile"), levels)
+    assert "accumulate" in kernels.calls
+
+
+def test_on_rocm_nobody_is_sent_for_nvcc(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.warns(RuntimeWarning, match="this torch is for ROCm") as caught:
+        assert select(monkeypatch, Faulty(set(), 0)).name == "reference"
+    assert "nvcc" not in str(caught[0].message)
+
+
+def test_the_reference_refuses_to_be_captured_in_a_training_step(monkeypatch):
+    monkeypatch.setenv("NUQ_BACKEND", "reference")
+    (module := nuq.FakeQuantize())(x := torch.randn(64))
+    monkeypatch.setattr(reference_step, "is_capturing", lambda x: True)
+    with pytest.raises(RuntimeError, match="only with the native CUDA kernels"):
+        module(x)
 
 
 @pytest.mark.skipif(not loader._find("libnuq_cuda.so"), reason="it was built without nvcc")

@@ -121,3 +121,23 @@ def test_an_embedding_looks_up_rows_of_its_weight(width, grid):
         assert_same_bits(table(indices), table.weight[indices])
     with pytest.raises(IndexError):
         table(torch.tensor([30]))
+
+
+def test_a_packed_lstm_lets_cudnn_gather_weights_that_are_not_the_layers(monkeypatch):
+    def flatten(call):
+        """As cuDNN does, in place."""
+        weights, start = call._flat_weights, 0
+        buffer = torch.cat([weight.detach().flatten() for weight in weights])
+        with torch.no_grad():
+            for weight in weights:
+                weight.set_(buffer[start : (start := start + weight.numel())].view_as(weight))
+        gathered.append(len(weights))
+
+    qconfig = nuq.qconfig(nuq.OptimalObserver)
+    layer = nuq.quantize_model(torch.nn.LSTM(8, 8), qconfig, progress=False)
+    x, address, gathered = torch.randn(3, 8), layer.bias_ih_l0.data_ptr(), []
+    expected = layer(x)[0]
+    monkeypatch.setattr(torch.nn.RNNBase, "flatten_parameters", flatten)
+    (actual := layer(x)[0]).sum().backward()
+    assert gathered == [4] and actual.equal(expected) and isinstance(layer, nuq.nn.PackedLayer)
+    assert layer.bias_ih_l0.data_ptr() == address and layer.bias_ih_l0.grad.any()

@@ -9,7 +9,7 @@ import torch.ao.quantization as ao
 from helpers import assert_same_bits, mlp, optimal, relative_error, train
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn, get_swa_multi_avg_fn
 
 import nuq_observers as nuq
 
@@ -82,6 +82,16 @@ def test_an_average_over_the_state_dict(qconfig, through):
     assert error_of_conversion(average) < 1.5 * error_of_conversion(live)
     next(steps(average.train(), 1))
     assert loss(average.eval(), torch.randn(512, 16)) < 3 * loss(live, torch.randn(512, 16))
+
+
+def test_the_average_that_torch_takes_on_a_gpu():
+    """There it is a foreach operator, which refuses integer buffers."""
+    live = nuq.prepare_qat(mlp(), QCONFIGS["optimal"])
+    average = AveragedModel(live, multi_avg_fn=get_swa_multi_avg_fn(), use_buffers=True)
+    for _ in steps(live, 20):
+        average.update_parameters(live)
+    assert error_of_conversion(average.module) < 1.5 * error_of_conversion(live)
+    assert live.state_dict()["0.weight_fake_quant.observer_enabled"].dtype is torch.uint8
 
 
 def test_an_average_of_apot_tables_is_an_apot_table():

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nuq_observers._kernels.tracing import is_tracing, is_transformed
+from nuq_observers._kernels.tracing import is_traced
 from nuq_observers.nn.kinds.base import Kind, kind_of, register
 from nuq_observers.nn.layers import PACKED_SUFFIX, WeightView, shallow_copy
+from nuq_observers.nn.names import join
 from nuq_observers.nn.stacks import LazyStack
 
 _UP, _DOWN = ("gate_up_proj", "gate_proj", "up_proj"), "down_proj"
@@ -18,7 +19,7 @@ _UP, _DOWN = ("gate_up_proj", "gate_proj", "up_proj"), "down_proj"
 class _FromCodes(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # A graph cannot depend on the routing, so it decodes every expert.
-        if torch.compiler.is_compiling() or is_tracing() or is_transformed():
+        if is_traced():
             return super().forward(*args, **kwargs)
         packed = {key: getattr(self, key + PACKED_SUFFIX) for key in _shapes(self)}
         dtype = vars(self).get("_input_dtype")
@@ -90,7 +91,7 @@ def routers(model: nn.Module) -> list[str]:
         children = dict(module.named_children())
         if "experts" in children or any(kind_of(child).is_stack for child in children.values()):
             own = (key for key in children if "router" in key or key.endswith("gate"))
-            found += [f"{name}.{key}".lstrip(".") for key in own]
+            found += [join(name, key) for key in own]
     return found
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from nuq_observers._kernels.tracing import autocasts
 from nuq_observers.nn.kinds.base import OneWeight, even_share, register
-from nuq_observers.nn.layers import PACKED_SUFFIX
+from nuq_observers.nn.layers import PACKED_SUFFIX, forward_owner
 
 # A weight this small is quick to dequantize, and its layer then gives the float layer's very bits.
 _SMALL = 2**16
@@ -63,7 +63,7 @@ class TransposedLinear(Linear):
 
 def is_plain(cls: Any) -> bool:
     """Whether the class's forward is ``x @ matrix.T + bias`` and nothing else."""
-    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
+    owner = forward_owner(cls)
     return owner is nn.Linear or _is_gpt2_conv1d(owner)
 
 

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from nuq_observers._kernels.tracing import is_traced
+from nuq_observers.nn.dequantized import plain
 from nuq_observers.nn.kinds.base import Kind, register
 from nuq_observers.nn.layers import shallow_copy
 
@@ -14,7 +16,11 @@ class _WithoutCache(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         call = shallow_copy(self)  # So that threads can share the layer.
         names = vars(self)["_flat_weights_names"]
-        vars(call)["_flat_weights"] = [getattr(self, name) for name in names]
+        tensors = vars(call)["_flat_weights"] = [getattr(self, name) for name in names]
+        if not is_traced():
+            # cuDNN wants them all in one buffer, and moves them there. So it gets the call's own.
+            tensors[:] = [t.clone() if isinstance(t, nn.Parameter) else plain(t) for t in tensors]
+            nn.RNNBase.flatten_parameters(call)
         return super(_WithoutCache, call).forward(*args, **kwargs)
 
     def _init_flat_weights(self) -> None:

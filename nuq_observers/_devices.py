@@ -1,0 +1,20 @@
+"""What a device can be trusted to do. Apple's MPS, for one, has no float64."""
+
+import torch
+from torch import Tensor
+
+_WITH_FLOAT64 = "cpu", "cuda", "meta"
+
+
+def float64_home(device: torch.device) -> torch.device:
+    """Where float64 work on data from `device` is done: there, or else on the CPU."""
+    return device if device.type in _WITH_FLOAT64 else torch.device("cpu")
+
+
+def in_float64(x: Tensor) -> Tensor:
+    return x.to(float64_home(x.device)).double()
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    """For work that must stay on `device`."""
+    return torch.float64 if device.type in _WITH_FLOAT64 else torch.float32

@@ -1,6 +1,6 @@
 """The names of PyTorch's torch.ao.quantization.experimental, for scripts written against it.
 
-docs/torch-ao.md lists where the results differ. New code is better served by the rest of the package.
+The manual lists where the results differ. New code is better served by the rest of the package.
 """
 
 import sys

@@ -6,15 +6,17 @@ data/api.txt may gain lines and optional keywords. No line of it, and no file be
 import gzip
 import inspect
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import safetensors.torch
+import tiny
 import torch
-from helpers import Experts, assert_same_bits, mlp, optimal, train
+from helpers import Experts, assert_same_bits, mlp, optimal, relative_error, train
 
 import nuq_observers as nuq
-from nuq_observers import bfp, compress
+from nuq_observers import bfp, compress, hf
 
 DATA = Path(__file__).parent / "data"
 SUBMODULES = "levels", "nn", "plot", "compress", "bfp", "compat", "pt2e", "hf", "integer"
@@ -85,6 +87,27 @@ def test_a_checkpoint_with_column_scales_of_version_2():
     torch.testing.assert_close(model(expected["input"]), expected["output"])
 
 
+@pytest.mark.parametrize("file", ["folder-v1", "folder-v2"])
+def test_a_folder_of_transformers(file, tmp_path):
+    """The first is from save_pretrained. The second is in shards, and has column scales."""
+    shutil.unpack_archive(DATA / f"{file}.zip", tmp_path)
+    model = tiny.Auto.from_pretrained(tmp_path / "packed", dtype=torch.float32)
+    expected = safetensors.torch.load_file(tmp_path / "expected.safetensors")
+    assert_same_bits(model.model.layers[1].mlp.up_proj.weight, expected["weight"])
+    torch.testing.assert_close(tiny.logits(model)[0, -2:], expected["logits"])
+
+
+def test_an_unfinished_folder_of_version_1_resumes(tmp_path):
+    shutil.unpack_archive(DATA / "unfinished-v1.zip", tmp_path)
+    source, folder = tmp_path / "float", tmp_path / "packed"
+    done = (first := folder / "packed-00001.safetensors").stat().st_ino, first.read_bytes()
+    batches = [{"input_ids": torch.arange(64).view(2, 32)}]
+    hf.quantize_to_folder(source, folder, hf.NuqConfig(4, 8), batches, progress=False)
+    assert (first.stat().st_ino, first.read_bytes()) == done
+    logits = (tiny.logits(tiny.Auto.from_pretrained(each)) for each in (folder, source))
+    assert 0 < relative_error(*logits) < 0.02
+
+
 def test_an_integer_model_of_version_1():
     model = nuq.integer.IntegerModel.load(DATA / "integer-v1.safetensors")
     expected = safetensors.torch.load_file(DATA / "integer-expected-v1.safetensors")
@@ -117,6 +140,15 @@ def test_training_goes_on_from_stored_state(file, name):
 def test_a_qat_model_pickled_whole_under_version_1():
     model, x, expected = torch.load(DATA / "pickled-v1.pt", weights_only=False)
     for each in (nuq.convert(model), model, model):
+        torch.testing.assert_close(each(x), expected)
+    trained = train(model.train(), [x] * 4).eval()
+    assert_same_bits(nuq.convert(trained)(x), trained(x))
+
+
+def test_models_pickled_whole_under_version_2():
+    with gzip.open(DATA / "pickled-v2.pt.gz") as file:
+        model, converted, x, expected = torch.load(file, weights_only=False)
+    for each in (converted, nuq.convert(model), model):
         torch.testing.assert_close(each(x), expected)
     trained = train(model.train(), [x] * 4).eval()
     assert_same_bits(nuq.convert(trained)(x), trained(x))

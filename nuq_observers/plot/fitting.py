@@ -100,7 +100,8 @@ class _Fitter:
             own = [*ax.child_axes, *filter(None, [self._own_legend()])]
             taken: Any = ax.get_tightbbox(renderer, call_axes_locator=False, bbox_extra_artists=own)
             over = (figure.bbox.extents - taken.extents) * [1, 1, -1, -1]
-            over = np.where(over > 0, over + EDGE * figure.dpi / 72, 0)
+            edge = EDGE * figure.dpi / 72
+            over = np.where(over > -edge / 2, over + edge, 0)
             place = place + over * [1, 1, -1, -1] / scale
             if not over.any() or (place[2:] - place[:2] < least).any():
                 return

@@ -147,8 +147,9 @@ class Sheet(LayoutEngine):
             ax.tick_params(labelsize=small)
             ax.xaxis.set_visible(is_full)
             ax.yaxis.set_visible(is_full)
-            unit = words.shortened([tile.unit * self._has_units], small_font, inner[0] + 2 * small)
-            ax.set_xlabel(unit[0], fontsize=small, labelpad=1)
+            (unit,) = words.shortened([tile.unit * self._has_units], small_font, room)
+            middle = min(inner[0] / 2, wide - left - words.width(unit, small_font) / 2)
+            ax.set_xlabel(unit, x=middle / inner[0], fontsize=small, labelpad=1)
             ax.set_title(title, loc="center", y=1, pad=0, ha="left", parse_math=False)
             note.set_text(words.first_clauses(tile.note, small_font, room) * is_full)
             for text, own, drop in ((ax.title, font, 0), (note, small_font, _LINE * small)):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nuq_observers._kernels.blocks import compute_dtype
 from nuq_observers.nn import ActivationQuantizer
+from nuq_observers.observers.statistics import NoDataError
 from nuq_observers.packed import PackedTensor, quantize
 
 
@@ -40,7 +41,7 @@ def _grid(module: Any) -> tuple[Tensor, Tensor, Tensor]:
         raise TypeError(f"its {type(observer).__name__} has more than 8 bits")
     least = getattr(observer, "min_val", torch.zeros(1))
     if not least.numel() or not least.isfinite().all():
-        raise RuntimeError(f"its {type(observer).__name__} has seen no data")
+        raise NoDataError(f"its {type(observer).__name__} has seen no data")
     scale, zero_point = (
         (module.scale, module.zero_point) if is_trained else module.calculate_qparams()
     )

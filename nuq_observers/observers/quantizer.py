@@ -19,7 +19,7 @@ from nuq_observers.observers.grid import BUFFERS, NARROW_DTYPES, Fit, Grid, Stor
 from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase, statistics_mode
 from nuq_observers.observers.options import Spec
 from nuq_observers.observers.sample import Sample
-from nuq_observers.observers.statistics import ChannelCountError, Statistics
+from nuq_observers.observers.statistics import ChannelCountError, NoDataError, Statistics
 
 _EVALUATING = Mode(training=False, observing=True, quantizing=True, refit_every=None)
 
@@ -379,9 +379,9 @@ class Quantizer:
     def warn(self, message: str) -> None:
         warnings.warn(f"{self.name} {message}", stacklevel=2)
 
-    def too_early(self, known: Statistics | None = None) -> RuntimeError:
+    def too_early(self, known: Statistics | None = None) -> NoDataError:
         what = "only NaN, infinite or mask values" if (known or self.statistics).seen else "no data"
-        return RuntimeError(
+        return NoDataError(
             f"{self.name} has seen {what}. Run calibration or training batches through it with "
             "its observer enabled, or leave the layer float with skip=."
         )

@@ -112,6 +112,10 @@ class Statistics:
         return torch.where((old == 0) | (unit == 0), old + unit, old.lerp(unit, share))
 
 
+class NoDataError(RuntimeError):
+    """Levels were asked for before there was anything to fit them to."""
+
+
 class ChannelCountError(ValueError):
     """Its message continues the name of a quantizer."""
 

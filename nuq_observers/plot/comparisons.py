@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from nuq_observers import _checks
+from nuq_observers._devices import in_float64
 from nuq_observers._kernels.blocks import Blocks
 from nuq_observers._kernels.reference import is_ordinary
 from nuq_observers._ranks import merge_across
@@ -85,8 +86,10 @@ def _try(quantizer: Any, x: Tensor) -> tuple[np.ndarray, float]:
     if not isinstance(quantizer, FakeQuantize):
         raise TypeError(f"a method must be one of our observer classes, got {quantizer!r}")
     rounded, ordinary = quantizer.eval()(x), is_ordinary(x)
-    exact, observer = x[ordinary].double(), quantizer.activation_post_process
-    error = float((rounded[ordinary] - exact).norm() / exact.norm()) if exact.any() else 0.0
+    exact, observer = in_float64(x[ordinary]), quantizer.activation_post_process
+    error = (
+        float((in_float64(rounded[ordinary]) - exact).norm() / exact.norm()) if exact.any() else 0.0
+    )
     levels, scale = quantizer.calculate_levels()
     if scale is None:
         scale = fitter.scale_for(

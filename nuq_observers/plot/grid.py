@@ -56,8 +56,8 @@ def layers(
     _checks.one_of("log", log, (None, True, False))
     width, limit = _checks.positive("width", width), _checks.integer("limit", limit, 1)
     columns = None if columns is None else _checks.integer("columns", columns, 1)
-    survey = models.Survey(model)
-    found = survey.panels if only is None else models.chosen(survey.panels, only)
+    inventory = models.Inventory(model)
+    found = inventory.panels if only is None else models.chosen(inventory.panels, only)
     found = [p for p in found if role is None or (p.side == "weight") == (role == "weight")]
     floats = [panel.name for panel in found if panel.is_float]
     found = [panel for panel in found if not panel.is_float]
@@ -69,7 +69,7 @@ def layers(
             f"there are {len(found)} panels to draw, and limit={limit}. Choose layers with only=, "
             f"such as only={found[len(found) // 2].name!r}, or raise the limit."
         )
-    drawn = survey.pictures(found)
+    drawn = inventory.pictures(found)
 
     figure, size = plt.figure(layout="none"), min(rcParams["font.size"], _LARGEST_TYPE)
     has_activations = any(panel.side != "weight" for panel in found)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from nuq_observers import _ao
+from nuq_observers import _ao, _checks
 from nuq_observers._kernels.blocks import Blocks, compute_dtype
 from nuq_observers._ranks import merge_across
 from nuq_observers.fit.distribution import Distribution
@@ -27,6 +27,7 @@ from nuq_observers.nn.replicas import copy_sharing, unwrapped
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
 from nuq_observers.observers.base import quantizer_of
 from nuq_observers.observers.factory import FloatObserver
+from nuq_observers.observers.statistics import NoDataError
 from nuq_observers.plot import pictures
 from nuq_observers.plot.pictures import Picture
 from nuq_observers.summary import Summary
@@ -50,14 +51,13 @@ class Panel:
     is_float: bool = False
 
 
-class Survey:
+class Inventory:
     """The panels of a model, in the order of its modules or of its graph."""
 
     def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+        _checks.module("model", model)
         model = unwrapped(model)
-        if type(model).__module__.startswith("nuq_observers.integer."):
+        if isinstance(model, conversion.ConvertsElsewhere):
             raise ValueError("the model comes from nuq.integer, whose stages cannot be drawn")
         if not any(_rounds(m) or isinstance(m, PackedLayer) for m in model.modules()):
             raise ValueError(
@@ -157,7 +157,7 @@ def _activations(model: nn.Module) -> Iterator[Panel]:
                 owner.add_module(key, FloatObserver())
             if isinstance(child, _ao.PlaceholderObserver):
                 continue
-            own = f"{path}.{key}".lstrip(".")
+            own = names.join(path, key)
             if key == hooks.ACTIVATION:
                 yield Panel(path, hooks.activation_side(owner) or "output", path, child)
             else:
@@ -173,7 +173,7 @@ def _weights(model: nn.Module, planned: Collection[str]) -> Iterator[Panel]:
         name = (layer.origin or name) if isinstance(layer, GraphWeight) else name
         keys = list(packed_weights(layer) or weight_names(layer))
         for key in keys or ["weight"] * (holds_a_matrix(layer) and not _rounds(layer)):
-            own = name if key == "weight" else f"{name}.{key}".lstrip(".")
+            own = name if key == "weight" else names.join(name, key)
             yield Panel(own, "weight", path, layer, key, is_float)
 
 
@@ -216,7 +216,5 @@ def _of_quantizer(module: nn.Module) -> Picture | None:
     is_ours = isinstance(module, ActivationQuantizer) or config.observer_of(module) is not None
     try:
         return pictures.picture(module if is_ours else conversion.freeze(module))
-    except RuntimeError as error:
-        if "has seen" not in str(error):
-            raise
+    except NoDataError:
         return None

@@ -62,7 +62,7 @@ class Picture:
 
 
 def rows(levels: Any, factor: float = 1.0) -> np.ndarray:
-    return np.sort(np.atleast_2d(_checks.table(levels).detach().double().cpu().numpy()) * factor)
+    return np.sort(np.atleast_2d(_checks.table(levels).detach().cpu().double().numpy()) * factor)
 
 
 def bits_text(bits: int) -> str:

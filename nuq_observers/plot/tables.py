@@ -169,7 +169,7 @@ def history(
         factor = 1.0
         if scale is not None:
             whole = scale.numel() == 1
-            factor = float(scale if whole else scale.double().abs().mean())
+            factor = float(scale if whole else scale.cpu().double().abs().mean())
             label = "level \N{MULTIPLICATION SIGN} " + ("scale" if whole else "mean scale")
         own = pictures.Picture(pictures.rows(table, factor), None, "Levels in training", label)
         tables.append((own := own.of_channel(channel)).tables[0])

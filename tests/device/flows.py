@@ -4,6 +4,7 @@ import copy
 import os
 
 import chips
+import matplotlib.pyplot as plt
 import pytest
 import torch
 import torch.ao.quantization as ao
@@ -222,9 +223,10 @@ class TestTools:
                 nuq.plot.levels(prepared[0].weight_fake_quant),
                 nuq.plot.mapping(prepared[0].activation_post_process),
                 nuq.plot.levels(nuq.convert(prepared)[0]),
+                *nuq.plot.layers(prepared).axes,
                 nuq.plot.compare(x, {"optimal": optimal()}),
             ]
-            pytest.importorskip("matplotlib.pyplot").close("all")
+            plt.close("all")
             return [ax.get_xlim() for ax in plots]
 
         self.compare(drawn, mlp(), torch.randn(64, 16), rtol=0.05, atol=0)

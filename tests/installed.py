@@ -17,8 +17,8 @@ assert folder.is_relative_to(sys.prefix) and (folder / "py.typed").is_file()
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always", RuntimeWarning)
     backend = nuq.backend()
-print("backend:", backend, flush=True)
-assert (backend == "reference") == bool(caught) == (expected == "reference"), caught
+print("backend:", backend, *(warning.message for warning in caught), flush=True)
+assert (backend == "reference") == bool(caught) == (expected == "reference")
 
 warnings.simplefilter("error", RuntimeWarning)
 runpy.run_path("example.py", run_name="__main__")

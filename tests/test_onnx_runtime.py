@@ -9,6 +9,7 @@ import tiny
 import torch
 import torch.ao.quantization as ao
 from helpers import assert_same_bits, optimal
+from packaging.version import Version
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -147,6 +148,9 @@ def test_float16_keeps_scales_that_it_cannot_hold(tmp_path):
     assert_close(exported(x.half()), model(x.half()), 2e-3)
 
 
+@pytest.mark.skipif(
+    Version(onnxruntime.__version__) < Version("1.24"), reason="its MatMulNBits has no 2 bits"
+)
 def test_int8_activations_are_asked_for(tmp_path):
     names, x = ("2 bits", "-7..8", "no zero", "8 bits"), torch.randn(128)
     model = Branches(

@@ -149,7 +149,7 @@ def plan_quantization(
         _calibrate(space, prepared, calibration, options, sink)
     rotations = (w.rotation_width for own in sink.layers.values() for w in own.values())
     if options.rotate and max(rotations, default=1) == 1:
-        raise ValueError("rotate=True needs a Linear of even width that gets error feedback")
+        raise ValueError("rotate=True needs a Linear of even width that gets GPTQ")
     plan = plan_conversion(prepared, options.progress, sink, space.weights, options.scales_columns)
     packed = [weight for own in sink.layers.values() for weight in own.values()]
     if options.column_scales and all(weight.column_scale is None for weight in packed):
@@ -205,7 +205,7 @@ def _feed_back(
     solver = Solver(options.rotates, options.scales_columns, curvatures)
     source = space.weights
     with contextlib.closing(driver.stops(space, activations, order, batches)) as stops:
-        bar = tqdm(stops, "Error feedback", len(order), unit="layer", disable=not options.progress)
+        bar = tqdm(stops, "GPTQ", len(order), unit="layer", disable=not options.progress)
         for stop in bar:
             if stop.name in sink.layers:
                 stop.packed = sink.read(stop.name)

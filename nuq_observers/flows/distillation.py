@@ -95,7 +95,8 @@ def _train(model: nn.Module, lessons: "_Lessons", steps: int, progress: bool) ->
                     f"the loss diverged, to {loss:g} at step {number}. Check the batches and the "
                     "loss for values that are not finite, and prefer bfloat16 to float16."
                 )
-            bar.set_postfix(held_out=best, at_start=first, memory=student.memory, refresh=False)
+            # A narrow terminal cuts the line's end.
+            bar.set_postfix({"memory": student.memory, "held_out": best, "at_start": first}, False)
             bar.update()
     for name, tensor in _tensors(model).items():
         tensor.copy_(kept[name])

@@ -92,7 +92,7 @@ class Survey:
                 continue
             if not kept:
                 raise ValueError(
-                    f"error feedback needs {memory.gib(held + moving)} for layer {largest!r} and "
+                    f"GPTQ needs {memory.gib(held + moving)} for layer {largest!r} and "
                     f"one batch, and memory_budget is {memory.gib(budget)}. Raise it, use smaller "
                     "batches, or pass error_feedback=False."
                 )

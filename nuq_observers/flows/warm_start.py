@@ -117,7 +117,7 @@ def _can_adopt(name: str, quantizer: Any, source: Any) -> bool:
 def _nearest_with_codes(
     weight: Tensor, packed: PackedTensor, scale: Tensor, basis: Basis
 ) -> Tensor:
-    """Values near `weight` that round to the packed codes, which error feedback may have moved."""
+    """Values near `weight` that round to the packed codes, which GPTQ may have moved."""
     grid, codes = (packed.levels, scale, packed.axis, packed.group_size), packed.codes()
     rounded = values = basis.out_of(packed.dequantize()).to(weight.dtype)
     for share in (1 / 8, 1 / 4, 1 / 2, 1):

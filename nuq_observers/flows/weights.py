@@ -165,7 +165,7 @@ def _grid(
     blocks = Blocks(shape, observer.axis, observer.group_size)
     per_column = blocks.axis == 1 and blocks.group_size is None
     if levels.dim() == 2 and blocks.axis != 0:
-        raise ValueError("error feedback takes a table for each output channel: use axis=0")
+        raise ValueError("GPTQ takes a table for each output channel: use axis=0")
     # Scales under a tensor's scale cannot move one at a time.
     refits = (
         quantizer_of(observer).spec.clip == "mse"

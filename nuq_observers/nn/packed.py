@@ -105,7 +105,7 @@ def require_packed(name: str, model: Any) -> None:
     _checks.module(name, model)
     if not all_packed_weights(model):
         raise ValueError(
-            f"{name} has no packed layer: pass the result of convert or quantize_model"
+            f"{name} has no packed layer: pass the result of nuq.convert or nuq.quantize_model"
         )
 
 

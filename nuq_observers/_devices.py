@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor
 
-_WITH_FLOAT64 = "cpu", "cuda", "meta"
+
+def is_complete(device: torch.device) -> bool:
+    """Whether it is sure to have float64, and every operator."""
+    return device.type in ("cpu", "cuda", "meta")
 
 
 def float64_home(device: torch.device) -> torch.device:
     """Where float64 work on data from `device` is done: there, or else on the CPU."""
-    return device if device.type in _WITH_FLOAT64 else torch.device("cpu")
+    return device if is_complete(device) else torch.device("cpu")
 
 
 def in_float64(x: Tensor) -> Tensor:
@@ -17,4 +20,4 @@ def in_float64(x: Tensor) -> Tensor:
 
 def widest_dtype(device: torch.device) -> torch.dtype:
     """For work that must stay on `device`."""
-    return torch.float64 if device.type in _WITH_FLOAT64 else torch.float32
+    return torch.float64 if is_complete(device) else torch.float32

@@ -9,7 +9,7 @@ _C: Any = torch._C
 # The library that exports `torch_parallel_for`.
 LIBRARY_PATH: str = _C.__file__
 
-is_jit_tracing = _C._is_tracing
+is_jit_tracing = getattr(_C, "_is_tracing", lambda: False)  # TorchScript is on its way out.
 functorch_is_active = _C._are_functorch_transforms_active
 dispatch_mode_count = _C._len_torch_dispatch_stack
 function_mode_count = _C._len_torch_function_stack

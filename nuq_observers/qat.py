@@ -83,8 +83,7 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
         )
         self.normalize = _checks.flag("normalize", normalize)
         self._add_parameters(learn_scale, learn_levels)
-        for name in _SWITCHES:  # On a GPU, torch's AveragedModel cannot average integer buffers.
-            self.register_buffer(name, torch.ones(1, dtype=torch.float32))
+        self._make_switches_float()
         # Mirrors of the base class's buffers: a branch on a tensor cannot be compiled.
         self._observing = self._quantizing = True
         bind(self, None)
@@ -110,7 +109,7 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
         quantizer_of(self.activation_post_process).switch(mode_of(self))
 
     def disable_fake_quant(self) -> None:
-        """Lets values pass unrounded. `convert` then leaves the layer float."""
+        """Lets values pass unrounded. `convert` then leaves it float, unless all layers are so."""
         self.enable_fake_quant(False)
 
     def calculate_levels(self) -> tuple[Tensor, Tensor | None]:
@@ -178,13 +177,20 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
         if (columns := state_dict.get(prefix + "column_scale")) is not None:
             scale_columns(self, columns)
         super()._load_from_state_dict(state_dict, prefix, *args)
+        self._make_switches_float()  # With assign=True they are the stored ones.
         if not self.observer_enabled.is_meta:
             self._observing = bool(self.observer_enabled)
             self._quantizing = bool(self.fake_quant_enabled)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
+        self._make_switches_float()
         bind(self, None)
+
+    def _make_switches_float(self) -> None:
+        """On a GPU, torch's AveragedModel cannot average integer buffers."""
+        for name in _SWITCHES:
+            setattr(self, name, getattr(self, name).float())
 
 
 def refresh_switch(module: FakeQuantize) -> bool:

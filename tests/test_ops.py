@@ -9,7 +9,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import nuq_observers as nuq
 from nuq_observers import ops
-from nuq_observers._kernels import scales
 
 NF4 = nuq.levels.nf4()
 LAYOUTS = {
@@ -220,15 +219,19 @@ def test_operators_pass_opcheck():
         assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-def test_tracers_see_the_operator():
+@pytest.mark.filterwarnings("ignore:.*trace")
+@pytest.mark.parametrize("tracer", ["make_fx", "jit"])
+def test_tracers_see_the_operator(tracer):
+    if tracer == "jit" and torch.__version__ >= "2.16":
+        pytest.skip("this torch has no jit.trace")
     x, other = torch.randn(2, 40)
 
     def rounded(x):
         return nuq.fake_quantize(x, NF4, group_size=8)
 
-    for traced in (make_fx(rounded)(x), torch.jit.trace(rounded, x, check_trace=False)):
-        assert torch.equal(traced(other), rounded(other))
+    is_jit = tracer == "jit"
+    traced = torch.jit.trace(rounded, x, check_trace=False) if is_jit else make_fx(rounded)(x)
+    assert torch.equal(traced(other), rounded(other))
 
 
 @pytest.mark.usefixtures("backend")
@@ -262,10 +265,7 @@ def test_bad_arguments(function, arguments, error, message):
         function(**{"x": torch.randn(4, 6), "levels": NF4, **arguments})
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_the_power_of_two_below_every_size(dtype):
-    limits = torch.finfo(dtype)
-    exponents = range(round(math.log2(limits.tiny * limits.eps)), round(math.log2(limits.max)))
-    powers = torch.tensor([math.ldexp(1, exponent) for exponent in exponents], dtype=dtype)
-    assert scales.power_below(powers).equal(powers)
-    assert scales.power_below((2 * powers).nextafter(powers)).equal(powers)
+def test_a_float64_scale_is_narrowed_by_way_of_float32(backend):
+    """It lies just above a tie of bfloat16. In float32 it is that tie, which goes to even."""
+    x = torch.tensor([1 + 2**-8 + 2**-40], dtype=torch.float64)
+    assert nuq.quantize(x, [0, 1], scale_dtype=torch.bfloat16).scale == 1

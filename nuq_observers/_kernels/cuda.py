@@ -75,10 +75,9 @@ class Cuda(Native):
         form = ProductForm.of(x, levels, scale, blocks, dtype)
         return self._product(function, form)(x, packed, levels, scale, bias)
 
-    def accumulate(self, *arguments: Any) -> None:
+    def accumulate_repeatably(self, *arguments: Any) -> None:
         """The kernel adds floats atomically, so the order, and with it the last bits, may vary."""
-        backend = Kernels if torch.are_deterministic_algorithms_enabled() else Native
-        backend.accumulate(self, *arguments)
+        Kernels.accumulate(self, *arguments)
 
     def _slabs(
         self, packed: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, dtype: torch.dtype

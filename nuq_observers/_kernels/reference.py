@@ -1,6 +1,7 @@
 """The arithmetic in plain PyTorch, on any device. Every native backend equals it bit for bit."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -241,6 +242,10 @@ class Reference:
         for total, terms in zip(bins.T, (weight, weight * scaled), strict=True):
             total += bins.new_zeros(len(bins)).index_add_(0, indices, terms.flatten())
         left_out += (~ordinary).sum()
+
+    def accumulate_repeatably(self, *arguments: Any) -> None:
+        """`accumulate`, with the same bits on every run in torch's deterministic mode."""
+        self.accumulate(*arguments)
 
     def pack(self, codes: Tensor, bits: int) -> Tensor:
         """Code i fills the bits from ``i * bits`` of the stream, least significant first."""

@@ -5,16 +5,14 @@ import math
 import torch
 from torch import Tensor
 
+from nuq_observers._devices import is_complete
 from nuq_observers._kernels.blocks import Blocks
 from nuq_observers._kernels.tracing import exports_to_onnx
 
 # Microscaling's powers of two, and NVFP4's 8-bit scales under one more for the whole tensor.
 E8M0, E4M3 = torch.float8_e8m0fnu, torch.float8_e4m3fn
 _E4M3_LEAST, _E4M3_MOST = 2.0**-6, 448.0
-_EXPONENT_BITS = {
-    torch.float32: (torch.int32, 0xFF << 23),
-    torch.float64: (torch.int64, 0x7FF << 52),
-}
+_EXPONENT_BITS = 0xFF << 23
 
 
 def magnitude(low: Tensor, high: Tensor) -> Tensor:
@@ -30,10 +28,11 @@ def power_below(size: Tensor) -> Tensor:
         return torch.where(
             power > size, power / 2, torch.where(2 * power <= size, 2 * power, power)
         )
-    # Not every device has frexp. A subnormal number is lifted first, as its exponent bits are zero.
-    integers, exponent_bits = _EXPONENT_BITS[size.dtype]
-    lift = torch.where(size < 1, 2.0**64, 1.0)
-    return ((size * lift).view(integers) & exponent_bits).view(size.dtype) / lift
+    if is_complete(size.device):
+        return size / (2 * size.frexp().mantissa)
+    # MPS has no frexp. A subnormal number is lifted first, as its exponent bits are zero.
+    lift = torch.ones_like(size).masked_fill(size < 1, 2.0**64)
+    return ((size * lift).view(torch.int32) & _EXPONENT_BITS).view(torch.float32) / lift
 
 
 def round_scale(scale: Tensor, scale_dtype: torch.dtype, up: bool = False) -> Tensor:
@@ -48,7 +47,11 @@ def round_scale(scale: Tensor, scale_dtype: torch.dtype, up: bool = False) -> Te
     if scale_dtype.itemsize >= 4:
         scale_dtype = scale.dtype
     largest = torch.finfo(scale_dtype).max
-    rounded = scale.clamp(-largest, largest).to(scale_dtype)
+    rounded = scale.clamp(-largest, largest)
+    if (
+        scale_dtype.itemsize == 2
+    ):  # Whether torch takes float64 by way of float32 varies by release.
+        rounded = rounded.float().to(scale_dtype)
     if up:
         rounded = torch.where(rounded < scale, _just_above(rounded), rounded).clamp(max=largest)
     return rounded.to(scale.dtype)

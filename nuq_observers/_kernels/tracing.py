@@ -5,6 +5,9 @@ from torch.autograd import forward_ad
 
 from nuq_observers import _torch_c
 
+# In torch 2.11, `is_exporting` is true under torch.compile too. Its flag is gone by torch 2.16.
+_HAS_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
 
 def is_transformed() -> bool:
     """Whether this runs under torch.func, or in forward-mode differentiation."""
@@ -22,8 +25,7 @@ def is_traced() -> bool:
 
 
 def is_exporting() -> bool:
-    # In torch 2.11 the public function is also true under torch.compile.
-    return torch.compiler._is_exporting_flag
+    return torch.compiler._is_exporting_flag if _HAS_FLAG else torch.compiler.is_exporting()
 
 
 def is_recomputing() -> bool:

@@ -101,10 +101,9 @@ def _safetensors_layers(path: Path) -> Iterator[Record]:
                 for name in checkpoint.bookkeeping(reader.manifest):
                     owners.pop(name, None)
             for name, shard in owners.items():
-                shape = tuple((stored := shard.get_slice(name)).get_shape())
-                dtype = (stored[:0] if shape else shard.get_tensor(name)).dtype
-                kind = str(dtype).removeprefix("torch.")
-                records.append(_record(name, kind, shape, math.prod(shape) * dtype.itemsize))
+                tensor = shard.get_tensor(name)
+                kind = str(tensor.dtype).removeprefix("torch.")
+                records.append(_record(name, kind, tuple(tensor.shape), tensor.nbytes))
     yield from sorted(records, key=lambda record: _in_reading_order(record["name"]))
 
 

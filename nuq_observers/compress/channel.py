@@ -1,4 +1,9 @@
-"""A second connection among a group's ranks, apart from the model's and DDP's own calls."""
+"""A second connection among a group's ranks, apart from the model's and DDP's own calls.
+
+It constructs a backend of the group's kind itself, as no public call is safe here. `new_group`
+needs the ranks outside the group too, is never freed, and hangs if the ranks have made different
+numbers of local groups. Up to torch 2.13, gloo's `split_group` hangs too.
+"""
 
 import collections
 import itertools
@@ -13,38 +18,31 @@ _COUNTS: Any = collections.defaultdict(itertools.count)
 
 
 class Channel:
-    """Making one is a collective call, which each rank of `group` makes in the same order."""
+    """Making one only takes its name, in the order of the calls. Its first use connects it."""
 
-    def __init__(self, group: Any, device: torch.device) -> None:
+    def __init__(self, group: Any) -> None:
         parent: Any = dist.group.WORLD if group is None else group
-        self.rank, self.world = parent.rank(), parent.size()
-        backend = parent._get_backend(device)
-        backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG.
-        timeout = backend.options._timeout
-        if dist.get_process_group_ranks(parent) == list(range(dist.get_world_size())):
-            # `destroy_process_group` shuts this one down.
-            self._group: Any = dist.new_group(timeout=timeout, backend=dist.get_backend(parent))
-        else:
-            self._group = _among_members(parent, type(backend), timeout, device)
-            # Ranks collect garbage at different times, and unlike `shutdown` this waits for none.
-            weakref.finalize(self, self._group.abort)
+        self._group, self.rank, self.world = parent, parent.rank(), parent.size()
+        self._name = f"nuq_observers/{next(_COUNTS[parent.group_name])}"
+        self._backend: Any = None
 
     def all_to_all(self, incoming: Tensor, outgoing: Tensor, *lengths: list[int]) -> None:
-        self._group.alltoall_base(incoming, outgoing, *lengths or ([], [])).wait()
+        if self._backend is None:
+            self._backend = self._connect(outgoing.device)
+            # Ranks collect garbage at different times, and unlike `shutdown` this waits for none.
+            weakref.finalize(self, self._backend.abort)
+        self._backend.alltoall_base(incoming, outgoing, *lengths or ([], [])).wait()
 
-
-def _among_members(group: Any, backend_class: Any, timeout: Any, device: torch.device) -> Any:
-    """No public call serves a part of the ranks.
-
-    `new_group` needs the other ranks too. With `use_local_synchronization` it hangs if the members
-    belong to different numbers of groups, and up to torch 2.13 gloo's `split_group` hangs.
-    """
-    name = f"nuq_observers/{next(_COUNTS[group.group_name])}"
-    place = dist.PrefixStore(name, group.get_group_store().clone()), group.rank(), group.size()
-    if backend_class is dist.ProcessGroupGloo:
-        return backend_class(*place, timeout)
-    options = backend_class.Options()
-    options._timeout = timeout
-    backend = backend_class(*place, options)
-    backend.eager_connect_single_device(device)
-    return backend
+    def _connect(self, device: torch.device) -> Any:
+        like = self._group._get_backend(device)
+        like = getattr(like, "wrapped_pg", like)  # Under TORCH_DISTRIBUTED_DEBUG.
+        # A store serves one waiting thread at a time, so this one takes its own.
+        store = dist.PrefixStore(self._name, self._group.get_group_store().clone())
+        if isinstance(like, dist.ProcessGroupGloo):
+            return type(like)(store, self.rank, self.world, like.options._timeout)
+        options = type(like.options)()
+        options._timeout, options.group_name = like.options._timeout, self._name
+        options.global_ranks_in_group = dist.get_process_group_ranks(self._group)
+        backend = type(like)(store, self.rank, self.world, options)
+        backend.eager_connect_single_device(device)
+        return backend

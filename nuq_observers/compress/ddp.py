@@ -14,7 +14,6 @@ from nuq_observers import _checks, ops
 from nuq_observers._kernels import reference
 from nuq_observers.compress.adaptive import Adaptive, has_fit, look_at, refit_with
 from nuq_observers.compress.base import Compressor, for_error_feedback
-from nuq_observers.compress.channel import Channel
 from nuq_observers.compress.exchange import Exchange
 from nuq_observers.compress.segments import Segment, Segments
 from nuq_observers.fit.schedule import is_due
@@ -35,9 +34,8 @@ class _Step:
 class HookState:
     """The state of `hook`, as in ``ddp.register_comm_hook(HookState(compressor), hook)``.
 
-    Each rank has its own. At the first backward pass, the ranks make a process group for the hook
-    alone. `destroy_process_group` shuts it down. If `process_group` holds only some of the ranks,
-    the hook's group ends when the state is deleted.
+    Each rank has its own. The hook opens a connection of its own among the ranks, which is closed
+    when the state is deleted or the program ends.
 
     Args:
         compressor: the result of `create`.
@@ -140,8 +138,7 @@ class HookState:
         for tensor in (buffer, *bucket.parameters()):  # DDP's buffer hides a complex dtype.
             _checks.float_tensor("a gradient", tensor)
         if self._exchange is None:
-            channel = Channel(self.process_group, buffer.device)
-            self._exchange, self._device = Exchange(self._sender, channel), buffer.device
+            self._exchange, self._device = Exchange(self._sender, self.process_group), buffer.device
         if buffer.device != self._device:
             raise ValueError(f"the hook serves one device, got {self._device} and {buffer.device}")
         future: Any = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)

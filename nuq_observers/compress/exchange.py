@@ -21,8 +21,8 @@ class Exchange:
         bytes_sent: what this rank has handed to the others.
     """
 
-    def __init__(self, compressor: Compressor, channel: Channel) -> None:
-        self.compressor, self.channel, self.bytes_sent = compressor, channel, 0
+    def __init__(self, compressor: Compressor, group: Any) -> None:
+        self.compressor, self.channel, self.bytes_sent = compressor, Channel(group), 0
         self.rank, self.world = self.channel.rank, self.channel.world
 
     def anywhere(self, flags: Tensor) -> Tensor:

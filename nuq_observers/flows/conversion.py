@@ -34,7 +34,8 @@ def convert(prepared: Model, *, inplace: bool = False) -> Model:
     """Packs the weights of a prepared model, and freezes the levels of its activations.
 
     After QAT, the packed weights equal the fake-quantized weights of `eval()` bit for bit. A layer
-    under `disable_fake_quant` stays float. On an error the model is unchanged, even with `inplace`.
+    under `disable_fake_quant` stays float, unless all layers are so. On an error the model is
+    unchanged, even with `inplace`.
 
     Args:
         prepared: the result of `prepare` or `prepare_qat`, ours or torch.ao's, eager or FX. A model

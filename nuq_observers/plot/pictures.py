@@ -71,6 +71,8 @@ def bits_text(bits: int) -> str:
 
 def of_packed(packed: PackedTensor, basis: Basis | None = None, counted: bool = True) -> Picture:
     """`counted` says whether to read the codes."""
+    if packed.data.is_meta:
+        raise ValueError("cannot draw packed weights that are offloaded or on the meta device")
     counts, basis = None, basis or Basis()
     if counted:
         counts = packed.codes().flatten().bincount(minlength=packed.levels.shape[-1]).cpu().numpy()

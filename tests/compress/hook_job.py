@@ -194,32 +194,27 @@ def the_hook_returns_before_the_other_ranks_arrive(group):
 
     def hook(state, bucket):
         pending.append(compress.hook(state, bucket))
-        if bucket.is_last() and dist.get_rank() == 0 and is_connected:
+        if bucket.is_last() and dist.get_rank() == 0:
             assert not any(future.done() for future in pending)
             dist.barrier(group)  # Only now do the others start their backward pass.
         return pending[-1]
 
     job.ddp.register_comm_hook(compress.HookState(compress.create(), group), hook)
-    is_connected = False  # The first bucket ever waits, as it makes the hook's own group.
-    job.gradient(0)
-    is_connected, loss = True, job.loss(1)
-    pending.clear()
+    loss = job.loss(0)
     if dist.get_rank():
         dist.barrier(group)
     loss.backward()
     job.agreed()
 
 
-def the_hooks_own_group_is_shut_down(group):
+def the_hooks_connection_ends_with_it(group):
     gc.collect()
-    known = set(dist.distributed_c10d._world.pg_map)
     with mock.patch.object(dist.ProcessGroupGloo, "abort") as abort:
         (job := Job(group, "none")).gradient(0)
         assert not abort.called
         del job
         gc.collect()
-    registered = set(dist.distributed_c10d._world.pg_map) - known  # Torch destroys these itself.
-    assert (len(registered), abort.call_count) == ((1, 0) if group is None else (0, 1))
+    abort.assert_called_once()
 
 
 def uneven_inputs(group):
@@ -255,7 +250,7 @@ CHECKS = [
     two_models_in_one_backward_pass,
     float16_does_not_saturate_in_silence,
     the_hook_returns_before_the_other_ranks_arrive,
-    the_hooks_own_group_is_shut_down,
+    the_hooks_connection_ends_with_it,
     uneven_inputs,
     mistakes_are_errors,
 ]
@@ -265,9 +260,10 @@ if __name__ == "__main__":
     segments._FIRST_SIZE = 2000
     pair = dist.new_group([0, 1])
     dist.new_group([1, 2])  # The pair now belongs to different numbers of groups.
+    dist.new_group([0], use_local_synchronization=True)  # And now the ranks number them apart.
     for group in [None, pair] if dist.get_rank() < 2 else [None]:
         for check in CHECKS:
             check(group)
-    dist.barrier(dist.new_group())  # The hooks have not upset the numbering of groups.
+    dist.barrier()
     print("agreed")
     dist.destroy_process_group()

@@ -1,8 +1,11 @@
+import datetime
 import re
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from helpers import torchrun
 
@@ -22,22 +25,44 @@ def test_the_tutorial(tmp_path):
     assert float(re.search(r"([\d.]+) times", printed)[1]) > 10
 
 
-def test_a_backend_that_takes_options_as_nccl_does_since_torch_2_15():
-    class Nccl:
-        class Options:
-            _timeout = None
+def connected(monkeypatch, backend_class, options_class):
+    """As rank 1 of 2, in a group of this backend. No GPU is needed to get to its constructor."""
+    (like := backend_class.__new__(backend_class)).options = options_class()
+    like.options._timeout = datetime.timedelta(hours=1)
+    group = mock.Mock(group_name="pair", get_group_store=dist.HashStore)
+    group.rank.return_value, group.size.return_value, group._get_backend.return_value = 1, 2, like
+    monkeypatch.setattr(dist, "get_process_group_ranks", lambda group: [4, 6])
+    return channel.Channel(group)._connect("cuda:3")
 
+
+def test_a_backend_that_takes_options_as_nccl_does_since_torch_2_15(monkeypatch):
+    class Nccl:
         def __init__(self, store, rank, size, options, device_id=None):
-            self.given = rank, size, options._timeout
+            self.given = rank, size, options._timeout.seconds, options.global_ranks_in_group
 
         def eager_connect_single_device(self, device):
             self.given += (device,)
 
-    group = types.SimpleNamespace(
-        group_name="pair", get_group_store=dist.HashStore, rank=lambda: 1, size=lambda: 2
+    assert connected(monkeypatch, Nccl, types.SimpleNamespace).given == (
+        1,
+        2,
+        3600,
+        [4, 6],
+        "cuda:3",
     )
-    made = channel._among_members(group, Nccl, "an hour", "cuda:3")
-    assert made.given == (1, 2, "an hour", "cuda:3")
+
+
+@pytest.mark.skipif(
+    not dist.is_nccl_available() or torch.cuda.is_available(), reason="needs NCCL, and no GPU"
+)
+def test_the_real_nccl_takes_those_arguments(monkeypatch):
+    class Nccl:
+        def __init__(self, *arguments):
+            dist.ProcessGroupNCCL(*arguments).eager_connect_single_device(torch.device("cuda", 0))
+
+    # Wrong arguments would be a TypeError, and a wrong option an AttributeError.
+    with pytest.raises((RuntimeError, ValueError), match="GPU|CUDA|NVIDIA"):
+        connected(monkeypatch, Nccl, dist.ProcessGroupNCCL.Options)
 
 
 def test_bad_arguments():

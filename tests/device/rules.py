@@ -9,6 +9,7 @@ from torch import nn
 
 import nuq_observers as nuq
 from nuq_observers import _ranks
+from nuq_observers._kernels import scales
 
 DEVICE = simulated.DEVICE
 
@@ -18,7 +19,7 @@ def test_the_device_refuses_what_mps_would():
     with pytest.raises(TypeError, match="no float64"):
         x.double()
     with pytest.raises(NotImplementedError, match="MPS has no"):
-        torch.linalg.matrix_exp(x.expand(3, 3))
+        torch.ops.aten._nested_from_padded(x.view(1, 1, 3), torch.ones(1, 2).long())
     with pytest.raises(RuntimeError, match="two devices"):
         x + torch.ones(3)
     with simulated.host_waits() as waits:
@@ -47,6 +48,17 @@ def test_a_converted_model_on_the_reference_could_be_captured(weight, activation
         actual = packed(tokens)
     assert waits == []
     torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("default", [torch.float32, torch.float16, torch.float64], ids=str)
+def test_the_power_of_two_below_every_size(default):
+    powers = torch.tensor([2.0**exponent for exponent in range(-149, 128)])
+    sizes = torch.stack([powers, (2 * powers).nextafter(powers)]).to(DEVICE)
+    try:
+        torch.set_default_dtype(default)
+        assert scales.power_below(sizes).cpu().equal(powers.expand(2, -1))
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_a_bad_table_is_refused_though_the_kernels_do_not_look():

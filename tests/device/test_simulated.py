@@ -20,4 +20,4 @@ def test_no_float64_and_no_missing_operator_reaches_it():
     environment = os.environ | {"NUQ_TEST_DEVICE": "toy", "PYTHONPATH": paths}
     files = HERE / "flows.py", HERE / "rules.py"
     printed = run_python(None, "-m", "pytest", *options, *files, env=environment).stdout
-    assert int(re.search(r"(\d+) passed", printed)[1]) >= 48 and "skipped" not in printed
+    assert int(re.search(r"(\d+) passed", printed)[1]) >= 51 and "skipped" not in printed

@@ -132,6 +132,11 @@ def test_choosing_layers():
         assert len({ax.get_position().y0 for ax in axes}) == rows
 
 
+def test_offloaded_weights_are_refused():
+    with pytest.raises(ValueError, match="offloaded or on the meta device"):
+        nuq.plot.layers(nuq.quantize_model(mlp(), WEIGHTS).to("meta"))
+
+
 def test_the_flow_for_hardware_is_refused():
     config = nuq.qconfig(nuq.APoTObserver, nuq.APoTObserver)
     with pytest.raises(ValueError, match="nuq.integer"):

@@ -88,6 +88,7 @@ def test_the_average_that_torch_takes_on_a_gpu():
     """There it is a foreach operator, which refuses integer buffers."""
     live = nuq.prepare_qat(mlp(), QCONFIGS["optimal"])
     average = AveragedModel(live, multi_avg_fn=get_swa_multi_avg_fn(), use_buffers=True)
+    live.load_state_dict(copy.deepcopy(live.state_dict()), assign=True)
     for _ in steps(live, 20):
         average.update_parameters(live)
     assert error_of_conversion(average.module) < 1.5 * error_of_conversion(live)

@@ -11,12 +11,13 @@ import torch
 import nuq_observers as nuq
 from nuq_observers._kernels import loader, self_check
 
-_PACKAGES = "torch", "numpy", "safetensors", "transformers", "accelerate", "torchao", "peft", "gguf"
+_PACKAGES = "numpy", "safetensors", "transformers", "accelerate", "torchao", "peft", "gguf"
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     ours = {"nuq_observers": nuq.__version__, "python": platform.python_version()}
-    versions = {**ours, **{name: _version(name) for name in _PACKAGES}}
+    # Unlike the metadata of PyPI's wheel, torch's own string names the CUDA that it was built for.
+    versions = {**ours, "torch": str(torch.__version__), **{n: _version(n) for n in _PACKAGES}}
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     cpu = torch.device("cpu")
     backends = [_backend(cpu, name) for name in loader.cpu_backends()[:-1] or ["generic"]]

@@ -99,9 +99,7 @@ def fill_folder(
             options.memory_budget = (earlier or {}).get("memory_budget")
         options.memory_budget = options.memory_budget or memory.default_budget(options.device)
         inputs = {
-            "float model": shards.digest(
-                map(source.fetch, model.state_dict(keep_vars=True).values())
-            ),
+            "float model": shards.digest(_values(model, source)),
             "calibration batches": shards.digest(batches or ()),
             "error_feedback or rotate": [options.error_feedback, options.rotate],
             "column_scales or recipe": [options.column_scales, recipe],
@@ -116,6 +114,13 @@ def fill_folder(
             if not stays_resumable:
                 (folder / shards.JOB).unlink()
         _ranks.gather("the end", None)
+
+
+def _values(model: Any, source: offload.Weights) -> Iterator[torch.Tensor]:
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if (value := source.fetch(tensor)).is_meta:
+            raise ValueError(f"{name} is on the meta device, and has no values")
+        yield value
 
 
 def _finish(model: Any, plan: Plan, source: offload.Weights, sink: shards.ShardSink) -> None:

@@ -63,6 +63,10 @@ class NuqConfig(QuantizationConfigMixin):
     def to_dict(self) -> dict[str, Any]:
         return copy.deepcopy({key: v for key, v in vars(self).items() if key not in _UNSAVED})
 
+    def __repr__(self) -> str:
+        # That of transformers 5.0 calls a method that its class lacks.
+        return f"{type(self).__name__} {self.to_json_string(use_diff=False)}"
+
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())
 

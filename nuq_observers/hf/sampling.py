@@ -1,6 +1,7 @@
 """Calibration batches from text that the model writes itself."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -113,9 +114,12 @@ class _Writer:
 
     def _continued(self, ids: Tensor, length: int) -> Tensor:
         ids = ids.to(self.device)
-        return self.model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_length=length,
-            logits_processor=transformers.LogitsProcessorList([self]),
-        ).cpu()
+        with warnings.catch_warnings():
+            # transformers 5.0 takes an offloaded model for one without values.
+            warnings.filterwarnings("ignore", ".*whereas the model is on meta")
+            return self.model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_length=length,
+                logits_processor=transformers.LogitsProcessorList([self]),
+            ).cpu()

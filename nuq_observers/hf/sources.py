@@ -10,10 +10,12 @@ from typing import Any
 
 import transformers
 from safetensors import SafetensorError
+from transformers.utils.versions import require_version
 
 from nuq_observers import _extras
 from nuq_observers.flows.files import AnyPath
 from nuq_observers.flows.loading import open_shard, shards_of
+from nuq_observers.nn import offload
 from nuq_observers.nn.names import list_names
 
 
@@ -68,15 +70,32 @@ def on_disk(cls: Any, name: AnyPath, scratch: Path, **options: Any) -> Iterator[
     Args:
         scratch: where transformers writes those that it has to rearrange, as for experts.
     """
+    # Older ones mix up the tensors of a model whose tied weights are on the disk.
+    require_version("accelerate>=1.15", "pip install --upgrade accelerate")
     # accelerate would warn of the offloading, which the caller never sees.
     (logger := logging.getLogger("accelerate.big_modeling")).addFilter(_is_error)
+    # Early releases of transformers 5 offload only if the map names a second device.
+    device_map = {"": "disk", "no such module": "cpu"}
     try:
-        yield load(cls, name, device_map={"": "disk"}, offload_folder=scratch, **options)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*no such module")
+            model = load(cls, name, device_map=device_map, offload_folder=scratch, **options)
+        _index_tied_weights(model)
+        yield model
     except SafetensorError as error:
         raise OSError(f"cannot read {name}, or write to {scratch.parent}: {error}") from error
     finally:
         logger.removeFilter(_is_error)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _index_tied_weights(model: Any) -> None:
+    """Early releases of transformers 5 do not tell accelerate where a tied weight lies."""
+    store: Any = offload.stores(model)[0]
+    index = store.dataset.index
+    for target, source in model.all_tied_weights_keys.items():
+        if source in index:
+            index.setdefault(target, index[source])
 
 
 def _is_error(record: logging.LogRecord) -> bool:

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from nuq_observers.nn.forwards import SLOTS
 from nuq_observers.nn.kinds import weight_names
 
+_DISPATCH = "accelerate.big_modeling"
+
 
 class Weights:
     """The values of a model's parameters and buffers, wherever they are.
@@ -118,9 +120,10 @@ def remove_hooks(model: nn.Module) -> None:
             forward = attributes["forward"] = attributes.pop(SLOTS[0])
             if getattr(forward, "__func__", None) is type(module).forward:
                 del attributes["forward"]
-        for key, value in copy.copy(attributes).items():
-            if isinstance(value, types.FunctionType) and hasattr(
-                value, "_accelerate_added_attribute"
+        for key, value in copy.copy(attributes).items():  # Its wrappers of `to` and `cuda`.
+            if (
+                isinstance(value, types.FunctionType)
+                and value.__globals__.get("__name__") == _DISPATCH
             ):
                 del attributes[key]
 

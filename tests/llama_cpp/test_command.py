@@ -168,7 +168,7 @@ def test_checkpoints_that_differ_from_their_configuration(run, memory):
 
 
 def test_an_embedding_with_a_buffer_of_its_own_reloads(run):
-    writers.saved("gemma", "gemma2")
+    writers.saved("gemma", "gemma3_text")
     run("quantize", "gemma", "--out", "packed", "--format", "q8_0", *SHORT)
     assert tiny.Auto.from_pretrained("packed").model.embed_tokens.embed_scale == 8
     assert run("evaluate", "gemma", "packed", *SHORT, "--json")["kl"] < 1e-3

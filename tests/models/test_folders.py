@@ -172,6 +172,18 @@ def test_a_qconfig_with_activations_and_rotation(source, tmp_path):
     assert_same_bits(tiny.logits(tiny.Auto.from_pretrained(folder)), tiny.logits(expected))
 
 
+def test_an_accelerate_that_mixes_up_offloaded_weights_is_refused(source, tmp_path, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "1.14.0")
+    with pytest.raises(ImportError, match="accelerate>=1.15"):
+        to_folder(source, tmp_path / "packed")
+
+
+def test_a_model_without_values_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="embed_tokens.weight is on the meta device"):
+        to_folder(tiny.model().to("meta"), tmp_path / "packed")
+    assert not list(tmp_path.iterdir())
+
+
 @with_and_without_data
 def test_a_model_with_one_block_on_the_disk(source, count, tmp_path):
     places = dict.fromkeys(

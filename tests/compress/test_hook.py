@@ -1,4 +1,5 @@
 import datetime
+import os
 import re
 import types
 from pathlib import Path
@@ -7,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import torchrun
+from helpers import run_python, torchrun
 
 from nuq_observers import compress
 from nuq_observers.compress import channel
@@ -43,26 +44,18 @@ def test_a_backend_that_takes_options_as_nccl_does_since_torch_2_15(monkeypatch)
         def eager_connect_single_device(self, device):
             self.given += (device,)
 
-    assert connected(monkeypatch, Nccl, types.SimpleNamespace).given == (
-        1,
-        2,
-        3600,
-        [4, 6],
-        "cuda:3",
-    )
+    given = connected(monkeypatch, Nccl, types.SimpleNamespace).given
+    assert given == (1, 2, 3600, [4, 6], "cuda:3")
 
 
 @pytest.mark.skipif(
     not dist.is_nccl_available() or torch.cuda.is_available(), reason="needs NCCL, and no GPU"
 )
-def test_the_real_nccl_takes_those_arguments(monkeypatch):
-    class Nccl:
-        def __init__(self, *arguments):
-            dist.ProcessGroupNCCL(*arguments).eager_connect_single_device(torch.device("cuda", 0))
-
-    # Wrong arguments would be a TypeError, and a wrong option an AttributeError.
-    with pytest.raises((RuntimeError, ValueError), match="GPU|CUDA|NVIDIA"):
-        connected(monkeypatch, Nccl, dist.ProcessGroupNCCL.Options)
+def test_the_real_nccl_takes_those_arguments():
+    """It may abort its process. Wrong arguments would be a TypeError or an AttributeError."""
+    here = Path(__file__).parent
+    with pytest.raises(AssertionError, match="no GPUs found|no NVIDIA driver"):
+        run_python(None, here / "nccl_job.py", env=os.environ | {"PYTHONPATH": str(here.parent)})
 
 
 def test_bad_arguments():

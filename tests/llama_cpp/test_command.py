@@ -21,6 +21,7 @@ from helpers import assert_same_bits, optimal
 import nuq_observers as nuq
 from nuq_observers import cli
 from nuq_observers._kernels import abi, cpu, cuda
+from nuq_observers.cli.models import load_saved
 from nuq_observers.flows import plan, shards
 from nuq_observers.hf import evaluation
 
@@ -81,7 +82,13 @@ def test_quantizing_to_gguf_beats_plain_rounding(run):
     plain = nuq.quantize_model(model, preset, skip=["lm_head"], progress=False)
     nuq.gguf.export(plain, writers.tokenizer(), "plain.gguf")
     ours, theirs = (run("evaluate", "float", p, *SHORT, "--json") for p in ("x.gguf", "plain.gguf"))
-    assert ours["kl"] == pytest.approx(result["kl"], rel=0.2) and ours["kl"] < 0.8 * theirs["kl"]
+    assert ours["kl"] < 0.8 * theirs["kl"]
+    # The figure that it printed is that of the file, on the batches that it held out.
+    text, model = Path("text.txt").read_text("utf-8"), model.float()
+    batches = nuq.hf.text_batches(writers.tokenizer(), text, tokens=10240, window=256)
+    held_out = [batch["input_ids"] for batch in batches[1::5]]
+    quality = evaluation.compare(model, load_saved(Path("x.gguf"), model), held_out, False)
+    assert quality.kl == pytest.approx(result["kl"], rel=0.01)
 
 
 def test_a_folder_from_sampled_text(run):

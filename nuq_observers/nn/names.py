@@ -30,14 +30,23 @@ def lineage(name: str) -> list[str]:
 
 
 def skipped(modules: dict[nn.Module, list[str]], patterns: str | Iterable[str]) -> set[str]:
-    """The names that the patterns match, and those inside them."""
-    names, matched = [name for own in modules.values() for name in own], set()
+    names = [name for own in modules.values() for name in own]
+    return matching(names, patterns, "skip", "module", names[-1])
+
+
+def matching(
+    names: list[str], patterns: str | Iterable[str], option: str, noun: str, example: str
+) -> set[str]:
+    """The names that the patterns match, and those inside them. The other arguments word errors."""
+    known, matched = {outer for name in names for outer in lineage(name)}, set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not isinstance(pattern, str):
-            raise TypeError(f"skip takes module names and globs, got {pattern!r}")
-        found = {name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)}
+            raise TypeError(f"{option} takes module names and globs, got {pattern!r}")
+        found = {name for name in known if name == pattern or fnmatch.fnmatchcase(name, pattern)}
         if not found:
-            raise ValueError(f"skip={pattern!r} matches no module. Names look like {names[-1]!r}.")
+            raise ValueError(
+                f"{option}={pattern!r} matches no {noun}. Names look like {example!r}."
+            )
         matched |= found
     return {name for name in names if matched.intersection(lineage(name))}
 

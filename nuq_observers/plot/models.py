@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fnmatch
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -96,21 +95,9 @@ class Inventory:
 
 def chosen(found: Sequence[Panel], patterns: str | Iterable[str]) -> list[Panel]:
     """Those that a name or a glob matches, and those inside a module that one matches."""
-    kept: set[int] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"only takes module names and globs, got {pattern!r}")
-        matched = {
-            index
-            for index, panel in enumerate(found)
-            for name in names.lineage(panel.name)
-            if name == pattern or fnmatch.fnmatchcase(name, pattern)
-        }
-        if not matched:
-            example = found[len(found) // 2].name
-            raise ValueError(f"only={pattern!r} matches no layer. Names look like {example!r}.")
-        kept |= matched
-    return [found[index] for index in sorted(kept)]
+    own = [panel.name for panel in found]
+    kept = names.matching(own, patterns, "only", "layer", own[len(own) // 2])
+    return [panel for panel in found if panel.name in kept]
 
 
 @contextlib.contextmanager

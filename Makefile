@@ -51,7 +51,7 @@ $(WHEEL_TOOLS)/.installed: scripts/wheel_tools.yml
 # Runs exported files in the real llama.cpp, from conda-forge. It needs micromamba.
 LLAMA_CPP := build/llama.cpp
 test-llama-cpp: $(INSTALLED) $(LLAMA_CPP)
-	PATH="$$PATH:$(CURDIR)/$(LLAMA_CPP)/bin" $(BIN)/python -m pytest -q tests/llama_cpp/in_llama_cpp.py
+	PATH="$$PATH:$(CURDIR)/$(LLAMA_CPP)/bin" $(BIN)/python -m pytest -q tests/targets/gguf/in_llama_cpp.py
 
 $(LLAMA_CPP):
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge 'llama.cpp=*=cpu*'

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 import nuq_observers as nuq
 from nuq_observers import ops
+from nuq_observers.formats import Granularity
 
 LAYERS = 48  # In a row, or the weight would stay in the L2 cache.
 
@@ -34,7 +35,9 @@ def elementwise(device: str, tiny: bool) -> Iterator[list[str]]:
     work = rounding_work(x) | {
         "`dequantize`": packed.dequantize,
         # The function itself waits for its check of the values, which a CUDA graph cannot.
-        "`quantize`'s kernel": lambda: ops.quantize(x, levels, None, None, 64, x.dtype, None, 9.0),
+        "`quantize`'s kernel": lambda: ops.quantize(
+            x, levels, None, Granularity(None, 64), x.dtype, None, 9.0
+        ),
         "An activation's training step": lambda: observing(x),
         "A weight's training step, groups of 64": lambda: following(x),
         "`bfp.quantize`, tile 24": lambda: nuq.bfp.quantize(x, 7, tile=24),
@@ -83,7 +86,10 @@ def against_int4(rows: int, device: str, tiny: bool) -> float:
     else:
         multiply = aten._weight_int4pack_mm_for_cpu
         codes = aten._convert_weight_to_int4pack_for_cpu(weight.codes().int(), 1)
-    layers, form = range(1 if tiny else LAYERS), (None, GROUP, weight.shape, x.dtype, None, False)
+    layers, form = (
+        range(1 if tiny else LAYERS),
+        (weight.format.granularity, weight.shape, x.dtype, None, False),
+    )
     ours = [(weight.data.clone(), weight.levels, weight.scale.clone()) for _ in layers]
     theirs = [(codes.clone(), GROUP, x.new_ones(width // GROUP, width, 2)) for _ in layers]
     contenders = {

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nuq_observers as nuq
+from nuq_observers.adapters.hf import evaluation
+from nuq_observers.adapters.hf.evaluation import WINDOW, Quality
 from nuq_observers.cli import paths
-from nuq_observers.hf import evaluation
-from nuq_observers.hf.evaluation import WINDOW, Quality
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 # As bitsandbytes rounds, but with 16-bit scales, so that it takes the same 4.25 bits a weight.

@@ -117,7 +117,7 @@ def within_budget(case: str, budget: int) -> Work:
         sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8}
         config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=512)
         model, batches = transformers.LlamaModel(config), tokens(512, 64)
-    warnings.filterwarnings("ignore", "error feedback uses only")
+    warnings.filterwarnings("ignore", "GPTQ uses only")
     return lambda: nuq.quantize_model(model, QCONFIG, batches, memory_budget=budget, progress=False)
 
 

@@ -17,7 +17,7 @@ import torch
 from transformers import AutoTokenizer
 
 import nuq_observers as nuq
-from nuq_observers.gguf import reading
+from nuq_observers.targets.gguf import reading
 
 WAYS = "llama", "imatrix", "imatrix_pure", "text", "sampled"
 WINDOWS = 32

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import nuq_observers as nuq
-from nuq_observers.flows.onnx_export import export_onnx
+from nuq_observers.targets.onnx import export_onnx
 
 WIDTH, GROUP, ROWS = 4096, 64, (1, 16, 512)
 

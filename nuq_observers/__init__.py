@@ -1,26 +1,26 @@
 """Non-uniform quantization for PyTorch."""
 
 import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+import inspect
+from typing import TYPE_CHECKING, Any
 
-from nuq_observers import _wiring, levels, nn
+from nuq_observers import levels, nn
 from nuq_observers._kernels.loader import backend
-from nuq_observers._ranks import merge_across
+from nuq_observers._support import pickling
+from nuq_observers._support.ranks import merge_across
+from nuq_observers.adapters import binding as binding  # Notices torch.ao's QAT, and DDP.
+from nuq_observers.adapters.dispatch import convert, load
+from nuq_observers.adapters.stock import backend_config, module_mappings, qat_module_mappings
+from nuq_observers.calibrate.allocation import allocate_bits
+from nuq_observers.calibrate.distillation import distill
+from nuq_observers.calibrate.pipeline import quantize_model
+from nuq_observers.calibrate.recalibration import recalibrate
 from nuq_observers.fit.tensor import fit_levels
-from nuq_observers.flows.calibration import quantize_model
-from nuq_observers.flows.checkpoint import save
-from nuq_observers.flows.config import qconfig
-from nuq_observers.flows.conversion import convert
-from nuq_observers.flows.dequantization import dequantize
-from nuq_observers.flows.distillation import distill
-from nuq_observers.flows.folding import fold_batch_norm
-from nuq_observers.flows.loading import load
-from nuq_observers.flows.mixed import allocate_bits
-from nuq_observers.flows.onnx_export import export_onnx
-from nuq_observers.flows.preparation import prepare, prepare_qat
-from nuq_observers.flows.recalibration import recalibrate
-from nuq_observers.flows.stock import backend_config, module_mappings, qat_module_mappings
+from nuq_observers.model.config import qconfig
+from nuq_observers.model.dequantization import dequantize
+from nuq_observers.model.folding import fold_batch_norm
+from nuq_observers.model.preparation import prepare, prepare_qat
+from nuq_observers.model.reporting import report
 from nuq_observers.observers.apot import APoTObserver
 from nuq_observers.observers.base import NonUniformObserverBase
 from nuq_observers.observers.fitted import (
@@ -33,7 +33,9 @@ from nuq_observers.observers.fixed import ExponentialObserver, FixedLevelsObserv
 from nuq_observers.ops import fake_quantize
 from nuq_observers.packed import PackedTensor, quantize
 from nuq_observers.qat import FakeQuantize
-from nuq_observers.reporting import report
+from nuq_observers.storage import pickles as pickles  # Lets older pickles load.
+from nuq_observers.storage.checkpoint import save
+from nuq_observers.targets.onnx import export_onnx
 
 if TYPE_CHECKING:
     from nuq_observers import bfp as bfp
@@ -84,10 +86,10 @@ __all__ = [
 ]
 
 _LOADED_ON_USE = ("bfp", "compat", "compress", "gguf", "hf", "integer", "plot", "pt2e")
-_wiring.connect()
+pickling.publish(__name__, *filter(inspect.isclass, map(globals().get, __all__)))
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     if name in _LOADED_ON_USE:
         return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return pickling.find(__name__, name)

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks
+from nuq_observers._support import checks
+from nuq_observers.formats import FORMATS, named
 
 __all__ = [
     "apot",
@@ -24,26 +25,8 @@ __all__ = [
     "uniform",
 ]
 
-# QLoRA's NormalFloat (Dettmers et al., arXiv 2305.14314) and ggml's IQ4_NL.
-_NF4 = (
-    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
-    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
-    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
-    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
-)  # fmt: skip
-_IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-
 _MOST_STEPS = 2**16
 _TOLERANCE = 2.0**-22  # A level may have been rounded to float32 three times.
-
-# Exponent bits, mantissa bits, and how many of the top codes stand for infinity or NaN.
-_MINIFLOATS = {
-    "e2m1": (2, 1, 0),
-    "e2m3": (2, 3, 0),
-    "e3m2": (3, 2, 0),
-    "e4m3": (4, 3, 1),
-    "e5m2": (5, 2, 4),
-}
 
 
 def uniform(bits: int, signed: bool = True, zero: bool = False) -> Tensor:
@@ -88,8 +71,8 @@ def apot(bits: int, k: int = 2, signed: bool = True) -> Tensor:
         >>> apot(3, signed=False) * 10
         tensor([ 0.,  1.,  2.,  3.,  4.,  6.,  8., 10.])
     """
-    magnitude_bits = _checks.bits(bits) - bool(signed)
-    k = _checks.integer("k", k, 1)
+    magnitude_bits = checks.bits(bits) - bool(signed)
+    k = checks.integer("k", k, 1)
     if magnitude_bits == 0:
         return _table([1.0], mirror=True)
     sums = [0.0]
@@ -106,12 +89,12 @@ def ternary() -> Tensor:
 
 def nf4() -> Tensor:
     """The 16 NormalFloat levels of QLoRA and bitsandbytes."""
-    return _table(list(_NF4))
+    return FORMATS["nf4"].codebook.table()
 
 
 def iq4_nl() -> Tensor:
     """The 16 levels of ggml's IQ4_NL, in their native range of -127 to 113."""
-    return _table([float(level) for level in _IQ4_NL])
+    return FORMATS["iq4_nl"].codebook.table()
 
 
 def minifloat(name: str) -> Tensor:
@@ -121,14 +104,8 @@ def minifloat(name: str) -> Tensor:
         >>> minifloat("e2m1")[7:]
         tensor([0.0000, 0.5000, 1.0000, 1.5000, 2.0000, 3.0000, 4.0000, 6.0000])
     """
-    _checks.one_of("name", name, _MINIFLOATS)
-    exponent_bits, mantissa_bits, reserved = _MINIFLOATS[name]
-    bias, steps = 2 ** (exponent_bits - 1) - 1, 2**mantissa_bits
-    magnitudes = []
-    for code in range(2**exponent_bits * steps - reserved):
-        exponent, mantissa = divmod(code, steps)
-        magnitudes.append(((exponent > 0) + mantissa / steps) * 2.0 ** (max(exponent, 1) - bias))
-    return _table(magnitudes, mirror=True)
+    checks.one_of("name", name, named.MINIFLOATS)
+    return _table(named.minifloat(name))
 
 
 def integers(levels: Tensor) -> Tensor:
@@ -138,7 +115,7 @@ def integers(levels: Tensor) -> Tensor:
         >>> integers(apot(4))[7:]
         tensor([ 0,  1,  2,  3,  4,  6,  8, 10])
     """
-    table = _checks.table(levels).detach().cpu()
+    table = checks.table(levels).detach().cpu()
     if table.dim() != 1:
         raise ValueError(f"levels must be one table, of the shape (K,), got {tuple(table.shape)}")
     if (steps := steps_in(table.numpy())) is None:
@@ -180,7 +157,7 @@ def _steps_in(ratios: tuple[float, ...]) -> int | None:
 
 
 def _level_count(bits: int, signed: bool, zero: bool) -> int:
-    count = 2 ** _checks.bits(bits) - bool(signed and zero)
+    count = 2 ** checks.bits(bits) - bool(signed and zero)
     if count < 2:
         raise ValueError("a signed table with zero needs bits of at least 2, got 1")
     return count

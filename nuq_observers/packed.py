@@ -2,20 +2,27 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks, ops
-from nuq_observers._kernels import scales
-from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype
+from nuq_observers import ops
+from nuq_observers._support import checks
+from nuq_observers.formats import Blocks, Format, Grid, ScaleRule, code_bits, compute_dtype, scales
 
-_STORED_SCALES = (*_checks.FLOAT_DTYPES, torch.uint8, scales.E4M3)
+_STORED_SCALES = (*checks.FLOAT_DTYPES, torch.uint8, scales.E4M3)
+# The attribute that holds each of a format's parts.
+PARTS = {"codes": "data", "levels": "levels", "scale": "stored_scale", "minimum": "stored_minimum"}
+PARTS |= {name: name for name in ("tensor_scale", "super_scale", "super_minimum")}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PackedTensor:
     """A quantized tensor, as `quantize` returns it. Each value is ``levels[code] * scale``.
+
+    A named format may add a `minimum` for each group.
 
     Attributes:
         data: the codes as one stream of bits, in row-major order, least significant bit first.
@@ -26,6 +33,10 @@ class PackedTensor:
         axis: the dimension whose channels have their own scales or tables, or None.
         group_size: how many values along the last dimension share a scale, or None.
         tensor_scale: with scales of float8_e4m3fn, one more factor for the whole tensor.
+        super_scale: where the stored scales are packed integers, their factor for several groups.
+        stored_minimum: the minima in their storage dtype. `minimum` gives their values.
+        super_minimum: as `super_scale`, for the minima.
+        format: how all this is stored. By default the tensors tell.
     """
 
     data: Tensor
@@ -36,11 +47,36 @@ class PackedTensor:
     axis: int | None = None
     group_size: int | None = None
     tensor_scale: Tensor | None = None
+    _: dataclasses.KW_ONLY
+    super_scale: Tensor | None = None
+    stored_minimum: Tensor | None = None
+    super_minimum: Tensor | None = None
+    format: Format = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.format is None:
+            vars(self)["format"] = Format.read(vars(self), self.levels, self.stored_scale)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "format": self.format.describe()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        format = Format.read(state.get("format", state), state["levels"], state["stored_scale"])
+        vars(self).update(state, format=format)
 
     @property
     def scale(self) -> Tensor:
-        """What the levels are multiplied by. Scales of 8 bits come as float32."""
+        """What the levels are multiplied by. Scales of 8 bits or fewer come as float32."""
+        if self.super_scale is not None:
+            return _joined(self.format.scales, self.stored_scale, self.super_scale)
         return scales.join(self.stored_scale, self.tensor_scale)
+
+    @property
+    def minimum(self) -> Tensor | None:
+        """What is then added to each group, if the format has minima."""
+        if self.super_minimum is None:
+            return self.stored_minimum
+        return _joined(self.format.minima, self.stored_minimum, self.super_minimum)
 
     @property
     def bits(self) -> int:
@@ -49,9 +85,8 @@ class PackedTensor:
 
     @property
     def nbytes(self) -> int:
-        """The size of the codes, scales and levels together."""
-        parts = self.data, self.stored_scale, self.tensor_scale, self.levels
-        return sum(part.nbytes for part in parts if part is not None)
+        """The size of the codes, scales, minima and levels together."""
+        return sum(part.nbytes for part in parts_of(self).values())
 
     def codes(self) -> Tensor:
         """The index of each value's level: uint8, in the tensor's shape."""
@@ -59,20 +94,23 @@ class PackedTensor:
 
     def dequantize(self) -> Tensor:
         """What `fake_quantize` gives for the same arguments, bit for bit."""
-        scale = self.scale.to(compute_dtype(self.dtype))
-        grid = self.levels, scale, self.axis, self.group_size
-        return ops.dequantize(self.data, *grid, self.shape, self.dtype)
+        real, minimum = compute_dtype(self.dtype), self.minimum
+        grid = self.levels, self.scale.to(real), self.format.granularity
+        values = ops.dequantize(
+            self.data, *grid, self.shape, self.dtype if minimum is None else real
+        )
+        return ops.with_minima(values, self.format, minimum, self.dtype)
 
     def __repr__(self) -> str:
         return (
             f"PackedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, bits={self.bits}, "
-            f"axis={self.axis}, group_size={self.group_size}, nbytes={self.nbytes})"
+            f"{self.format.granularity}, nbytes={self.nbytes})"
         )
 
 
 def quantize(
     x: Tensor,
-    levels: Tensor,
+    levels: Tensor | str,
     scale: Tensor | float | None = None,
     *,
     axis: int | None = None,
@@ -91,33 +129,79 @@ def quantize(
         (tensor([0, 1, 2], dtype=torch.uint8), tensor([-3.0000,  0.0000,  1.5000]))
     """
     with torch.no_grad():
-        levels, scale, axis, group_size, seed = ops.resolve_grid(
-            x, levels, scale, axis, group_size, scale_dtype, rounding, generator
-        )
-        data, computed, non_finite = ops.quantize(
-            x, levels, scale, axis, group_size, scale_dtype, seed, torch.finfo(x.dtype).max
-        )
-        if not x.is_meta and non_finite:
-            _require_finite("x", x)
-        scale = computed if scale is None else scale
-        _require_finite("scale", scale)
-        stored, unit = scales.split(scale, scale_dtype)
-        return PackedTensor(data, levels.clone(), stored, x.shape, x.dtype, axis, group_size, unit)
+        blocks = axis, group_size, scale_dtype
+        return pack(x, *ops.resolve_grid(x, levels, scale, *blocks, rounding, generator))
+
+
+def pack(x: Tensor, grid: Grid, seed: Tensor | None = None) -> PackedTensor:
+    """The grid's scale, if it has one, is rounded already."""
+    levels, scale, format, _ = grid
+    rest = ops.above(x, format, minimum := ops.minima_of(x, format))
+    rule = format.granularity, format.scales.dtype
+    data, computed, non_finite = ops.quantize(
+        rest, levels, scale, *rule, seed, torch.finfo(rest.dtype).max
+    )
+    if not x.is_meta and non_finite:
+        _require_finite("x", x)
+    scale = computed if scale is None else scale
+    _require_finite("scale", scale)
+    return from_codes(data, Grid(levels.clone(), scale, format), minimum, x.shape, x.dtype)
+
+
+def from_codes(
+    data: Tensor, grid: Grid, minimum: Tensor | None, shape: Sequence[int], dtype: torch.dtype
+) -> PackedTensor:
+    """It puts scales and minima, which are rounded already, into their stored form."""
+    levels, scale, format, _ = grid
+    parts = {"codes": data, "levels": levels}
+    parts |= _split("scale", format.scales, scale) | _split("minimum", format.minima, minimum)
+    codebook = format.codebook._replace(bits=code_bits(levels.shape[-1]))  # A fit may need fewer.
+    return from_parts(parts, format._replace(codebook=codebook), shape, dtype)
+
+
+def from_parts(
+    parts: Mapping[str, Any], format: Format, shape: Sequence[int], dtype: torch.dtype
+) -> PackedTensor:
+    tensors: Any = {attribute: parts.get(name) for name, attribute in PARTS.items()}
+    layout: Any = {"axis": format.granularity.axis, "group_size": format.granularity.group_size}
+    return PackedTensor(**tensors, **layout, shape=torch.Size(shape), dtype=dtype, format=format)
+
+
+def parts_of(packed: PackedTensor) -> dict[str, Tensor]:
+    parts = {name: getattr(packed, attribute) for name, attribute in PARTS.items()}
+    return {name: part for name, part in parts.items() if part is not None}
+
+
+def _split(name: str, rule: ScaleRule | None, values: Tensor | None) -> dict[str, Any]:
+    if rule is None or values is None:
+        return {}
+    if rule.bits is None:
+        return dict(zip((name, f"tensor_{name}"), scales.split(values, rule.dtype), strict=True))
+    (integers, wide), (*rows, count) = rule.factors(values), values.shape
+    data = ops.pack((integers - rule.least).byte(), rule.bits).view(*rows, count * rule.bits // 8)
+    return {name: data, f"super_{name}": wide.view(*rows, count // rule.span)}
+
+
+def _joined(rule: Any, data: Any, wide: Tensor) -> Tensor:
+    integers = ops.unpack(data.flatten(), rule.bits, wide.numel() * rule.span).float() + rule.least
+    return rule.product(integers, wide).view(*wide.shape[:-1], wide.shape[-1] * rule.span)
 
 
 def validate(packed: PackedTensor) -> None:
     """Checks a packed tensor that came from outside, before any kernel reads it."""
-    _checks.one_of("dtype", packed.dtype, _checks.FLOAT_DTYPES)
-    _checks.one_of("the scale's dtype", packed.stored_scale.dtype, _STORED_SCALES)
+    checks.one_of("dtype", packed.dtype, checks.FLOAT_DTYPES)
+    checks.one_of("the scale's dtype", packed.stored_scale.dtype, _STORED_SCALES)
     if (packed.stored_scale.dtype is scales.E4M3) != (packed.tensor_scale is not None):
         raise ValueError("scales of float8_e4m3fn, and no others, have a tensor_scale")
     if packed.tensor_scale is not None:
-        _checks.float_tensor("tensor_scale", packed.tensor_scale)
+        checks.float_tensor("tensor_scale", packed.tensor_scale)
         if packed.tensor_scale.dim():
             raise ValueError(f"tensor_scale has the shape {tuple(packed.tensor_scale.shape)}")
-    if _checks.table(packed.levels) is not packed.levels:
+    if checks.table(packed.levels) is not packed.levels:
         raise TypeError(f"levels must be float32, got {packed.levels.dtype}")
-    blocks = Blocks(packed.shape, *_checks.granularity(packed.axis, packed.group_size))
+    blocks = packed.format.granularity.of(packed.shape)
+    if not packed.format.is_native:
+        _validate_groups(packed, blocks)
     blocks.check(packed.levels.shape, packed.scale.shape)
     ops.check_packed(packed.data, packed.bits, math.prod(packed.shape))
     _require_finite("scale", packed.scale)
@@ -128,6 +212,24 @@ def validate(packed: PackedTensor) -> None:
         and (top := int(packed.codes().max())) >= count
     ):
         raise ValueError(f"the code {top} has no level in a table of {count}")
+
+
+def _validate_groups(packed: PackedTensor, blocks: Blocks) -> None:
+    format, parts, (*rows, count) = packed.format, parts_of(packed), blocks.scale_shape
+    format.check(packed.shape)
+    for name, rule in (("scale", format.scales), ("minimum", format.minima)):
+        if rule is None:
+            continue
+        forms = {name: (rule.dtype, (*rows, count // rule.span))}
+        if rule.bits is not None:
+            forms = {
+                f"super_{name}": forms[name],
+                name: (torch.uint8, (*rows, count * rule.bits // 8)),
+            }
+        for key, form in forms.items():
+            if (found := (parts[key].dtype, tuple(parts[key].shape))) != form:
+                raise ValueError(f"{key} must have the type and shape {form}, got {found}")
+        _require_finite(name, getattr(packed, name))
 
 
 def _require_finite(name: str, x: Tensor) -> None:

@@ -6,22 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nuq_observers import _ao, _checks, learning
+from nuq_observers._support import ao, checks
+from nuq_observers._support.tracing import statistics_mode
+from nuq_observers.formats import Grid
+from nuq_observers.nn import members
 from nuq_observers.nn.basis import Basis
+from nuq_observers.nn.buffers import keeping_dtype
 from nuq_observers.observers import calls
 from nuq_observers.observers.activations import InputQuantizer
-from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of, role_for
+from nuq_observers.observers.base import (
+    NonUniformObserverBase,
+    quantizer_of,
+    refuse_own_levels,
+    role_for,
+)
 from nuq_observers.observers.factory import StockFlowMember, from_torchs_options
 from nuq_observers.observers.fitted import OptimalObserver
-from nuq_observers.observers.grid import Grid
-from nuq_observers.observers.modes import Mode, Phase
+from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase
 from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.weights import WeightQuantizer, as_matrix
 
 _SWITCHES = "observer_enabled", "fake_quant_enabled"
 
 
-class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
+class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
     """Rounds onto an observer's levels, with a straight-through gradient.
 
     In `train()`, the levels are refitted on a schedule. A weight's scales follow the weight on
@@ -51,7 +59,12 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
             `averaging_constant` to `momentum`.
     """
 
-    _max_bits = _checks.MAX_BITS
+    _max_bits = checks.MAX_BITS
+    activation_post_process: NonUniformObserverBase
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        refuse_own_levels(cls, FakeQuantize)
 
     def __init__(
         self,
@@ -70,18 +83,20 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
             raise TypeError(
                 f"observer must be one of our observer classes or its with_args(), got {observer!r}"
             )
-        _checks.integer("bits", built.bits, 1, self._max_bits)
+        checks.integer("bits", built.bits, 1, self._max_bits)
         if learn_levels and quantizer_of(built).spec.level_bits is not None:
             raise ValueError(
                 "learn_levels would move the levels off their integers (level_bits): learn the "
                 "scale alone"
             )
+        if learn_scale or learn_levels:
+            quantizer_of(built).spec.format.require_native("learn_scale or learn_levels")
         # torch.ao finds observer state by this name.
         self.activation_post_process = built
         self.refit_every = (
-            None if refit_every is None else _checks.integer("refit_every", refit_every, 1)
+            None if refit_every is None else checks.integer("refit_every", refit_every, 1)
         )
-        self.normalize = _checks.flag("normalize", normalize)
+        self.normalize = checks.flag("normalize", normalize)
         self._add_parameters(learn_scale, learn_levels)
         self._make_switches_float()
         # Mirrors of the base class's buffers: a branch on a tensor cannot be compiled.
@@ -114,14 +129,14 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
 
     def calculate_levels(self) -> tuple[Tensor, Tensor | None]:
         """The ``(levels, scale)`` in use. A weight's scales are those of the last call."""
-        return quantizer_of(self.activation_post_process).grid(self._learned())[:2]
+        return self._grid()[:2]
 
     def forward(self, x: Tensor) -> Tensor:
-        _checks.float_tensor("x", x)
+        checks.float_tensor("x", x)
         if x.numel() == 0 or x.is_meta:
             return x
-        observer = self._modules["activation_post_process"]
-        quantizer = quantizer_of(observer)  # type: ignore[arg-type]
+        observer = members.children(self)["activation_post_process"]
+        quantizer = quantizer_of(observer)
         if torch.compiler.is_compiling():  # The graph must not depend on whether there is a fit.
             if isinstance(x, nn.Parameter) and quantizer.role is None:
                 quantizer = torch.compiler.disable(bind)(self, "weight", shape=as_matrix(x).shape)
@@ -131,14 +146,14 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
             refresh_switch(self)
         mode, learned = mode_of(self), self._learned(x.device)
         if not quantizer.spec.is_weight:
-            return calls.call(observer, x, mode, learned)  # type: ignore[arg-type]
-        x = learning.normalised(x) if self.normalize else x
+            return calls.call(observer, x, mode, learned)
+        x = _normalised(x) if self.normalize else x
         matrix = as_matrix(x)
-        if (columns := self._buffers.get("column_scale")) is None:
-            out = calls.call(observer, matrix, mode, learned)  # type: ignore[arg-type]
+        if (columns := members.buffers(self).get("column_scale")) is None:
+            out = calls.call(observer, matrix, mode, learned)
         else:
             basis = Basis(1, columns)
-            out = basis.out_of(calls.call(observer, basis.into(matrix), mode, learned))  # type: ignore[arg-type]
+            out = basis.out_of(calls.call(observer, basis.into(matrix), mode, learned))
             out = out if mode.quantizing else matrix
         if matrix is x or not mode.quantizing:
             return x if out is matrix else out
@@ -152,17 +167,54 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
             refresh_switch(self)
         return super().train(mode)
 
+    def _grid(self) -> Grid:
+        return quantizer_of(self.activation_post_process).grid(self._learned())
+
+    def _add_parameters(self, learn_scale: bool, learn_levels: bool) -> None:
+        """Both are logarithms of factors on the fit.
+
+        So they exist before any data does, weight decay pulls them back to the fit, and no step can
+        reorder the levels.
+        """
+        gain, gaps = torch.zeros(1), torch.zeros(2**self.activation_post_process.bits - 1)
+        self.log_gain = nn.Parameter(gain) if checks.flag("learn_scale", learn_scale) else None
+        self.log_gaps = nn.Parameter(gaps) if checks.flag("learn_levels", learn_levels) else None
+
+    def _learned(self, device: torch.device | None = None) -> Learned:
+        if not (parameters := members.parameters(self)):
+            return NOTHING_LEARNED
+        gain, gaps = parameters.get("log_gain"), parameters.get("log_gaps")
+        if gain is None and gaps is None:
+            return NOTHING_LEARNED
+        return Learned(
+            *[p if p is None or p.device == device else p.to(device) for p in (gain, gaps)]
+        )
+
+    def _size_parameters(self) -> None:
+        """Gives the parameters their shapes in place, as an optimizer may already hold them."""
+        quantizer = quantizer_of(self.activation_post_process)
+        levels, scale, _ = quantizer.stored.padded()
+        gain = scale.shape if quantizer.spec.is_weight and scale.dim() else (1,)
+        gaps = (*levels.shape[:-1], levels.shape[-1] - 1)
+        for parameter, shape in ((self.log_gain, gain), (self.log_gaps, gaps)):
+            if parameter is not None and parameter.shape != shape:
+                with statistics_mode():
+                    parameter.data, parameter.grad = parameter.new_zeros(shape), None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FakeQuantize":
+        """The parameters keep their dtype in a cast."""
+        stored = quantizer_of(self.activation_post_process).stored
+        stored.expect_dtype(fn(stored.padded()[1].new_empty(0)).dtype)
+        return super()._apply(keeping_dtype(fn), recurse)
+
     def _shipped(self, weight: Tensor) -> tuple[Tensor, Grid]:
         quantizer = quantizer_of(self.activation_post_process)
         if not isinstance(quantizer, WeightQuantizer):
             raise TypeError(f"{quantizer.name} stands on a weight, but has role={quantizer.role!r}")
-        if type(self).calculate_levels is not FakeQuantize.calculate_levels:
-            return learning.normalised(weight) if self.normalize else weight, grid_of(self)
         quantizer.refresh()
         if self.normalize:
-            weight = learning.normalised(weight.to(quantizer.trained_dtype(weight))).to(
-                weight.dtype
-            )
+            narrow = weight.to(quantizer.trained_dtype(weight))
+            weight = _normalised(narrow).to(weight.dtype)
         weight = basis_of(self).into(quantizer.as_trained(weight))
         return weight, quantizer.grid(self._learned(), weight)
 
@@ -176,6 +228,10 @@ class FakeQuantize(StockFlowMember, learning.Learner, _ao.FakeQuantizeBase):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if (columns := state_dict.get(prefix + "column_scale")) is not None:
             scale_columns(self, columns)
+        for name, parameter in self.named_parameters(recurse=False):
+            saved = state_dict.get(prefix + name, parameter)
+            if parameter.shape != saved.shape and parameter.shape in ((1,), saved.shape[-1:]):
+                parameter.data = parameter.new_zeros(saved.shape)  # It had no size yet.
         super()._load_from_state_dict(state_dict, prefix, *args)
         self._make_switches_float()  # With assign=True they are the stored ones.
         if not self.observer_enabled.is_meta:
@@ -207,10 +263,8 @@ def mode_of(module: FakeQuantize) -> Mode:
 def is_calibrating(module: FakeQuantize) -> bool:
     """Whether a batch in `eval()` would move its levels."""
     quantizer = quantizer_of(module.activation_post_process)
-    return (
-        quantizer.phase(mode_of(module)._replace(training=False), module._learned())
-        is Phase.CALIBRATING
-    )
+    mode = mode_of(module)._replace(training=False)
+    return quantizer.phase(mode, module._learned()) is Phase.CALIBRATING
 
 
 def last_grid(module: FakeQuantize) -> Grid:
@@ -233,7 +287,7 @@ def bind(
     if quantizer.role == "activation":
         if module.normalize:
             raise ValueError("normalize is for weights, and this FakeQuantize has an activation")
-        if module.log_gain is not None and quantizer.spec.group_size is not None:
+        if module.log_gain is not None and quantizer.spec.has_groups:
             raise ValueError("an activation's group scales are computed on each call, not learned")
     if like is not None:
         quantizer.refresh()
@@ -258,7 +312,7 @@ def scale_columns(module: FakeQuantize, scale: Tensor) -> None:
 
 
 def basis_of(module: FakeQuantize) -> Basis:
-    return Basis(1, module._buffers.get("column_scale"))
+    return Basis(1, members.buffers(module).get("column_scale"))
 
 
 def follow(
@@ -283,11 +337,13 @@ def shipped(module: FakeQuantize, weight: Tensor) -> tuple[Tensor, Grid]:
 
 def grid_of(module: FakeQuantize | NonUniformObserverBase) -> Grid:
     """What `module.calculate_levels()` returns, with all that goes with it."""
-    if isinstance(module, FakeQuantize):
-        quantizer = quantizer_of(module.activation_post_process)
-        if type(module).calculate_levels is FakeQuantize.calculate_levels:
-            return quantizer.grid(module._learned())
-    elif not (quantizer := quantizer_of(module)).spec.is_overridden:
-        return quantizer.observed_grid()
-    spec, (levels, scale) = quantizer.spec, module.calculate_levels()
-    return Grid(levels, scale, spec.axis, spec.group_size, spec.scale_dtype, 1.0)
+    return (
+        module._grid() if isinstance(module, FakeQuantize) else quantizer_of(module).observed_grid()
+    )
+
+
+def _normalised(weight: Tensor) -> Tensor:
+    """APoT's weight normalisation: zero mean and unit variance over the whole tensor."""
+    wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    deviation, mean = torch.std_mean(wide, correction=0)
+    return ((wide - mean) / deviation.where(deviation > 0, 1)).to(weight.dtype)

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from nuq_observers._kernels import abi, cuda, loader
 from nuq_observers._kernels.reference_step import Kernels
 
-# tests/kernels/test_emulator.py sets this, for a second run of the suite under the sanitizers.
+# tests/_kernels/test_emulator.py sets this, for a second run of the suite under the sanitizers.
 EMULATOR = os.environ.get("NUQ_TEST_EMULATOR")
 
 

@@ -37,6 +37,26 @@ def test_importing_loads_nothing_heavy():
     assert run_python(code).stdout.strip() == "set()"
 
 
+def test_transformers_is_left_alone_until_one_of_its_layers_is_packed(tmp_path):
+    code = """
+import sys, torch, transformers
+from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedModel
+before = dict(vars(PreTrainedModel))
+import nuq_observers as nuq
+qconfig = nuq.qconfig(nuq.OptimalObserver)
+nuq.dequantize(nuq.quantize_model(torch.nn.Sequential(torch.nn.Linear(8, 8)), qconfig))
+assert "nuq_observers.adapters.hf" not in sys.modules
+import nuq_observers.hf
+assert dict(vars(PreTrainedModel)) == before
+config = GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1, tie_word_embeddings=False)
+model = GPT2LMHeadModel(config).eval()
+model.lm_head = nuq.quantize_model(model.lm_head, qconfig)  # One of torch's own layers, alone.
+model.save_pretrained(sys.argv[1])
+print(GPT2LMHeadModel.from_pretrained(sys.argv[1]).lm_head.weight.equal(model.lm_head.weight))
+"""
+    assert run_python(code, tmp_path).stdout.strip() == "True"
+
+
 def test_our_flows_work_without_torch_ao(tmp_path):
     code = """
 import sys, torch

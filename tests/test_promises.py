@@ -1,19 +1,31 @@
 """What every later release keeps: the public names with their signatures, and the stored formats.
 
-data/api.txt may gain lines and optional keywords. No line of it, and no file beside it, may go.
+A line leaves data/api.txt only with its step in docs/upgrading.md. No file beside it may go.
 """
 
 import gzip
 import inspect
+import io
+import pickletools
 import re
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import tiny
 import torch
-from helpers import Experts, assert_same_bits, mlp, optimal, relative_error, train
+from helpers import (
+    Experts,
+    assert_same_bits,
+    first_output,
+    mlp,
+    optimal,
+    relative_error,
+    run_python,
+    train,
+)
 
 import nuq_observers as nuq
 from nuq_observers import bfp, compress, hf
@@ -152,6 +164,60 @@ def test_models_pickled_whole_under_version_2():
         torch.testing.assert_close(each(x), expected)
     trained = train(model.train(), [x] * 4).eval()
     assert_same_bits(nuq.convert(trained)(x), trained(x))
+
+
+@pytest.fixture(scope="module")
+def released():
+    with gzip.open(DATA / "pickled-kinds-v2.pt.gz") as file:
+        return torch.load(file, weights_only=False)
+
+
+def pickled_again(item):
+    """The copy, and the modules of ours that its pickle names."""
+    torch.save(item, file := io.BytesIO())
+    with zipfile.ZipFile(file) as archive:
+        codes = pickletools.genops(archive.read("archive/data.pkl"))
+        modules = {name.split()[0] for code, name, _ in codes if code.name == "GLOBAL"}
+    copy = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    return copy, {module for module in modules if module.startswith("nuq_observers")}
+
+
+@pytest.mark.filterwarnings("ignore:.*TypedStorage")
+def test_each_kind_of_model_from_0_2_opens_and_is_then_pickled_by_public_names(released):
+    documented = {"nuq_observers", *(f"nuq_observers.{name}" for name in SUBMODULES)}
+    for name, (model, x, expected) in released[0].items():
+        again, modules = pickled_again(model)
+        assert modules <= documented, name
+        for each in (model, again):
+            torch.testing.assert_close(first_output(each(x)), expected, msg=name)
+    for name in ("prepared for PTQ", "torch.ao's QAT", "experts in QAT", "compat"):
+        (model, x, _), (again, _) = released[0][name], pickled_again(released[0][name][0])
+        assert_same_bits(nuq.convert(again)(x), nuq.convert(model)(x))
+    history = released[0]["best recipe"][0][0].weight_packed.history
+    assert history.method == "Optimal, output-aware, column scales, rotated"
+    assert len(history.steps) == 5
+
+
+def test_other_objects_from_0_2_open(released):
+    others = released[1]
+    packed, values = others["packed"]
+    assert_same_bits(packed.dequantize(), values)
+    assert_same_bits(pickled_again(packed)[0].dequantize(), values)
+    assert pickled_again((packed, others["qconfig"], others["report"]))[1] == {"nuq_observers"}
+    assert "2 of 2 layers" in str(others["report"])
+    others["optimizer"].step()
+    assert others["hook"].state_dict()["compressor"]["name"] == "alq"
+    with pytest.warns(UserWarning, match="trains in float"):
+        others["untrained"](torch.randn(2, 16))
+
+
+def test_older_pickles_open_before_the_package_is_imported():
+    code = """
+import sys, torch
+quantizer, config = torch.load(sys.argv[1], weights_only=False)
+print(type(config).__module__, quantizer.quantization_config.group_size)
+"""
+    assert run_python(code, DATA / "pickled-hf-v2.pt").stdout.split() == ["nuq_observers.hf", "8"]
 
 
 def test_rotated_weights_with_scales_of_8_bits_of_version_1():

@@ -15,17 +15,27 @@ import nuq_observers as nuq
 NAME, PACKAGE = nuq.__name__, Path(nuq.__file__).parent
 # A module may import from its own row and from the rows above.
 ROWS = [
-    {"_checks", "_ao", "_devices", "_extras", "_ranks", "_records", "_torch_c"},
-    {"levels", "summary"},
-    {"_kernels"},
+    {"_support"},
+    {"formats"},
+    {"levels", "_kernels"},
     {"ops", "fit"},
-    {"packed", "observers"},
-    {"qat", "learning", "nn", "compress", "bfp"},
-    {"flows"},
-    {"plot", "reporting", "compat", "pt2e", "hf", "integer", "gguf"},
-    {"_wiring", "__init__"},
+    {"packed"},
+    {"nn"},
+    {"observers"},
+    {"qat", "compress", "bfp"},
+    {"model"},
+    {"calibrate"},
+    {"storage"},
+    {"adapters"},
+    {"targets", "integer", "plot"},
+    {"__init__", "compat", "gguf", "hf", "pt2e"},
     {"cli", "__main__"},
 ]
+# The only imports against that order. Each stands in a function, and loads an optional package.
+DEFERRED = {
+    "nn.packed": {"adapters.hf.models"},
+    "observers.apot": {"plot.pictures", "plot.tables"},
+}
 SOURCES = {
     ".".join((NAME, *path.relative_to(PACKAGE).with_suffix("").parts)): ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")
@@ -47,6 +57,8 @@ def imports_of(module, tree):
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(
             ("import_module", "__import__")
         ):
+            if module == f"{NAME}._support.pickling":  # It loads the module that a pickle names.
+                continue
             # A name that is put together may be only that of one of the package's own members.
             assert re.match(r"f'\{__name__\}\.", ast.unparse(node.args[0])), ast.unparse(node)
             assert module.endswith(".__init__"), module
@@ -64,6 +76,8 @@ def check_layers(sources):
         return next(i for i, names in enumerate(ROWS) if module.split(".")[1] in names)
 
     graph = {module: set(imports_of(module, tree)) for module, tree in sources.items()}
+    for module, others in DEFERRED.items():
+        graph.get(f"{NAME}.{module}", set()).difference_update(f"{NAME}.{o}" for o in others)
     for module, imported in graph.items():
         for other in imported:
             assert row(other) <= row(module), f"{module} imports {other}"
@@ -77,19 +91,19 @@ def test_imports_point_upwards_and_make_no_cycle():
 @pytest.mark.parametrize(
     "line",
     [
-        "import nuq_observers.hf.models",
+        "import nuq_observers.adapters.hf.options",
         "import nuq_observers as nuq",
         "from nuq_observers import plot",
-        "from .. import reporting",
+        "from .. import calibrate",
         "if TYPE_CHECKING: from nuq_observers.hf import NuqConfig",
-        "def f(): importlib.import_module('nuq_observers.hf.models')",
+        "def f(): importlib.import_module('nuq_observers.adapters.hf.options')",
         "def f(name): importlib.import_module(name)",
         "sys.modules.get('nuq_observers.integer')",
-        "from nuq_observers.flows.conversion import convert",
+        "from nuq_observers.model.conversion import convert",
     ],
 )
 def test_each_kind_of_import_is_seen(line):
-    plan, conversion = f"{NAME}.flows.plan", f"{NAME}.flows.conversion"
+    plan, conversion = f"{NAME}.model.plan", f"{NAME}.model.conversion"
     with pytest.raises((AssertionError, graphlib.CycleError)):
         check_layers({plan: ast.parse(line), conversion: SOURCES[conversion]})
 
@@ -100,7 +114,26 @@ def attributes():
 
 
 def test_one_module_holds_the_uses_of_torchs_c_extension():
-    assert {module for module, node in attributes() if node.attr == "_C"} == {f"{NAME}._torch_c"}
+    assert {module for module, node in attributes() if node.attr == "_C"} == {
+        f"{NAME}._support.torch_c"
+    }
+
+
+def test_only_nn_and_the_adapters_use_a_modules_private_members():
+    """Others may override the private methods that torch calls, and call those of their base."""
+    private = {name for name in dir(torch.nn.Module()) if re.match("_[a-z]", name)}
+    users = {
+        module.split(".")[1]
+        for module, node in attributes()
+        if node.attr in private - {"_version"} and not ast.unparse(node.value).startswith("super(")
+    }
+    assert users == {"nn", "adapters"}
+
+
+def test_the_tests_mirror_the_folders():
+    folders = {path.parent.name for path in Path(__file__).parent.glob("*/test_*.py")}
+    ours = {module.split(".")[1] for module in SOURCES if module.count(".") > 1}
+    assert folders - {"device", "qat"} == ours
 
 
 def test_no_module_reaches_into_anothers_private_members():

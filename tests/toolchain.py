@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-SOURCE, CHECKSUMS = ROOT / "csrc", ROOT / "tests/kernels/checksums.cpp"
+SOURCE, CHECKSUMS = ROOT / "csrc", ROOT / "tests/_kernels/checksums.cpp"
 OPTIONS = ["-std=c++17", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror"]
 SANITIZERS = ["-fsanitize=address,alignment,shift", "-fno-sanitize-recover=all"]
 

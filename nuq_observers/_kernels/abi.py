@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers._kernels import step
-from nuq_observers._kernels.blocks import Blocks
+from nuq_observers.formats import Blocks
 
 VERSION = 7
 INSTRUCTION_SETS = {"avx512": 2, "avx2": 1, "neon": 3, "generic": 0}  # Fastest first.
@@ -80,7 +80,7 @@ def runs(blocks: Blocks, scale_count: int, row: int | None = None) -> tuple[int,
     """The grid's row and run lengths. Under one scale any row serves: by default, everything."""
     if scale_count == 1:
         return (row or math.prod(blocks.shape),) * 2
-    return blocks.row, min(blocks.group_size or blocks.row, blocks.row)
+    return blocks.row, blocks.run
 
 
 def grid(

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from nuq_observers._kernels import abi
-from nuq_observers._kernels.blocks import packed_size
 from nuq_observers._kernels.native import Native
 from nuq_observers._kernels.reference_product import Product, ProductForm
+from nuq_observers.formats import packed_size
 
 
 class Cpu(Native):

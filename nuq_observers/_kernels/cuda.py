@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers import _torch_c
 from nuq_observers._kernels import abi
-from nuq_observers._kernels.blocks import Blocks, code_bits
 from nuq_observers._kernels.native import Native
 from nuq_observers._kernels.reference_product import ProductForm, slab_operands
 from nuq_observers._kernels.reference_step import Kernels
+from nuq_observers._support import torch_c
+from nuq_observers.formats import Blocks, code_bits
 
 TENSOR_CORE_PRODUCT = "linear_on_tensor_cores"
 _TENSOR_CORE_ROWS, _CHUNK = 64, 64
@@ -99,7 +99,7 @@ class Cuda(Native):
     def _call(self, function: Any, *arguments: Any) -> int:
         # The library makes its device current, and the guard undoes that.
         with torch.cuda.device(self._index):
-            stream = _torch_c.cuda_stream(self._index)
+            stream = torch_c.cuda_stream(self._index)
             return function(abi.TARGET.pack(self._index, stream), *arguments)
 
 
@@ -111,7 +111,7 @@ def _suits_tensor_cores(x: Tensor, packed: Tensor, levels: Tensor, blocks: Block
         and levels.dim() == 1
         and 2 <= code_bits(len(levels)) <= 4
         and blocks.axis != 1
-        and (columns | min(blocks.group_size or 0, columns)) % _CHUNK == 0
+        and (columns | blocks.run) % _CHUNK == 0
         and columns < 2**30
         and packed.data_ptr() % 8 == 0
     )

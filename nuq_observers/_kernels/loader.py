@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from nuq_observers import _checks, _torch_c
 from nuq_observers._kernels import abi, cpu, cuda, self_check
 from nuq_observers._kernels.portable import Portable
 from nuq_observers._kernels.reference_step import Kernels
-from nuq_observers._kernels.tracing import exports_to_onnx
+from nuq_observers._support import checks, torch_c
+from nuq_observers._support.tracing import exports_to_onnx
 
 _PACKAGE = "nuq_observers"
 _REFERENCE, _PORTABLE = Kernels(), Portable()
@@ -60,7 +60,7 @@ def cpu_backends() -> list[str]:
 def _select(device: torch.device, forced: str) -> Kernels:
     if forced:
         allowed = ["cuda"] * torch.cuda.is_available() + cpu_backends()
-        _checks.one_of("NUQ_BACKEND on this machine", forced, allowed)
+        checks.one_of("NUQ_BACKEND on this machine", forced, allowed)
     if forced == _REFERENCE.name or device.type not in ("cpu", "cuda"):
         return _REFERENCE
     if device.type == "cuda":
@@ -125,7 +125,7 @@ def _open(file_name: str) -> ctypes.CDLL:
 def _load_cpu_library() -> ctypes.CDLL:
     library = _open("libnuq_cpu.so")
     # Torch's own pool obeys torch.set_num_threads, and avoids a second OpenMP runtime.
-    parallel_for = getattr(ctypes.CDLL(_torch_c.LIBRARY_PATH), "torch_parallel_for", None)
+    parallel_for = getattr(ctypes.CDLL(torch_c.LIBRARY_PATH), "torch_parallel_for", None)
     if parallel_for is None:
         message = "this torch does not export torch_parallel_for: nuq_observers uses one thread"
         warnings.warn(message, RuntimeWarning, stacklevel=2)

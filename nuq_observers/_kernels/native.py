@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks
-from nuq_observers._kernels import abi, scales, step
-from nuq_observers._kernels.blocks import (
+from nuq_observers._kernels import abi, step
+from nuq_observers._kernels.reference_product import Product, ProductForm
+from nuq_observers._kernels.reference_step import Kernels
+from nuq_observers._kernels.step import Prepared, Step
+from nuq_observers._support import checks
+from nuq_observers.formats import (
     Blocks,
     code_bits,
     compute_dtype,
     matrix_shape,
     packed_size,
+    scales,
 )
-from nuq_observers._kernels.reference_product import Product, ProductForm
-from nuq_observers._kernels.reference_step import Kernels
-from nuq_observers._kernels.step import Prepared, Step
 
 _NO_SAMPLE = 0, 0, step.SAMPLE_HEADER
 
@@ -45,7 +46,7 @@ class Native(Kernels):
         if status == 0:
             return
         if status == abi.BAD_LEVELS and levels is not None:
-            _checks.table_values(levels)
+            checks.table_values(levels)
         if status == abi.NO_MEMORY:
             raise MemoryError("a native kernel ran out of memory")
         if status == abi.DEVICE_ERROR:
@@ -168,7 +169,7 @@ class Native(Kernels):
             math.prod(form.x_shape[:-1]) <= self.fused_rows(code_bits(table[-1]), len(table) == 1)
             and torch.float64 not in (form.x_dtype, form.dtype)
             and blocks.axis != 1
-            and (columns | min(blocks.group_size or 0, columns)) % 8 == 0
+            and (columns | blocks.run) % 8 == 0
         )
 
     def _product(self, function: Any, form: ProductForm) -> Product:
@@ -200,7 +201,7 @@ class Native(Kernels):
         return out
 
     def block_range(self, x: Tensor, blocks: Blocks) -> tuple[Tensor, Tensor]:
-        if blocks.group_size is not None:
+        if blocks.has_groups:
             return self._run_ranges(x, blocks)
         # (what comes before the channels, the channels, one stretch of a channel)
         layout = -1, math.prod(blocks.scale_shape), blocks.channel_run
@@ -249,7 +250,7 @@ class Native(Kernels):
         )
         tail = abi.SAMPLE.pack(
             *(abi.address(sample), abi.address(counts), slots, rows),
-            *(width - step.SAMPLE_HEADER, blocks.group_size is not None),
+            *(width - step.SAMPLE_HEADER, blocks.has_groups),
         )
         device, table, function = levels.device, (2, *levels.shape), self._library.nuq_step_forward
 
@@ -327,7 +328,7 @@ class Native(Kernels):
         if not tile or tile >= max(rows, columns):
             rows, columns, tile = 1, x.numel(), self.longest_run
             if columns > tile:  # Threads share the one block, in pieces that know its reach.
-                reach = scales.magnitude(*self.block_range(x, Blocks(x.shape, None, None)))
+                reach = scales.magnitude(*self.block_range(x, Blocks(x.shape)))
         sizes = rows, columns, min(tile, rows), min(tile, columns), mant_bits, abi.DTYPES[x.dtype]
         job = abi.BLOCK_FLOAT.pack(*sizes, abi.address(reach), abi.address(seed))
         addresses = x.data_ptr(), out.data_ptr()

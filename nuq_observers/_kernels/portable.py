@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nuq_observers._kernels import reference
-from nuq_observers._kernels.blocks import Blocks, code_bits
 from nuq_observers._kernels.reference_step import Kernels
+from nuq_observers.formats import Blocks, code_bits
 
 
 class Portable(Kernels):
@@ -38,7 +38,7 @@ class Portable(Kernels):
     ) -> Tensor:
         codes = self.unpack(packed, code_bits(levels.shape[-1]), math.prod(blocks.shape))
         codes = codes.reshape(blocks.shape)
-        if blocks.group_size is None or scale.numel() == 1:
+        if not blocks.has_groups or scale.numel() == 1:
             return reference.decode(codes, levels, scale, blocks, dtype)
         # Spread over their groups first, the scales would be folded into a weight-sized constant.
         groups = blocks.gather(reference.look_up(levels.to(scale.dtype), codes, blocks), 0)

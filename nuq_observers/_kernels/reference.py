@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nuq_observers import _checks
-from nuq_observers._kernels import reference_optimal, scales
-from nuq_observers._kernels.blocks import (
+from nuq_observers._kernels import reference_optimal
+from nuq_observers._support import checks
+from nuq_observers.formats import (
     Blocks,
     code_bits,
     compute_dtype,
     matrix_shape,
     packed_size,
+    scales,
 )
-from nuq_observers.summary import bin_indices
 
 _WORD = 0xFFFFFFFF
 LEAST_ROTATED, _LEAST_FOR_TWO_ROUNDS = 32, 512
@@ -33,6 +33,12 @@ def is_ordinary(x: Tensor) -> Tensor:
 def all_ordinary(x: Tensor) -> bool:
     """``is_ordinary(x).all()``, in one pass."""
     return not x.numel() or bool(is_ordinary(torch.stack(x.aminmax())).all())
+
+
+def bin_indices(values: Tensor, pivot: float, mantissa_bits: int) -> Tensor:
+    """The bin of each value. The last bin is that of exact zeros."""
+    bits = (values - pivot).float().view(torch.int32).long() & 0xFFFFFFFF
+    return torch.where(values == 0, 512 << mantissa_bits, bits >> (23 - mantissa_bits))
 
 
 def divide(x: Tensor, scale: Tensor, blocks: Blocks) -> Tensor:
@@ -102,7 +108,7 @@ def _count_below(thresholds: Tensor, scaled: Tensor, blocks: Blocks) -> Tensor:
 def _check_if_on_host(levels: Tensor) -> None:
     """A look at another device would break a CUDA graph. There, tables are checked on arrival."""
     if levels.is_cpu:
-        _checks.table_values(levels)
+        checks.table_values(levels)
 
 
 def _choose(scaled: Tensor, levels: Tensor, blocks: Blocks, seed: Tensor | None) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype, packed_size
 from nuq_observers._kernels.reference import Reference
+from nuq_observers.formats import Blocks, code_bits, compute_dtype, packed_size
 
 _SLAB_SIZE = 2**22
 
@@ -25,7 +25,7 @@ def slab_operands(
     for first in range(0, count, step):
         rows = slice(first, end := min(first + step, count))
         codes = packed[first * columns * bits // 8 : packed_size(end * columns, bits)]
-        slab = Blocks((end - first, columns), blocks.axis, blocks.group_size)
+        slab = blocks.granularity.of((end - first, columns))
         yield rows, (codes, *blocks.of_rows(levels, scale, rows), slab)
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from nuq_observers._devices import widest_dtype
 from nuq_observers._kernels.reference import Reference
+from nuq_observers._support.devices import widest_dtype
 
 
 class Selections(Reference):

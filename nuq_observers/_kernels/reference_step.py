@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nuq_observers._devices import widest_dtype
-from nuq_observers._kernels import reference, scales, step
-from nuq_observers._kernels.blocks import Blocks
+from nuq_observers._kernels import reference, step
 from nuq_observers._kernels.reference_product import Products
 from nuq_observers._kernels.reference_selection import Selections
 from nuq_observers._kernels.step import Prepared, Step
-from nuq_observers._kernels.tracing import is_capturing
+from nuq_observers._support.devices import widest_dtype
+from nuq_observers._support.tracing import is_capturing
+from nuq_observers.formats import Blocks, scales
 
 
 class Kernels(Products, Selections):
@@ -102,7 +102,7 @@ class Kernels(Products, Selections):
         )
         low, high = low.amin(0), high.amax(0)
         number, places = torch.arange(rows, device=x.device), torch.arange(width, device=x.device)
-        if blocks.group_size is None:
+        if not blocks.has_groups:
             rounds = x.numel() // (run * rows)
             length = rounds * run + (x.numel() - (rounds * rows + number) * run).clamp(0, run)
             own_low, own_high, share = low, high, torch.ones_like(low)

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from nuq_observers import levels as tables
 from nuq_observers._kernels import step
-from nuq_observers._kernels.blocks import Blocks
 from nuq_observers._kernels.cpu import Cpu
 from nuq_observers._kernels.cuda import TENSOR_CORE_PRODUCT, Cuda
 from nuq_observers._kernels.reference_step import Kernels
-from nuq_observers.summary import Summary
+from nuq_observers.formats import Blocks
 
 _SHAPE, _GROUP = (264, 256), 64
 _BLOCKS, _REFERENCE = Blocks(_SHAPE, None, _GROUP), Kernels()
@@ -135,12 +134,11 @@ def _step_gradients(kernels: Kernels, given: _Inputs) -> _Results:
 
 
 def _accumulate(kernels: Kernels, given: _Inputs) -> _Results:
-    summary, ones = Summary().to(given.x.device), torch.ones_like(given.scale)
+    bins = given.x.new_zeros((512 << 7) + 1, 2, dtype=torch.float64)
+    left_out, ones = given.seed.new_zeros(()), torch.ones_like(given.scale)
     whole = (given.x * 8).round()  # Sums of small integers are exact in any order.
-    kernels.accumulate(
-        summary.bins, summary.left_out, 0.0, whole, ones, _BLOCKS, ones.double(), None
-    )
-    return [summary.bins]
+    kernels.accumulate(bins, left_out, 0.0, whole, ones, _BLOCKS, ones.double(), None)
+    return [bins]
 
 
 def _sweep(kernels: Kernels, given: _Inputs) -> _Results:

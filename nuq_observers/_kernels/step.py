@@ -7,9 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nuq_observers._devices import widest_dtype
-from nuq_observers._kernels import scales
-from nuq_observers._kernels.blocks import Blocks
+from nuq_observers._support.devices import widest_dtype
+from nuq_observers.formats import Blocks, scales
 
 # A step's scale is the fitted one, times the gain; the fitted one, moved in proportion to its
 # block's absmax; max|x| / max|levels|; or the least with which the table covers the block.
@@ -56,10 +55,8 @@ Prepared = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor, Tensor]]
 
 def runs(blocks: Blocks) -> tuple[int, int]:
     """The lengths of a row and of the runs that it is cut into. No run has two scales."""
-    if blocks.group_size is not None:
-        return blocks.row, min(blocks.group_size, blocks.row)
-    if math.prod(blocks.scale_shape) > 1:
-        return blocks.row, blocks.row
+    if blocks.has_groups or math.prod(blocks.scale_shape) > 1:
+        return blocks.row, blocks.run
     size = math.prod(blocks.shape)
     return size, min(size, _LONGEST_RUN, -(-size // (_SHORTEST_RUN * STRIPES)) * _SHORTEST_RUN)
 

@@ -1,5 +1,6 @@
 """Block floating point and microscaling: formats, layers and optimizers for training."""
 
+from nuq_observers._support import pickling
 from nuq_observers.bfp.formats import PRESETS, preset, quantize
 from nuq_observers.bfp.layers import BFPConv2d, BFPLinear
 from nuq_observers.bfp.models import apply
@@ -18,3 +19,7 @@ __all__ = [
     "preset",
     "quantize",
 ]
+
+
+__getattr__ = pickling.finder(__name__)
+pickling.publish(__name__, BFPConv2d, BFPLinear)

@@ -6,30 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks, levels, ops
+from nuq_observers import ops
+from nuq_observers._support import checks
+from nuq_observers._support.pickling import PACKAGE, pickled
+from nuq_observers.formats import FORMATS
 from nuq_observers.observers.fixed import FixedLevelsObserver
 
-# The element format, the size of a block, and the format of its scale.
-_PRESETS = {
-    "mxfp4": ("e2m1", 32, torch.float8_e8m0fnu),
-    "mxfp6": ("e2m3", 32, torch.float8_e8m0fnu),
-    "mxfp6_e2m3": ("e2m3", 32, torch.float8_e8m0fnu),
-    "mxfp6_e3m2": ("e3m2", 32, torch.float8_e8m0fnu),
-    "mxfp8": ("e4m3", 32, torch.float8_e8m0fnu),
-    "mxfp8_e4m3": ("e4m3", 32, torch.float8_e8m0fnu),
-    "mxfp8_e5m2": ("e5m2", 32, torch.float8_e8m0fnu),
-    "nvfp4": ("e2m1", 16, torch.float8_e4m3fn),
-}
-PRESETS = tuple(_PRESETS)
+PRESETS = tuple(name for name, own in FORMATS.items() if own.scales.dtype.itemsize == 1)
 
 
 def preset(name: str) -> Any:
     """An observer factory for one of `PRESETS`, for weights or activations in any QConfig."""
-    _checks.one_of("name", name, PRESETS)
-    element, group_size, scale_dtype = _PRESETS[name]
-    return FixedLevelsObserver.with_args(
-        levels=levels.minifloat(element), group_size=group_size, scale_dtype=scale_dtype, clip="max"
-    )
+    checks.one_of("name", name, PRESETS)
+    return FixedLevelsObserver.with_args(levels=name, clip="max")
 
 
 def quantize(
@@ -68,14 +57,14 @@ class BlockFloat:
     rounding: str
 
     def __post_init__(self) -> None:
-        self.mant_bits = _checks.mant_bits("mant_bits", self.mant_bits)
-        self.tile = _checks.integer("tile", self.tile, 0)
-        _checks.one_of("rounding", self.rounding, _checks.ROUNDINGS)
+        self.mant_bits = checks.mant_bits("mant_bits", self.mant_bits)
+        self.tile = checks.integer("tile", self.tile, 0)
+        checks.one_of("rounding", self.rounding, checks.ROUNDINGS)
 
     def round(
         self, x: Tensor, training: bool = True, generator: torch.Generator | None = None
     ) -> Tensor:
-        _checks.float_tensor("x", x)
+        checks.float_tensor("x", x)
         return ops.block_float(x, self.mant_bits, self.tile, self._seed(x, training, generator))
 
     def round_gradient(self, x: Tensor, training: bool) -> Tensor:
@@ -88,3 +77,6 @@ class BlockFloat:
         self, x: Tensor, training: bool, generator: torch.Generator | None = None
     ) -> Tensor | None:
         return ops.draw_seed(x, generator) if training and self.rounding == "stochastic" else None
+
+
+pickled(BlockFloat, f"{PACKAGE}.bfp")

@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-from nuq_observers import _checks
+from nuq_observers._support import checks
+from nuq_observers._support.pickling import PACKAGE, pickled
 from nuq_observers.bfp import layers, recurrent
 from nuq_observers.bfp.formats import BlockFloat
 from nuq_observers.nn import forwards, hooks, names
@@ -49,7 +50,7 @@ def apply(
         skip: names and globs of modules that stay float.
         inplace: changes `model` itself, and not a copy.
     """
-    _checks.module("model", model)
+    checks.module("model", model)
     number_format, aliases = BlockFloat(mant_bits, tile, rounding), names.aliases(model)
     skipped = names.skipped(aliases, skip)
     uncalled = never_called(model)
@@ -116,3 +117,6 @@ def _bfp_class(cls: type) -> type:
 
 def _new_layer(cls: type) -> Any:
     return object.__new__(_bfp_class(cls))
+
+
+pickled(_new_layer, f"{PACKAGE}.bfp")

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nuq_observers import _checks, ops
+from nuq_observers import ops
+from nuq_observers._support import checks
 from nuq_observers.bfp.weights import OPTIONS, WeightFormat, refuse_misspelt
 from nuq_observers.bfp.wide import WideCopy
 
@@ -60,7 +61,7 @@ class RoundedOptimizer(Optimizer):
             raise ValueError(f"{type(optimizer).__name__} has an option {clash[0]!r} of its own")
         given = mant_bits, weight_mant_bits, tile, rounding, num_format, levels, scale, axis
         options = dict(zip(OPTIONS, (*given, group_size), strict=True))
-        self._seed, self._steps = _checks.integer("seed", seed), 0
+        self._seed, self._steps = checks.integer("seed", seed), 0
         completed = [
             _completed(group, optimizer.defaults, options) for group in optimizer.param_groups
         ]
@@ -119,7 +120,7 @@ class RoundedOptimizer(Optimizer):
         saved = self.optimizer.state_dict()
         for group in saved["param_groups"]:
             group[_OWN] = {"version": STATE_VERSION, "seed": self._seed, "steps": self._steps}
-        for index, parameter in enumerate(self._parameters()):
+        for index, parameter in enumerate(self._all_parameters()):
             if (wide := self._wide.get(parameter)) is not None:
                 saved["state"][index] = saved["state"].get(index, {}) | {_WIDE: wide.state()}
         for post_hook in self._optimizer_state_dict_post_hooks.values():
@@ -130,7 +131,7 @@ class RoundedOptimizer(Optimizer):
         """It also takes the state of the plain optimizer. An error changes nothing."""
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, dict(state_dict)) or state_dict
-        with _checks.loading("the optimizer's state"):
+        with checks.loading("the optimizer's state"):
             sizes = [
                 [len(g["params"]) for g in own]
                 for own in (state_dict["param_groups"], self.param_groups)
@@ -143,14 +144,14 @@ class RoundedOptimizer(Optimizer):
             ]
             for group in groups:
                 own = group.pop(_OWN, {"version": 1, "seed": self._seed, "steps": 0})
-                _checks.version(own["version"], STATE_VERSION)
-                seed, steps = (_checks.integer(key, own[key]) for key in ("seed", "steps"))
+                checks.version(own["version"], STATE_VERSION)
+                seed, steps = (checks.integer(key, own[key]) for key in ("seed", "steps"))
                 WeightFormat.of(group)
             state = {key: copy.copy(value) for key, value in state_dict["state"].items()}
             keys = (key for group in groups for key in group["params"])
             wide = {
                 parameter: WideCopy.restored(parameter, state[key].pop(_WIDE))
-                for key, parameter in zip(keys, self._parameters(), strict=True)
+                for key, parameter in zip(keys, self._all_parameters(), strict=True)
                 if _WIDE in state.get(key, ())
             }
         # torch casts state to its parameter's dtype, and this state belongs to the wide copy.
@@ -164,7 +165,7 @@ class RoundedOptimizer(Optimizer):
         kept = ("optimizer", "_options", "_seed", "_steps", "_wide")
         return {name: vars(self)[name] for name in kept} | {"_accepted_sparse": set()}
 
-    def _parameters(self) -> list[Tensor]:
+    def _all_parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def _work(self, formats: list[WeightFormat]) -> list[tuple[Tensor, WeightFormat, Tensor]]:
@@ -238,7 +239,7 @@ class RoundedOptimizer(Optimizer):
     @contextlib.contextmanager
     def _undone_if_refused(self) -> Iterator[None]:
         """torch refuses a sparse gradient only on reaching its group, when others have moved."""
-        moving = [p for p in self._parameters() if p.grad is not None]
+        moving = [p for p in self._all_parameters() if p.grad is not None]
         sparse = {id(p) for p in moving if p.grad is not None and p.grad.is_sparse}
         if sparse <= self._accepted_sparse:
             yield

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks, ops
-from nuq_observers._kernels.blocks import Blocks, compute_dtype
+from nuq_observers import ops
 from nuq_observers._kernels.reference import is_ordinary
+from nuq_observers._support import checks
+from nuq_observers.formats import Blocks, Granularity, compute_dtype
 from nuq_observers.observers.weights import as_matrix
 
 
@@ -30,12 +31,12 @@ class WeightFormat:
     group_size: int | None = None
 
     def __post_init__(self) -> None:
-        _checks.one_of("num_format", self.num_format, ("bfp", "fp32"))
-        _checks.one_of("rounding", self.rounding, _checks.ROUNDINGS)
-        self.tile = _checks.integer("tile", self.tile, 0)
+        checks.one_of("num_format", self.num_format, ("bfp", "fp32"))
+        checks.one_of("rounding", self.rounding, checks.ROUNDINGS)
+        self.tile = checks.integer("tile", self.tile, 0)
         for name in ("mant_bits", "weight_mant_bits"):
             if getattr(self, name) is not None:
-                setattr(self, name, _checks.mant_bits(name, getattr(self, name)))
+                setattr(self, name, checks.mant_bits(name, getattr(self, name)))
         if (self.weight_mant_bits or 23) < (self.mant_bits or 0):
             raise ValueError(
                 f"weight_mant_bits is the wider copy's, and must be at least mant_bits, "
@@ -44,10 +45,10 @@ class WeightFormat:
         if self.rounds and (self.mant_bits is None) == (self.levels is None):
             raise ValueError("give either mant_bits or levels, or pass num_format='fp32'")
         if self.levels is not None:
-            self.levels = _checks.table(self.levels).detach()
-            self.axis, self.group_size = _checks.granularity(self.axis, self.group_size)
+            self.levels = checks.table(self.levels).detach()
+            self.axis, self.group_size = Granularity.checked(self.axis, self.group_size)
             if self.scale is not None:
-                self.scale = _checks.positive("scale", self.scale)
+                self.scale = checks.positive("scale", self.scale)
         elif (self.scale, self.axis, self.group_size) != (None,) * 3:
             raise ValueError("scale, axis and group_size belong to levels, which are not given")
 
@@ -65,7 +66,7 @@ class WeightFormat:
 
     def check(self, parameter: Tensor) -> None:
         if self.rounds:
-            _checks.readable("a parameter", parameter)
+            checks.readable("a parameter", parameter)
         if self.rounds and self.levels is not None:
             shape = _as_matrix(parameter).shape
             Blocks(shape, self.axis, self.group_size).check(self.levels.shape)
@@ -82,16 +83,13 @@ class WeightFormat:
             ops.block_float_into(out, x, self.mant_bits, self.tile, key)
             return
         assert self.levels is not None
-        matrix, levels, blocks = (
-            _as_matrix(x),
-            self.levels.to(x.device),
-            (self.axis, self.group_size),
-        )
+        matrix, levels = _as_matrix(x), self.levels.to(x.device)
+        granularity = Granularity(self.axis, self.group_size)
         if self.scale is None:  # A scale that clips would shrink the weights at every step.
-            scale = ops.block_scale(matrix, levels, *blocks, torch.float32, True)
+            scale = ops.block_scale(matrix, levels, granularity, torch.float32, True)
         else:
             scale = x.new_full((), self.scale, dtype=compute_dtype(x.dtype))
-        rounded = ops.round_to_grid(matrix, levels, scale, *blocks, key, False)
+        rounded = ops.round_to_grid(matrix, levels, scale, granularity, key, False)
         out.copy_(rounded.reshape(x.shape).where(is_ordinary(x), x))
 
     def _if_stochastic(self, seed: Tensor) -> Tensor | None:

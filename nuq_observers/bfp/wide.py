@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks
-from nuq_observers._kernels.blocks import compute_dtype
+from nuq_observers._support import checks
 from nuq_observers.bfp.weights import WeightFormat
+from nuq_observers.formats import compute_dtype
 
 
 class WideCopy:
@@ -43,7 +43,7 @@ class WideCopy:
 
     @classmethod
     def restored(cls, parameter: Tensor, state: dict[str, Any]) -> "WideCopy":
-        _checks.float_tensor("a wide copy", values := state["values"])
+        checks.float_tensor("a wide copy", values := state["values"])
         if values.shape != parameter.shape:
             raise ValueError(
                 f"it has a weight of the shape {tuple(values.shape)} for a parameter of the shape "
@@ -53,7 +53,7 @@ class WideCopy:
         copy.values.copy_(values)
         copy._version = None  # The model may be loaded before the optimizer, or after it.
         if "format" in state:
-            seed = torch.tensor(_checks.integer("seed", state["seed"], 0, 2**62))
+            seed = torch.tensor(checks.integer("seed", state["seed"], 0, 2**62))
             copy._last = WeightFormat(**state["format"]), seed
         return copy
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import nuq_observers as nuq
+from nuq_observers.adapters.hf import evaluation
+from nuq_observers.adapters.hf.text import CHARACTERS_PER_TOKEN, as_batches
 from nuq_observers.cli import paths
 from nuq_observers.cli.models import Place, Source, load_saved
-from nuq_observers.hf import evaluation
-from nuq_observers.hf.text import CHARACTERS_PER_TOKEN, as_batches
 
 _SEED = 1  # Calibration samples with 0, so this text is new to the quantized model.
 

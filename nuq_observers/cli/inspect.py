@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
-from nuq_observers._records import Records
+from nuq_observers._support import checks
+from nuq_observers._support.records import Records
 from nuq_observers.cli import page, paths
-from nuq_observers.flows import checkpoint, files, loading
+from nuq_observers.nn import history
 from nuq_observers.nn.layers import PACKED_SUFFIX
 from nuq_observers.nn.names import join
 from nuq_observers.packed import PackedTensor
+from nuq_observers.storage import checkpoint, files, loading
 
 Record = dict[str, Any]
 
@@ -23,13 +25,14 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     path = options.path
     if options.html is not None:
         paths.check_output(options.html, options.force, path)
-    layers = list(_gguf_layers(path) if paths.is_gguf(path) else _safetensors_layers(path))
+    layers, steps = _gguf_layers(path) if paths.is_gguf(path) else _safetensors_layers(path)
     weights, size = (sum(layer[key] for layer in layers) for key in ("weights", "bytes"))
     result = {
         "path": str(path),
         "bytes": paths.size_of(path),
         "weights": weights,
         "bits_per_weight": 8 * size / max(weights, 1),
+        "steps": steps,
         "layers": layers,
     }
     if options.html is not None:
@@ -40,12 +43,13 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
 def describe(result: dict[str, Any]) -> str:
     table = _Table(layer | {"shape": page.shape(layer)} for layer in result["layers"])
-    table.total = _total(result)
+    table.total, table.steps = _total(result), result["steps"]
     return repr(table)
 
 
 class _Table(Records):
     total = ""
+    steps: list[Record]
     _columns = (
         ("name", "tensor", ""),
         ("format", "format", ""),
@@ -53,6 +57,9 @@ class _Table(Records):
         ("bits_per_weight", "bits", ".2f"),
         ("bytes", "bytes", ","),
     )
+
+    def _remarks(self) -> list[str]:
+        return history.in_words(self.steps)
 
     def _total(self) -> str:
         return self.total
@@ -80,42 +87,47 @@ def _record(
     return record
 
 
-def _gguf_layers(path: Path) -> Iterator[Record]:
-    from nuq_observers.gguf import reading
+def _gguf_layers(path: Path) -> tuple[list[Record], list[Record]]:
+    from nuq_observers.targets.gguf import reading
 
-    for name, stored in reading.tensors(path).items():
-        yield _record(name, stored.type.name, stored.shape, stored.data.nbytes, stored.packed())
+    tensors, steps = reading.contents(path)
+    records = [
+        _record(n, t.type.name, t.shape, t.data.nbytes, t.packed()) for n, t in tensors.items()
+    ]
+    return records, steps
 
 
-def _safetensors_layers(path: Path) -> Iterator[Record]:
+def _safetensors_layers(path: Path) -> tuple[list[Record], list[Record]]:
     if not (names := loading.shards_of(path) if path.is_dir() else [path]):
         raise FileNotFoundError(f"{path} holds no model.safetensors")
     with contextlib.ExitStack() as stack:
         shards = [stack.enter_context(loading.open_shard(name)) for name in names]
         owners = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118
         records: list[Record] = []
+        histories: list[history.History] = []
         with loading.reading(path):
             if any(checkpoint.MANIFEST_KEY in (shard.metadata() or {}) for shard in shards):
                 reader = loading.Reader(shards)
-                records += _packed_layers(reader)
+                for record, own in _packed_layers(reader):
+                    records.append(record)
+                    histories.append(own)
                 for name in checkpoint.bookkeeping(reader.manifest):
                     owners.pop(name, None)
             for name, shard in owners.items():
                 tensor = shard.get_tensor(name)
-                kind = str(tensor.dtype).removeprefix("torch.")
+                kind = checks.dtype_name(tensor.dtype)
                 records.append(_record(name, kind, tuple(tensor.shape), tensor.nbytes))
-    yield from sorted(records, key=lambda record: _in_reading_order(record["name"]))
+    return sorted(records, key=lambda own: _in_reading_order(own["name"])), history.tally(histories)
 
 
-def _packed_layers(reader: loading.Reader) -> Iterator[Record]:
+def _packed_layers(reader: loading.Reader) -> Iterator[tuple[Record, history.History]]:
     for layer, entry in reader.manifest["layers"].items():
         for key, described in entry["weights"].items():
             name = join(layer, key)
             if f"{name}{PACKED_SUFFIX}.codes" in reader.files:  # Else it is tied to another.
-                view = loading.stored_view(described)
-                weight = reader.weight(name + PACKED_SUFFIX, described, view)
-                kind = f"{weight.matrix.bits}-bit {weight.method}"
-                yield _record(name, kind, view.shape, weight.nbytes, weight.matrix)
+                weight = reader.weight(name + PACKED_SUFFIX, described)
+                kind, shape = f"{weight.matrix.bits}-bit {weight.history.method}", weight.view.shape
+                yield _record(name, kind, shape, weight.nbytes, weight.matrix), weight.history
                 reader.forget()
 
 

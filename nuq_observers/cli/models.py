@@ -11,12 +11,11 @@ from typing import Any
 import torch
 
 import nuq_observers as nuq
-from nuq_observers import _checks, _extras
+from nuq_observers._support import checks, extras, memory
+from nuq_observers.adapters.hf import sources
 from nuq_observers.cli import paths
-from nuq_observers.flows import memory
-from nuq_observers.hf import sources
 
-with _extras.required("transformers"):
+with extras.required("transformers"):
     import transformers
     from transformers import AutoModelForCausalLM
 
@@ -117,7 +116,7 @@ class Place:
 
     def __init__(self, options: argparse.Namespace) -> None:
         default = "cuda" if torch.cuda.is_available() else "cpu"
-        self.device = _checks.device(options.device or default)
+        self.device = checks.device(options.device or default)
         given = options.memory and int(options.memory * 2**30)
         self.is_given, self.budget = bool(given), given or memory.default_budget(self.device)
 
@@ -131,6 +130,6 @@ def load_saved(path: Path, model: Any, trusts: bool = False) -> Any:
         return Source(str(path), trusts, is_float=False).load()
     if not paths.is_gguf(path):
         return nuq.load(model, path)
-    from nuq_observers.gguf import reading
+    from nuq_observers.targets.gguf import reading
 
     return reading.load(model, path)

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from nuq_observers.flows import files
+from nuq_observers.storage import files
 
 _GGUF_MAGIC = b"GGUF"
 

@@ -3,24 +3,25 @@
 import argparse
 import shutil
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 import nuq_observers as nuq
-from nuq_observers import _ao
+from nuq_observers.adapters.hf import evaluation
+from nuq_observers.adapters.hf import options as configs
+from nuq_observers.adapters.hf.folders import fill_folder
+from nuq_observers.adapters.hf.text import CHARACTERS_PER_TOKEN
+from nuq_observers.calibrate.pipeline import Job
+from nuq_observers.calibrate.recipe import Recipe
 from nuq_observers.cli import evaluate, paths
 from nuq_observers.cli.arguments import UsageError
 from nuq_observers.cli.models import Place, Source
-from nuq_observers.flows import files
-from nuq_observers.flows.calibration import Options
-from nuq_observers.hf import evaluation
-from nuq_observers.hf import options as configs
-from nuq_observers.hf.folders import fill_folder
-from nuq_observers.hf.text import CHARACTERS_PER_TOKEN
+from nuq_observers.model.rules import Rules
+from nuq_observers.nn import history
 from nuq_observers.nn.packed import all_packed_weights
+from nuq_observers.storage import files
 
 _FORMAT_FOR_BITS = {4: "iq4_nl", 5: "q5_0", 8: "q8_0"}
 _HEAD_FORMAT = "q8_0"
@@ -42,7 +43,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     tokenizer = source.tokenizer()
     if is_gguf:
         _require_gguf(source.skeleton, tokenizer)
-    recipe = _Recipe(options, block_type, source.skeleton)
+    job = _job(options, block_type, source, place)
     window = evaluate.window_of(source)
     if text and len(tokenizer.tokenize(text[: _LEAST * CHARACTERS_PER_TOKEN])) < _LEAST:
         raise ValueError(f"{options.text} is too short: give {_LEAST} tokens or more, or no --text")
@@ -50,14 +51,19 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
     unfinished = out.resolve().with_name(f".{out.resolve().name}.unfinished")
     with source.opened(place, unfinished.parent) as model:
+        if progress:
+            print(job.recipe)
         batches = batches or nuq.hf.sample_batches(model, tokens=tokens, progress=progress)
         held_out = [batch["input_ids"] for batch in batches[1::_HELD_OUT]]
         del batches[1::_HELD_OUT]
         if place.fits(source):
-            quantized = recipe.in_memory(model, batches, place)
-        else:
-            quantized = recipe.block_by_block(model, batches, place, unfinished)
-        recipe.pack_ends(quantized)
+            job.memory_budget = place.budget - sum(p.nbytes for p in model.parameters())
+            quantized = job.run(model, batches)
+        else:  # The folder outlives a failure, so that the same command resumes.
+            fill_folder(model, unfinished, job, batches, stays_resumable=True)
+            quantized = Source(str(unfinished), options.trust_remote_code, is_float=False).load()
+            quantized.name_or_path = model.name_or_path
+        _pack_ends(quantized, block_type, options.embedding)
         quality = evaluation.compare(model, quantized, held_out, progress)
 
     dtype = _restore_dtype(quantized, source.dtype)
@@ -72,9 +78,10 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     weights = all_packed_weights(quantized)
     return {
         "out": str(out),
-        "format": block_type or f"{recipe.config.bits}-bit fitted levels",
+        "format": block_type or f"{options.bits or 4}-bit fitted levels",
         "block_by_block": not place.fits(source),
         "calibration": "text" if text else "sampled",
+        "steps": history.tally(weight.history for weight in weights),
         "bytes": paths.size_of(out),
         "float_bytes": source.skeleton.num_parameters() * dtype.itemsize,
         "bits_per_weight": _bits_per_weight(weights, quantized),
@@ -85,64 +92,41 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
 def describe(result: dict[str, Any]) -> str:
     size, before = (paths.megabytes(result[key]) for key in ("bytes", "float_bytes"))
+    steps = "".join(f"{line}\n" for line in history.in_words(result["steps"]))
     origin = "the text" if result["calibration"] == "text" else "the model's own text"
     return (
         f"Wrote {result['out']} as {result['format']}, in {result['seconds']:.0f} s.\n"
-        f"Size             {size}, from {before}. The weights take "
+        f"{steps}Size             {size}, from {before}. The weights take "
         f"{result['bits_per_weight']:.2f} bits each.\n"
         f"{evaluate.figures(result)}\n"
         f"Measured on {result['tokens']:,} tokens of {origin}, which calibration did not see."
     )
 
 
-class _Recipe:
-    """The best that the format allows. GGUF has no place for a rotation or for column scales."""
+def _job(options: argparse.Namespace, block_type: str | None, source: Source, place: Place) -> Job:
+    """The best recipe that the format and the memory allow."""
+    qconfig, barred, streams = None, None, not place.fits(source)
+    if block_type is not None:
+        from nuq_observers.targets.gguf.blocks import BARRED
 
-    def __init__(self, options: argparse.Namespace, block_type: str | None, model: Any) -> None:
-        self.config = nuq.hf.NuqConfig(options.bits or 4)
-        self.trusts = options.trust_remote_code
-        self.qconfig = _qconfig(block_type) if block_type else configs.qconfig_of(self.config)
-        self.common: Any = {
-            "skip": configs.float_layers(self.config, model),
-            "progress": not options.quiet,
-        }
-        self.block_type, self.embedding = block_type, options.embedding
+        qconfig, barred = _qconfig(block_type), BARRED
+    rules = configs.rules_of(nuq.hf.NuqConfig(options.bits or 4), source.skeleton, qconfig)
+    recipe = Recipe.resolve("best", has_data=True, streams=streams, barred=barred)
+    budget, device = place.budget if place.is_given else None, place.device if streams else None
+    return Job(rules, recipe, budget, not options.quiet, device)
 
-    @property
-    def is_fitted(self) -> bool:
-        return self.block_type is None
 
-    def in_memory(self, model: Any, batches: list[Any], place: Place) -> Any:
-        steps: Any = {"recipe": "best"} if self.is_fitted else {"output_aware": True}
-        budget = place.budget - sum(p.nbytes for p in model.parameters())
-        steps |= self.common | {"memory_budget": budget}
-        return nuq.quantize_model(model, self.qconfig, batches, **steps)
-
-    def block_by_block(self, model: Any, batches: list[Any], place: Place, folder: Path) -> Any:
-        """`folder` outlives a failure, so that the same command resumes."""
-        options = Options(
-            **self.common,
-            error_feedback=True,
-            rotate=self.is_fitted,
-            column_scales=self.is_fitted,
-            memory_budget=place.budget if place.is_given else None,
-            device=place.device,
-        )
-        fill_folder(model, folder, self.qconfig, batches, options, stays_resumable=True)
-        quantized = Source(str(folder), self.trusts, is_float=False).load()
-        quantized.name_or_path = model.name_or_path
-        return quantized
-
-    def pack_ends(self, model: Any) -> None:
-        """The embedding and the head, without data. GPTQ would take the most memory on these."""
-        head = self.embedding or (_HEAD_FORMAT if self.block_type else "float")
-        if head == "float":
-            return
-        ends: Any = nn.ModuleList([model.get_input_embeddings(), model.get_output_embeddings()])
-        embedding = head if ends[0].weight is ends[1].weight else self.embedding or self.block_type
-        mapping = _ao.QConfigMapping().set_module_name("0", _qconfig(embedding or head))
-        mapping.set_module_name("1", _qconfig(head))
-        nuq.quantize_model(ends, mapping, inplace=True, progress=False)
+def _pack_ends(model: Any, block_type: str | None, chosen: str | None) -> None:
+    """The embedding and the head, without data. GPTQ would take the most memory on these."""
+    head = chosen or (_HEAD_FORMAT if block_type else "float")
+    if head == "float":
+        return
+    ends: Any = nn.ModuleList([model.get_input_embeddings(), model.get_output_embeddings()])
+    embedding = head if ends[0].weight is ends[1].weight else chosen or block_type or head
+    rules = Rules(paths={"0": _qconfig(embedding), "1": _qconfig(head)})
+    barred = dict.fromkeys(history.STEPS, "the embedding and the head are rounded without data")
+    recipe = Recipe.resolve("best", has_data=False, streams=False, barred=barred)
+    Job(rules, recipe, progress=False).run(ends, None, inplace=True)
 
 
 def _qconfig(block_type: str) -> Any:
@@ -160,7 +144,7 @@ def _block_type(options: argparse.Namespace, is_gguf: bool) -> str | None:
 
 
 def _require_gguf(model: Any, tokenizer: Any) -> None:
-    from nuq_observers.gguf import writing
+    from nuq_observers.targets.gguf import writing
 
     try:
         writing.Contents(model, tokenizer)

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks
-from nuq_observers._kernels.blocks import Blocks
+from nuq_observers._support import checks
 from nuq_observers.compress import buckets
 from nuq_observers.compress.base import ordinary_values
 from nuq_observers.compress.message import Reader, Writer
@@ -18,7 +17,8 @@ from nuq_observers.compress.options import FamilyOptions, TableOptions
 from nuq_observers.fit import channels, methods
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.fit.record import record
-from nuq_observers.summary import MANTISSA_BITS, Summary
+from nuq_observers.fit.summary import MANTISSA_BITS, Summary
+from nuq_observers.formats import Blocks
 
 
 class Adaptive(buckets.BucketQuantizer):
@@ -68,12 +68,12 @@ class Adaptive(buckets.BucketQuantizer):
         return {**super().state_dict(), **fit, "seen": self._seen.state()}
 
     def _restore(self, state: Mapping[str, Any]) -> None:
-        levels, seen = _checks.table(state["levels"]).cpu().clone(), self._nothing_seen()
+        levels, seen = checks.table(state["levels"]).cpu().clone(), self._nothing_seen()
         if levels.shape != (self._count,) or not levels[[0, -1]].equal(self._levels[[0, -1]]):
             raise ValueError(f"its levels are not {self._count} from {-self._end} to {self._end}")
         seen.load_state(state["seen"])
         variance = None if state["variance"] is None else float(state["variance"])
-        self.left_out = _checks.integer("left_out", state["left_out"], 0)
+        self.left_out = checks.integer("left_out", state["left_out"], 0)
         self._levels, self._seen, self._variance = levels, seen, variance
 
     def _look_at(self, values: Tensor) -> Any:

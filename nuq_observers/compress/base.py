@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks
-from nuq_observers._devices import in_float64
 from nuq_observers._kernels import reference
-from nuq_observers._kernels.blocks import compute_dtype
+from nuq_observers._support import checks
+from nuq_observers._support.devices import in_float64
 from nuq_observers.compress.message import Message, Reader, Writer
+from nuq_observers.formats import compute_dtype
 
 STATE_VERSION = 1
 # Values within this factor of overflowing travel as they are, so that no norm or sum overflows.
@@ -96,8 +96,8 @@ class Compressor:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes the state of a compressor with the same options. An error changes nothing."""
-        with _checks.loading("the compressor's state"):
-            _checks.version(state["version"], STATE_VERSION)
+        with checks.loading("the compressor's state"):
+            checks.version(state["version"], STATE_VERSION)
             own = {"name": self.name, **vars(self._options)}
             for key, saved in {"name": state["name"], **state["options"]}.items():
                 if saved != own.get(key):
@@ -165,7 +165,7 @@ def start_message(x: Tensor, unusual: Tensor) -> Writer:
 
 
 def as_vector(x: Tensor) -> Tensor:
-    _checks.readable("x", x)
+    checks.readable("x", x)
     return x.detach().resolve_neg().contiguous().view(-1)
 
 

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks, ops, packed
 from nuq_observers import levels as tables
+from nuq_observers import ops, packed
 from nuq_observers._kernels import reference
-from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype
+from nuq_observers._support import checks
 from nuq_observers.compress import base, norms
 from nuq_observers.compress.base import Compressor, Decoder
 from nuq_observers.compress.message import Reader, Writer, damaged
 from nuq_observers.compress.options import FamilyOptions
+from nuq_observers.formats import Blocks, Granularity, code_bits, compute_dtype
 
 
 class BucketQuantizer(Compressor):
@@ -49,7 +50,7 @@ class BucketQuantizer(Compressor):
         values, rest, limit = values[:end], values[end:], base.surely_usual(dtype)
         scale = self._scale(values.to(compute_dtype(dtype)), levels, size) if self._by_l2 else None
         data, covering, exceeded = ops.quantize(
-            values, levels, scale, None, size, torch.float32, seed, limit
+            values, levels, scale, Granularity(None, size), torch.float32, seed, limit
         )
         for part in (covering if scale is None else scale, data, rest.to(dtype)):
             writer.values(part)
@@ -85,7 +86,7 @@ class BucketQuantizer(Compressor):
         norm = norms.each_bucket(norms.l2, size, values) if self._by_l2 else None
         if norm is not None and self._levels[-1] == 1:
             return norm
-        covering = ops.block_scale(values, levels, None, size, torch.float32, True)
+        covering = ops.block_scale(values, levels, Granularity(None, size), torch.float32, True)
         return covering if norm is None else covering.maximum(norm)
 
     def _table_to(self, writer: Writer) -> Tensor:
@@ -123,7 +124,7 @@ def _normal_quantiles(options: FamilyOptions) -> Tensor:
     below = normal.cdf(-options.interval)
     shares = (below + (1 - 2 * below) * i / steps for i in range(1, (steps + 1) // 2))
     negative = [-options.interval, *map(normal.inv_cdf, shares)]
-    return _checks.table([*negative, *[0.0] * options.zero, *(-level for level in negative[::-1])])
+    return checks.table([*negative, *[0.0] * options.zero, *(-level for level in negative[::-1])])
 
 
 # Each method's table, and whether its norm is L2 rather than the largest magnitude.
@@ -153,8 +154,8 @@ class Qsgd(BucketQuantizer):
         n: int = 6
 
         def __post_init__(self) -> None:
-            self.n = _checks.integer("n", self.n, 1, 127)
+            self.n = checks.integer("n", self.n, 1, 127)
 
     def __init__(self, name: str, options: _Options) -> None:
-        levels = _checks.table([i / options.n for i in range(-options.n, options.n + 1)])
+        levels = checks.table([i / options.n for i in range(-options.n, options.n + 1)])
         super().__init__(name, options, levels, by_l2=False)

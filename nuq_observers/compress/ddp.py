@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nuq_observers import _checks, ops
+from nuq_observers import ops
 from nuq_observers._kernels import reference
+from nuq_observers._support import checks
 from nuq_observers.compress.adaptive import Adaptive, has_fit, look_at, refit_with
 from nuq_observers.compress.base import Compressor, for_error_feedback
 from nuq_observers.compress.exchange import Exchange
@@ -68,16 +69,16 @@ class HookState:
             raise TypeError(
                 f"process_group must be None or this rank's group, got {process_group!r}"
             )
-        _checks.one_of("error_feedback", error_feedback, (None, True, False))
+        checks.one_of("error_feedback", error_feedback, (None, True, False))
         self.compressor, self.process_group = compressor, process_group
         self.error_feedback = bool(
             not compressor.unbiased if error_feedback is None else error_feedback
         )
         self._sender = for_error_feedback(compressor) if self.error_feedback else compressor
         self.refit_every = (
-            None if refit_every is None else _checks.integer("refit_every", refit_every, 1)
+            None if refit_every is None else checks.integer("refit_every", refit_every, 1)
         )
-        self._seed = torch.initial_seed() if seed is None else _checks.integer("seed", seed)
+        self._seed = torch.initial_seed() if seed is None else checks.integer("seed", seed)
         self.steps = self.bytes_sent = 0
         # By the segment's number: its parameters' sizes, and its residual.
         self._sizes: dict[int, list[int]] = {}
@@ -98,10 +99,10 @@ class HookState:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """An error changes nothing. Another model's state is refused here or at the next step."""
-        with _checks.loading("the hook's state"):
-            _checks.version(state["version"], STATE_VERSION)
-            seed = _checks.integer("seed", state["seed"])
-            counts = [_checks.integer(key, state[key], 0) for key in ("steps", "bytes_sent")]
+        with checks.loading("the hook's state"):
+            checks.version(state["version"], STATE_VERSION)
+            seed = checks.integer("seed", state["seed"])
+            counts = [checks.integer(key, state[key], 0) for key in ("steps", "bytes_sent")]
             sizes = {number: list(own) for number, own in state["sizes"].items()}
             residuals = {number: own.clone() for number, own in state["residuals"].items()}
             if residuals and not self.error_feedback:
@@ -136,7 +137,7 @@ class HookState:
     def _submit(self, bucket: Any) -> Any:
         buffer = bucket.buffer()
         for tensor in (buffer, *bucket.parameters()):  # DDP's buffer hides a complex dtype.
-            _checks.float_tensor("a gradient", tensor)
+            checks.float_tensor("a gradient", tensor)
         if self._exchange is None:
             self._exchange, self._device = Exchange(self._sender, self.process_group), buffer.device
         if buffer.device != self._device:

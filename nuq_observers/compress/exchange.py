@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers._kernels.blocks import compute_dtype
 from nuq_observers.compress.base import Compressor, decode, is_reducible
 from nuq_observers.compress.channel import Channel
 from nuq_observers.compress.message import Message
+from nuq_observers.formats import compute_dtype
 
 # Shards start on multiples of this, so that with the usual sizes only the last has a short bucket.
 _SHARD_STEP = 1024

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from nuq_observers import ops
 from nuq_observers._kernels.abi import DTYPES
-from nuq_observers._kernels.blocks import packed_size
 from nuq_observers.compress.selection import Marks, Positions
+from nuq_observers.formats import packed_size
 
 FORMAT_VERSION = 1
 _MAGIC = b"NQ"

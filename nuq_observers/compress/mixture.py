@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from nuq_observers._kernels import reference
-from nuq_observers._kernels.blocks import Blocks
 from nuq_observers.compress.norms import each_bucket
 from nuq_observers.fit.channels import add_rows
 from nuq_observers.fit.distribution import Distribution
+from nuq_observers.formats import Blocks
 
 # Edges of bins on one side of zero, in units of the truncation, about 1% apart.
 _EDGES = np.geomspace(2.0**-20, 1, 1200)

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from nuq_observers import _checks
+from nuq_observers._support import checks
 
 
 @dataclasses.dataclass
@@ -11,9 +11,9 @@ class SizeOptions:
     bucket_size: int | None = 1024
 
     def __post_init__(self) -> None:
-        self.bits = _checks.bits(self.bits)
+        self.bits = checks.bits(self.bits)
         if self.bucket_size is not None:
-            self.bucket_size = _checks.integer("bucket_size", self.bucket_size, 1)
+            self.bucket_size = checks.integer("bucket_size", self.bucket_size, 1)
 
 
 @dataclasses.dataclass
@@ -24,7 +24,7 @@ class TableOptions(SizeOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("zero", "ignore_small_buckets"):
-            setattr(self, name, _checks.flag(name, getattr(self, name)))
+            setattr(self, name, checks.flag(name, getattr(self, name)))
         if self.zero and self.bits == 1:
             raise ValueError("a signed table with zero needs bits of at least 2, got 1")
 
@@ -40,8 +40,8 @@ class FamilyOptions(TableOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.symmetric = _checks.flag("symmetric", self.symmetric)
-        self.multiplier = _checks.share("multiplier", self.multiplier, whole=False)
-        self.interval = _checks.share("interval", self.interval)
+        self.symmetric = checks.flag("symmetric", self.symmetric)
+        self.multiplier = checks.share("multiplier", self.multiplier, whole=False)
+        self.interval = checks.share("interval", self.interval)
         if self.cd_epochs is not None:
-            self.cd_epochs = _checks.integer("cd_epochs", self.cd_epochs, 0)
+            self.cd_epochs = checks.integer("cd_epochs", self.cd_epochs, 0)

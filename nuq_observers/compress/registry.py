@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from nuq_observers import _checks
+from nuq_observers._support import checks
 from nuq_observers.compress import adaptive, buckets, rotated, simple, sparse
 from nuq_observers.compress.base import Compressor, options_class
 
@@ -37,7 +37,7 @@ def create(name: str = "rotated", **options: Any) -> Compressor:
         >>> compressor.decompress(compressor.compress(torch.tensor([1.0, -4.0, 3.0, 2.0])))
         tensor([ 0., -4.,  3.,  0.])
     """
-    _checks.one_of("name", name, METHODS)
+    checks.one_of("name", name, METHODS)
     cls = _CLASSES[name]
     allowed = inspect.signature(options_class(cls)).parameters
     for option in options:

@@ -16,6 +16,7 @@ from nuq_observers.compress.message import Reader, Writer
 from nuq_observers.compress.options import SizeOptions
 from nuq_observers.fit import methods
 from nuq_observers.fit.distribution import Distribution
+from nuq_observers.formats import Granularity
 
 
 class Rotated(Compressor):
@@ -50,11 +51,10 @@ class Rotated(Compressor):
         lengths = values.new_full((-(-end // size),), size)
         lengths[-1] = (end - 1) % size + 1
         spread = norms.each_bucket(norms.l2, size, y) / lengths.sqrt()
-        data, *_ = ops.quantize(
-            y, levels, spread, None, size, y.dtype, None, torch.finfo(y.dtype).max
-        )
+        buckets = Granularity(None, size)
+        data, *_ = ops.quantize(y, levels, spread, buckets, y.dtype, None, torch.finfo(y.dtype).max)
         # Divided by the length, the sums stay near the size of the values, and cannot overflow.
-        q = ops.dequantize(data, levels, 1 / lengths, None, size, (end,), y.dtype)
+        q = ops.dequantize(data, levels, 1 / lengths, buckets, (end,), y.dtype)
         overlap = norms.each_bucket(lambda a, b: a.mul_(b).sum(1), size, q, y)
         scale = (spread * (spread / overlap)).nan_to_num(0)
         for part in (seed, scale, data):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from nuq_observers._kernels.blocks import compute_dtype
+from nuq_observers.formats import compute_dtype
 
 # The first segments are small, so that sending starts early. Later ones spare calls.
 _FIRST_SIZE, _MOST_DOUBLINGS = 2**18, 5

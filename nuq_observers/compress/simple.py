@@ -5,14 +5,14 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks
 from nuq_observers import levels as tables
-from nuq_observers._devices import in_float64
-from nuq_observers._kernels.blocks import code_bits, compute_dtype
+from nuq_observers._support import checks
+from nuq_observers._support.devices import in_float64
 from nuq_observers.compress.base import Compressor, Decoder, ordinary_values
 from nuq_observers.compress.buckets import read_packed
 from nuq_observers.compress.message import Reader, Writer, damaged
 from nuq_observers.compress.options import FamilyOptions
+from nuq_observers.formats import code_bits, compute_dtype
 
 
 class Uncompressed(Compressor):
@@ -38,7 +38,7 @@ class OneBit(Compressor):
         scale: str | None = None
 
         def __post_init__(self) -> None:
-            _checks.one_of("scale", self.scale, (None, "max", "mean"))
+            checks.one_of("scale", self.scale, (None, "max", "mean"))
 
     def _write(
         self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
@@ -72,7 +72,7 @@ class BucketUniform(Compressor):
         num_levels: int = 16
 
         def __post_init__(self) -> None:
-            self.num_levels = _checks.integer("num_levels", self.num_levels, 1, 2**24)
+            self.num_levels = checks.integer("num_levels", self.num_levels, 1, 2**24)
 
     def bin_edges(self, x: Tensor) -> Tensor:
         """The ``num_levels + 1`` edges for `x`."""
@@ -87,7 +87,7 @@ class BucketUniform(Compressor):
 
     def cost(self, x: Tensor) -> int:
         """The bits of the codes and of the range. A message adds its header."""
-        _checks.float_tensor("x", x)
+        checks.float_tensor("x", x)
         return (
             x.numel() * code_bits(self._options.num_levels) + 16 * compute_dtype(x.dtype).itemsize
         )

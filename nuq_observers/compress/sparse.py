@@ -7,13 +7,14 @@ import math
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks, ops
 from nuq_observers import levels as tables
-from nuq_observers._kernels.blocks import compute_dtype
+from nuq_observers import ops
+from nuq_observers._support import checks
 from nuq_observers.compress.base import Compressor, Decoder
 from nuq_observers.compress.message import Reader, Writer, damaged
 from nuq_observers.compress.selection import Marks
 from nuq_observers.fit.record import strided_sample
+from nuq_observers.formats import WHOLE, compute_dtype
 
 _SAMPLE = 2**14  # Values from which a threshold is guessed. A poor guess only costs time.
 _SETTLED = 1e-6
@@ -29,7 +30,7 @@ class TopK(Compressor):
         k: float = 1 / 32
 
         def __post_init__(self) -> None:
-            self.k = _checks.share("k", self.k)
+            self.k = checks.share("k", self.k)
 
     def _write(
         self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
@@ -70,13 +71,13 @@ class Sparse(Compressor):
         p: float = 0.8
 
         def __post_init__(self) -> None:
-            self.p = _checks.share("p", self.p)
+            self.p = checks.share("p", self.p)
 
     def _write(
         self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
     ) -> None:
         (threshold, large), seed = self._threshold(values), ops.draw_seed(values, generator)
-        codes = ops.encode(values, tables.ternary().to(values.device), threshold, None, None, seed)
+        codes = ops.encode(values, tables.ternary().to(values.device), threshold, WHOLE, seed)
         # Of the three codes, only that of zero is odd.
         small = Marks.counted(ops.pack(codes, 1) | large.bitmap, len(values)).others()
         writer.values(threshold)

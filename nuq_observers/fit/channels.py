@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nuq_observers._devices import float64_home
 from nuq_observers._kernels import reference
-from nuq_observers._kernels.blocks import Blocks
+from nuq_observers._kernels.reference import bin_indices
+from nuq_observers._support.devices import float64_home
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.fit.record import block_weights
-from nuq_observers.summary import bin_indices
+from nuq_observers.formats import Blocks
 
 _MANTISSA_BITS = 9
 _BINS = (512 << _MANTISSA_BITS) + 1

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nuq_observers._kernels.reference_optimal import running_moments
-from nuq_observers.summary import Summary
+from nuq_observers.fit.summary import Summary
 
 # Bins that momentum has faded this far no longer have a meaningful mean.
 _FADED = 1e-200

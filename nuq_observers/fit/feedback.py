@@ -12,9 +12,8 @@ import math
 import torch
 from torch import Tensor
 
-from nuq_observers._kernels import scales
-from nuq_observers._kernels.blocks import Blocks
 from nuq_observers._kernels.loader import kernels_for
+from nuq_observers.formats import Blocks, scales
 
 _BLOCK = 96  # Columns that one native sweep covers. Matrix products carry its errors further.
 _DAMPING = 0.01
@@ -83,7 +82,7 @@ def damped(energy: Tensor, more: Tensor | float = 0.0) -> Tensor:
 
 
 @dataclasses.dataclass
-class Codebook:
+class Landing:
     """Where a matrix of the shape `blocks.shape` may land."""
 
     levels: Tensor
@@ -94,7 +93,7 @@ class Codebook:
     zeros: Tensor | None = None  # The weights that must stay zero.
 
 
-def round_with_feedback(weight: Tensor, hessian: Hessian, grid: Codebook) -> tuple[Tensor, Tensor]:
+def round_with_feedback(weight: Tensor, hessian: Hessian, grid: Landing) -> tuple[Tensor, Tensor]:
     """The codes, in the shape of the grid's matrix, and the scale.
 
     The first sweep is GPTQ (Frantar et al., arXiv 2210.17323). Each later round refits the scales
@@ -116,7 +115,7 @@ def round_with_feedback(weight: Tensor, hessian: Hessian, grid: Codebook) -> tup
 
 
 class _Solver:
-    def __init__(self, weight: Tensor, hessian: Hessian, grid: Codebook, unit: Tensor) -> None:
+    def __init__(self, weight: Tensor, hessian: Hessian, grid: Landing, unit: Tensor) -> None:
         self.hessian, self.grid, self.unit, self.scale = hessian, grid, unit, grid.scale.clone()
         self.weight = hessian.arrange(weight)
         self.tables = grid.levels.expand(grid.blocks.shape[0], -1).unflatten(0, weight.shape[:2])
@@ -150,7 +149,7 @@ class _Solver:
         blocks, hessian = self.grid.blocks, self.hessian
         chosen, error = map(hessian.restore, (self.chosen, self.weight - self.rounded()))
         scale = self.scale.view(blocks.shape[0] if self.scale.numel() > 1 else 1, -1)
-        width = blocks.group_size or blocks.shape[1]
+        width = min(blocks.run, blocks.shape[1])
         whole = min(blocks.shape[1] // width, scale.shape[1])  # A short group goes by itself.
         ends = [*range(0, whole, _groups_at_once(scale, self.grid.scale_dtype)), whole]
         for first, end in itertools.pairwise(sorted({*ends, scale.shape[1]})):

@@ -5,12 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks, ops
-from nuq_observers._devices import in_float64
+from nuq_observers import ops
 from nuq_observers._kernels import reference
-from nuq_observers._kernels.blocks import Blocks, compute_dtype
 from nuq_observers._kernels.loader import kernels_for
-from nuq_observers.summary import Summary, merge_range
+from nuq_observers._support import checks
+from nuq_observers._support.devices import in_float64
+from nuq_observers.fit.summary import Summary, merge_range
+from nuq_observers.formats import Blocks, compute_dtype
 
 _SAMPLE = 1021
 # A block weighs as its scale squared, but as no more than a block this many times the median.
@@ -43,12 +44,12 @@ def record(
     """
     if x.numel() == 0:
         return
-    _checks.readable("x", x)
+    checks.readable("x", x)
     x = x.detach().resolve_neg().contiguous()
     home = summary.to(x.device).ends.device
     if blocks is None or unit is None:
-        blocks, unit = Blocks(x.shape, None, None), None
-    ends = _scaled_ends(*ranges or ops.block_range(x, blocks.axis, blocks.group_size), unit)
+        blocks, unit = Blocks(x.shape), None
+    ends = _scaled_ends(*ranges or ops.block_range(x, blocks.granularity), unit)
     ends = ends.to(home).double()
     if x.dtype is torch.float64:
         check_size(*ends.tolist())

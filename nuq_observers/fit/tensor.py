@@ -5,12 +5,12 @@ import warnings
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks
-from nuq_observers._devices import float64_home
+from nuq_observers._support import checks
+from nuq_observers._support.devices import float64_home
 from nuq_observers.fit import methods
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.fit.record import record
-from nuq_observers.summary import MANTISSA_BITS, Summary
+from nuq_observers.fit.summary import MANTISSA_BITS, Summary
 
 
 def fit_levels(
@@ -39,10 +39,10 @@ def fit_levels(
         >>> fit_levels(torch.tensor([0.0, 1.0, 2.0, 9.0, 11.0]), 1)
         tensor([ 1., 10.])
     """
-    _checks.float_tensor("x", x)
-    bits = _checks.bits(bits)
-    _checks.one_of("method", method, methods.METHODS)
-    _checks.one_of("rounding", rounding, _checks.ROUNDINGS)
+    checks.float_tensor("x", x)
+    bits = checks.bits(bits)
+    checks.one_of("method", method, methods.METHODS)
+    checks.one_of("rounding", rounding, checks.ROUNDINGS)
     pins = () if bounds is None else _checked_bounds(bounds)
     if weight is not None:
         weight = _checked_weight(weight, x)
@@ -65,7 +65,7 @@ def fit_levels(
 
 def _checked_bounds(bounds: tuple[float, float]) -> tuple[float, ...]:
     try:
-        pins = _checks.table([float(bound) for bound in bounds]).tolist()
+        pins = checks.table([float(bound) for bound in bounds]).tolist()
     except (TypeError, ValueError):
         pins = []
     if len(pins) != 2:

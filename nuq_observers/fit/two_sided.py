@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nuq_observers._kernels.blocks import Blocks
 from nuq_observers.fit import feedback
 
 _STAGES = 8
@@ -44,7 +43,7 @@ class _Band:
 def round_for_output(
     weight: Tensor,
     hessian: feedback.Hessian,
-    grid: feedback.Codebook,
+    grid: feedback.Landing,
     curvature: Sequence[Tensor],
     samples: int,
 ) -> tuple[Tensor, Tensor]:
@@ -55,7 +54,7 @@ def round_for_output(
         first = sum(len(band.rows) for band in bands)
         bands.append(_Band(square.to(weight.device), first, weight, samples))
     codes, scale = torch.empty_like(weight, dtype=torch.uint8), grid.scale.clone()
-    has_own_scales = blocks.group_size is not None or blocks.axis == 0
+    has_own_scales = blocks.has_groups or blocks.axis == 0
     for number in range(_STAGES):
         parts = [(band, band.stage(number)) for band in bands]
         if not len(rows := torch.cat([band.rows[own] for band, own in parts])):
@@ -68,7 +67,7 @@ def round_for_output(
             grid,
             levels=levels,
             scale=steps,
-            blocks=Blocks(target.shape, blocks.axis, blocks.group_size),
+            blocks=blocks.granularity.of(target.shape),
             refits_scale=grid.refits_scale and has_own_scales,
             zeros=zeros,
         )

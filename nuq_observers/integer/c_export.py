@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers.flows import files
 from nuq_observers.integer import operators as ops
 from nuq_observers.integer.operators import Codes, Operator, as_pair, as_planes, narrowed
 from nuq_observers.integer.tables import Table
 from nuq_observers.levels import binary_digits
+from nuq_observers.storage import files
 
 _TYPES = {
     torch.uint8: "uint8_t",

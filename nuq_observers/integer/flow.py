@@ -9,19 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nuq_observers import _ao, _checks, qat
-from nuq_observers.flows import config, selection
-from nuq_observers.flows.plan import naming
-from nuq_observers.flows.preparation import require_float_model
+from nuq_observers import qat
+from nuq_observers._support import ao, checks
+from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.integer import simulation, tracing
 from nuq_observers.integer.model import IntegerModel
-from nuq_observers.integer.simulation import PreparedModel, Recipe
+from nuq_observers.integer.simulation import Calibration, PreparedModel
 from nuq_observers.integer.stages import Product, Stage, Sum
+from nuq_observers.model import config
+from nuq_observers.model.plan import naming
+from nuq_observers.model.preparation import require_float_model
+from nuq_observers.model.rules import Rules
 from nuq_observers.nn.names import list_names
 from nuq_observers.nn.replicas import unwrapped
 from nuq_observers.observers.base import quantizer_of, settings_of
 from nuq_observers.observers.fixed import FixedLevelsObserver
-from nuq_observers.observers.modes import statistics_mode
 
 _LEVEL_BITS = 8
 
@@ -41,7 +43,7 @@ def prepare(
         example: one batch. Later batches may differ from it only in their number of samples.
         error_feedback: rounds the weights by GPTQ, as in `nuq.quantize_model`.
     """
-    prepared = _prepare(model, qconfig, example, _checks.flag("error_feedback", error_feedback))
+    prepared = _prepare(model, qconfig, example, checks.flag("error_feedback", error_feedback))
     for module in prepared.modules():
         if isinstance(module, qat.FakeQuantize):
             module.disable_fake_quant()
@@ -64,7 +66,7 @@ def convert(
             input is an error.
         progress: shows progress bars.
     """
-    _checks.integer("accumulator_bits", accumulator_bits, 2, 32)
+    checks.integer("accumulator_bits", accumulator_bits, 2, 32)
     if not isinstance(prepared := unwrapped(prepared), PreparedModel):
         raise TypeError(
             f"the model must be from integer.prepare or prepare_qat, got {type(prepared).__name__}"
@@ -83,10 +85,10 @@ def convert(
 def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None) -> PreparedModel:
     """`feedback` is None for QAT."""
     require_float_model(model)
-    selection.require_qconfig(qconfig)
+    rules = Rules.of(qconfig)
     if isinstance(example, tuple | list) and len(example) == 1:
         example = example[0]
-    _checks.float_tensor("example", example)
+    checks.float_tensor("example", example)
     if example.dim() < 2 or not example.numel():
         raise ValueError(
             f"example must be a batch of samples, got the shape {tuple(example.shape)}"
@@ -100,9 +102,9 @@ def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None
             stacklevel=3,
         )
     modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
-    selection.check_mapping(qconfig, [*modules, *(s.name for s in stages), "input", "output"])
+    rules.check([*modules, *(s.name for s in stages), "input", "output"])
     layers = {
-        index: _layer_config(qconfig, model, stage)
+        index: _layer_config(rules, model, stage)
         for index, stage in enumerate(stages)
         if isinstance(stage, Product)
     }
@@ -111,7 +113,7 @@ def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None
     for number, stage in enumerate(stages, 1):
         owners.append(owners[stage.inputs[0]] if stage.moves_codes else number)
     constructors = {
-        owner: _activation(qconfig, stages, layers, owners, owner, modules)
+        owner: _activation(rules, stages, layers, owners, owner, modules)
         for owner in sorted(set(owners))
     }
     quantizers = {
@@ -126,14 +128,13 @@ def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None
             stage.weight_quantizer = _built(weight, "weight", stage.name)
             qat.bind(stage.weight_quantizer, None, shape=stage.layer.weight.flatten(1).shape)
             activation = constructors[owners[stage.inputs[0]]]
-            qconfigs[index] = _ao.QConfig(activation=activation, weight=weight)
-    recipe = None if feedback is None else Recipe(qconfigs, feedback)
+            qconfigs[index] = ao.QConfig(activation=activation, weight=weight)
+    recipe = None if feedback is None else Calibration(qconfigs, feedback)
     return PreparedModel(example.shape[1:], quantizers[0], stages, recipe).to(example.device)
 
 
-def _layer_config(qconfig: Any, model: nn.Module, stage: Product) -> Any:
-    names = getattr(qconfig, "module_name_qconfigs", {})
-    own = names.get(stage.name) or selection.look_up(qconfig, model, [stage.module_name])
+def _layer_config(rules: Rules, model: nn.Module, stage: Product) -> Any:
+    own = rules.paths.get(stage.name) or rules.for_layer(model, [stage.module_name])
     if own is None or config.stays_float(own.weight, "weight"):
         raise ValueError(
             f"layer {stage.name!r} has no observer for its weight, and an integer model has no "
@@ -143,7 +144,7 @@ def _layer_config(qconfig: Any, model: nn.Module, stage: Product) -> Any:
 
 
 def _activation(
-    qconfig: Any,
+    rules: Rules,
     stages: list[Stage],
     layers: dict[int, Any],
     owners: list[int],
@@ -155,7 +156,7 @@ def _activation(
     ends = ["input"] * (tensor == 0) + ["output"] * (tensor == owners[-1])
     is_sum = isinstance(stage, Sum) and len(stage.inputs) > 1
     names = [end for end in ends if end not in modules]  # A module's own name comes first.
-    chosen = _named(qconfig, names, None if isinstance(stage, Product) else stage, is_sum)
+    chosen = _named(rules, names, None if isinstance(stage, Product) else stage, is_sum)
     if not chosen and not ends and not is_sum:
         chosen = [own for index, own in layers.items() if owners[stages[index].inputs[0]] == tensor]
     given = [own.activation for own in chosen if _observer(own) is not None]
@@ -170,14 +171,12 @@ def _activation(
     )
 
 
-def _named(mapping: Any, names: list[str], stage: Stage | None, is_sum: bool) -> list[Any]:
-    """The QConfig that a mapping gives to this very tensor, if any."""
-    if selection.is_qconfig(mapping):
-        return []
+def _named(rules: Rules, names: list[str], stage: Stage | None, is_sum: bool) -> list[Any]:
+    """The QConfig that a rule gives to this very tensor, if any."""
     names = names + ([] if stage is None else [stage.name])
-    found = [own for name, own in mapping.module_name_qconfigs.items() if name in names]
+    found = [own for name, own in rules.paths.items() if name in names]
     if is_sum:
-        patterns, types = mapping.module_name_regex_qconfigs, mapping.object_type_qconfigs
+        patterns, types = rules.patterns, rules.operations
         found += [own for pattern, own in patterns.items() if re.fullmatch(pattern, names[-1])]
         found += [types[add] for add in (operator.add, torch.add) if add in types]
     return found[:1]
@@ -199,7 +198,7 @@ def _for_integers(constructor: Any, offset: bool) -> Any:
     """With this flow's defaults, for the options that the caller has left open."""
     observer = _observed(constructor)
     defaults = {"level_bits": _LEVEL_BITS}
-    if offset and observer.axis is None and observer.group_size is None:
+    if offset and quantizer_of(observer).spec.is_whole:
         defaults["offset"] = True
     settings = settings_of(observer)
     return functools.partial(
@@ -211,7 +210,7 @@ def _built(constructor: Any, role: str, name: str) -> Any:
     module: Any = config.build(constructor, role, name, qat=True)
     spec = quantizer_of(module.activation_post_process).spec
     axes = (None, 0, -2) if role == "weight" else (None,)
-    if spec.group_size is not None or spec.axis not in axes or spec.per_channel_levels:
+    if spec.has_groups or spec.granularity.axis not in axes or spec.per_channel_levels:
         scales = (
             "one scale, or one for each output channel (axis=0)" if spec.is_weight else "one scale"
         )

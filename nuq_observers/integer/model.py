@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks, _extras, levels
-from nuq_observers._kernels.blocks import code_bits
-from nuq_observers._records import Records
-from nuq_observers.flows.conversion import ConvertsElsewhere
-from nuq_observers.flows.files import AnyPath
+from nuq_observers import levels
+from nuq_observers._support import checks, extras
+from nuq_observers._support.records import Records
+from nuq_observers.formats import code_bits
 from nuq_observers.integer import c_export, operators, storage
 from nuq_observers.integer.operators import Accumulator, Codes, Operator, Product, require
 from nuq_observers.integer.simulation import check_input, encode_input, walk
 from nuq_observers.integer.tables import Table
+from nuq_observers.model.conversion import ConvertsElsewhere
+from nuq_observers.storage.files import AnyPath
 
 _VALUES_AT_ONCE = 2**22  # `run` takes a large batch in parts, as a convolution unfolds its input.
 
@@ -129,14 +130,14 @@ class IntegerModel(ConvertsElsewhere):
         inputs = torch.cat(golden).byte()
         graph = self._tensors, self._operators, self._tables
         c_export.write(
-            folder, name, *graph, _checks.flag("shifts", shifts), inputs, self.run(inputs)
+            folder, name, *graph, checks.flag("shifts", shifts), inputs, self.run(inputs)
         )
 
     def export_qonnx(self, path: AnyPath, *, batch_size: int = 1) -> None:
         """Writes a graph from codes to codes for the `qonnx` package. It needs `onnx`."""
-        with _extras.required("onnx"):
+        with extras.required("onnx"):
             from nuq_observers.integer import qonnx_export
-        batch_size = _checks.integer("batch_size", batch_size, 1)
+        batch_size = checks.integer("batch_size", batch_size, 1)
         qonnx_export.write(path, self._tensors, self._operators, self._tables, batch_size)
 
     def __repr__(self) -> str:
@@ -150,16 +151,14 @@ def _checked(
     """The input, and each operator's output."""
     for integers, step in tables:
         operators.check_tensor("a table", integers, (len(integers),), -(2**16), 2**16)
-        _checks.table(integers.float())
-        _checks.positive("a table's step", step)
+        checks.table(integers.float())
+        checks.positive("a table's step", step)
     tensors = [Codes(_checked_shape(shape), len(tables[0].integers))]
     for op in graph:
         try:
             _checked_shape(op.shape)
             require(isinstance(op.name, str) and len(op.inputs) > 0, "it has no name or no input")
-            given = [
-                tensors[_checks.integer("an input", i, 0, len(tensors) - 1)] for i in op.inputs
-            ]
+            given = [tensors[checks.integer("an input", i, 0, len(tensors) - 1)] for i in op.inputs]
             tensors.append(Codes(op.shape, op.check(given)))
         except ValueError as error:
             raise ValueError(f"operator {op.name!r} is not valid: {error}") from None
@@ -174,7 +173,7 @@ def _checked(
 
 
 def _checked_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    size = math.prod(_checks.integer("a size", size, 1) for size in shape)
+    size = math.prod(checks.integer("a size", size, 1) for size in shape)
     require(len(shape) <= 8, f"a sample may have 8 dimensions, got {len(shape)}")
     require(size <= operators.MAX_ELEMENTS, f"a sample's tensor may have 2**28 values, got {size}")
     return shape

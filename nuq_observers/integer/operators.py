@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nuq_observers import _checks, ops
-from nuq_observers._kernels.blocks import code_bits
+from nuq_observers import ops
+from nuq_observers._support import checks
+from nuq_observers.formats import code_bits
 
 Shape = tuple[int, ...]
 MAX_ELEMENTS = 2**28  # Of one sample's tensor or of one weight, so that C's int can index them.
@@ -106,7 +107,7 @@ def _check_windows(windows: Sequence[Window], given: Shape, shape: Shape) -> Non
     require(1 <= len(windows) <= min(2, len(shape)) and len(given) == len(shape), "ranks differ")
     for window, length, count in zip(windows[::-1], given[::-1], shape[::-1], strict=False):
         for name, value in window._asdict().items():
-            _checks.integer(name, value, int(name != "padding"), 2**14)
+            checks.integer(name, value, int(name != "padding"), 2**14)
         require(window.padding_after(length, count) <= 2**14, "its output is too large")
 
 
@@ -136,8 +137,8 @@ class Lookup(Operator):
     levels: int
 
     def check(self, given: Sequence[Codes]) -> int:
-        _checks.integer("axis", self.axis, 0, len(self.shape) - 1)
-        _checks.integer("levels", self.levels, 2, 256)
+        checks.integer("axis", self.axis, 0, len(self.shape) - 1)
+        checks.integer("levels", self.levels, 2, 256)
         for table, codes in zip(self.tables, given, strict=True):
             check_tensor("a table", table, (codes.levels,), 0, self.levels - 1)
             own = list(self.shape)
@@ -185,7 +186,7 @@ class Accumulator(Operator):
         return 1 + max(int(part.abs().max()).bit_length() for part in parts)
 
     def check(self, given: Sequence[Codes]) -> int:
-        _checks.integer("axis", self.axis, 0, len(self.shape) - 1)
+        checks.integer("axis", self.axis, 0, len(self.shape) - 1)
         require(self.thresholds.dim() == 2, "its thresholds are no matrix")
         channels, count = self.thresholds.shape
         require(channels in (1, self.shape[self.axis]) and 1 <= count < 256, "thresholds misfit")
@@ -299,8 +300,8 @@ class Product(Accumulator):
     def check(self, given: Sequence[Codes]) -> int:
         require(len(given) == 1, "it takes one input")
         levels, shape = super().check(given), given[0].shape
-        _checks.integer("columns", self.columns, 1, MAX_ELEMENTS // self.channels)
-        _checks.integer("groups", self.groups, 1)
+        checks.integer("columns", self.columns, 1, MAX_ELEMENTS // self.channels)
+        checks.integer("groups", self.groups, 1)
         if self.windows:
             _check_windows(self.windows, shape, self.shape)
             kernel = math.prod(window.size for window in self.windows)
@@ -313,7 +314,7 @@ class Product(Accumulator):
         require(fits and len(self.signs) == self.channels, "its weight does not fit its input")
         table = self.weight_table
         check_tensor("the weight's table", table, (table.numel(),), -(2**16), 2**16)
-        _checks.integer("the number of levels", len(table), 2, 256)
+        checks.integer("the number of levels", len(table), 2, 256)
         ops.check_packed(self.weights, self.weight_bits, self.channels * self.columns)
         require(int(self.weight_codes().max()) < len(table), "a weight's code has no level")
         return levels

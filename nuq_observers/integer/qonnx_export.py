@@ -13,12 +13,12 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
-from nuq_observers._kernels.blocks import code_bits
-from nuq_observers.flows import files
+from nuq_observers.formats import code_bits
 from nuq_observers.integer import operators as ops
 from nuq_observers.integer.c_export import identifier
 from nuq_observers.integer.operators import Codes, Operator, Shape, as_pair, as_planes
 from nuq_observers.integer.tables import Table
+from nuq_observers.storage import files
 
 _DOMAIN = "qonnx.custom_op.general"
 _OPSET, _IR_VERSION = 13, 7

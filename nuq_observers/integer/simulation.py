@@ -7,21 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nuq_observers import _ao, _checks, qat
-from nuq_observers._devices import float64_home
-from nuq_observers.flows import warm_start
-from nuq_observers.flows.calibration import quantize_model
-from nuq_observers.flows.config import is_switched_off
-from nuq_observers.flows.conversion import ConvertsElsewhere
-from nuq_observers.flows.plan import naming
+from nuq_observers import qat
+from nuq_observers._support import checks
+from nuq_observers._support.devices import float64_home
+from nuq_observers.calibrate.pipeline import quantize_model
 from nuq_observers.integer.stages import Accumulating, Product, Stage
 from nuq_observers.integer.tables import Table, step_in_use
+from nuq_observers.model import warm_start
+from nuq_observers.model.config import is_switched_off
+from nuq_observers.model.conversion import ConvertsElsewhere
+from nuq_observers.model.plan import naming
+from nuq_observers.model.rules import Rules
+from nuq_observers.model.sites import Site
 from nuq_observers.nn.replicas import copy_sharing
 
 _KEPT_BYTES = 2**30
 
 
-class Recipe:
+class Calibration:
     """How post-training quantization will fit the weights, and the batches that it keeps for that.
 
     Attributes:
@@ -40,6 +43,9 @@ class Recipe:
         elif had_room:
             message = f"the weights are fitted to the first {len(self.batches)} batches, or 1 GiB."
             warnings.warn(message, stacklevel=2)
+
+
+Recipe = Calibration  # Its name in pickles of release 0.2.
 
 
 class PreparedModel(ConvertsElsewhere, nn.Module):
@@ -88,13 +94,13 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
             module.quantizer = module.weight_quantizer = None
         names = {f"stages.{index}.layer": self.stages[index] for index in recipe.qconfigs}
         if names:
-            mapping = _ao.QConfigMapping()
-            for name, qconfig in zip(names, recipe.qconfigs.values(), strict=True):
-                mapping.set_module_name(name, qconfig)
+            rules = Rules(paths=dict(zip(names, recipe.qconfigs.values(), strict=True)))
             options = {"error_feedback": recipe.error_feedback, "progress": progress}
-            packed = quantize_model(plain, mapping, recipe.batches, **options)
-            weights = {name: {"weight": stage.weight_quantizer} for name, stage in names.items()}
-            warm_start.fill(plain, warm_start.plan(packed, plain, weights, {}))
+            packed = quantize_model(plain, rules, recipe.batches, **options)
+            weights = {
+                Site(name, "weight"): stage.weight_quantizer for name, stage in names.items()
+            }
+            warm_start.fill(plain, warm_start.plan(packed, plain, weights))
         for quantizer in _quantizers(self):
             quantizer.enable_fake_quant()
             quantizer.disable_observer()
@@ -170,7 +176,7 @@ def require_settled(model: PreparedModel) -> None:
 
 
 def check_input(x: Tensor, shape: tuple[int, ...]) -> None:
-    _checks.float_tensor("x", x)
+    checks.float_tensor("x", x)
     if tuple(x.shape[1:]) != shape or not x.dim():
         raise ValueError(f"x must be a batch of samples of the shape {shape}, got {tuple(x.shape)}")
 

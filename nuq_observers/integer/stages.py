@@ -15,13 +15,13 @@ from torch.nn import functional as F
 from torch.utils import _pytree as pytree
 
 from nuq_observers import ops, qat
-from nuq_observers._devices import in_float64
-from nuq_observers._kernels.blocks import code_bits
-from nuq_observers.flows.config import is_switched_off
-from nuq_observers.flows.folding import gain_and_shift
+from nuq_observers._support.devices import in_float64
+from nuq_observers.formats import code_bits
 from nuq_observers.integer import operators
 from nuq_observers.integer.operators import Shape, Window, look_up
 from nuq_observers.integer.tables import Table, in_steps, signs_and_sizes, step_in_use
+from nuq_observers.model.config import is_switched_off
+from nuq_observers.model.folding import gain_and_shift
 
 Tables = Sequence[Table]
 _SUM_STEPS = 2**14  # The largest input of a sum becomes this, so that the sum of two has 17 bits.
@@ -332,7 +332,7 @@ class Product(Accumulating):
         if not matrix.isfinite().all():
             raise ValueError(f"{self.name!r} has a weight that is not finite")
         assert grid.scale is not None
-        codes = ops.encode(matrix, grid.levels, grid.scale, grid.axis, None, None)
+        codes = ops.encode(matrix, grid.levels, grid.scale, grid.format.granularity, None)
         return codes, *in_steps(grid.levels, grid.scale)
 
     def _integers(self, tables: Tables) -> tuple[list[Tensor], Tensor]:
@@ -349,3 +349,6 @@ class Product(Accumulating):
         packed = ops.pack(codes, code_bits(len(integers))).cpu()
         geometry = codes.shape[1], getattr(self.layer, "groups", 1), self.windows
         return operators.Product(*common, packed, integers, *geometry)  # type: ignore[call-arg]
+
+
+STAGES: tuple[type, ...] = Move, Function, Sum, AveragePool, Product

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks
-from nuq_observers.flows import files, loading
+from nuq_observers._support import checks
 from nuq_observers.integer.operators import OPERATORS, Operator, Window, narrowed
 from nuq_observers.integer.tables import Table
+from nuq_observers.storage import files, loading
 
 FORMAT_VERSION = 1
 _KEY = "nuq_observers_integer"
@@ -52,7 +52,7 @@ def load(path: files.AnyPath, build: Callable[..., Result]) -> Result:
         if _KEY not in (file.metadata() or {}):
             raise ValueError("it is a safetensors file, but not one that IntegerModel.save wrote")
         manifest = json.loads(file.metadata()[_KEY])
-        _checks.version(manifest["version"], FORMAT_VERSION)
+        checks.version(manifest["version"], FORMAT_VERSION)
 
         def value(key: str, entry: Any) -> Any:
             if isinstance(entry, dict):

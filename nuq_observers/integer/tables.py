@@ -7,7 +7,8 @@ from torch import Tensor
 
 from nuq_observers import levels as fixed
 from nuq_observers import ops, qat
-from nuq_observers._devices import in_float64
+from nuq_observers._support.devices import in_float64
+from nuq_observers.formats import WHOLE
 
 _LEAST_STEP = 2.0**-60  # For a tensor or a channel of zeros, whose scale is zero.
 
@@ -29,7 +30,7 @@ class Table(NamedTuple):
     def encode(self, x: Tensor) -> Tensor:
         """The code of the nearest level. It never falls as `x` rises."""
         step = torch.tensor(self.step, dtype=torch.float32, device=x.device)
-        return ops.encode(x.float(), self.integers.to(step), step, None, None, None)
+        return ops.encode(x.float(), self.integers.to(step), step, WHOLE, None)
 
     def decode(self, codes: Tensor) -> Tensor:
         return (self.integers.to(codes.device, torch.float32) * self.step)[codes.long()]

@@ -1,13 +1,20 @@
 """What an activation's observer becomes on conversion."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks, ops
-from nuq_observers._kernels.blocks import Blocks, compute_dtype
+from nuq_observers import ops
+from nuq_observers._support import checks
+from nuq_observers.fit import clipping
+from nuq_observers.fit.clipping import checked_clip
+from nuq_observers.formats import Codebook, Format, Granularity, ScaleRule, compute_dtype
+from nuq_observers.nn import members
 from nuq_observers.nn.buffers import ExactBuffers
-from nuq_observers.observers import clipping
-from nuq_observers.observers.options import checked_clip
+
+_OPTIONS = "axis", "group_size", "clip", "signed"
 
 
 class ActivationQuantizer(ExactBuffers):
@@ -38,40 +45,59 @@ class ActivationQuantizer(ExactBuffers):
         signed: bool = True,
     ) -> None:
         super().__init__()
-        _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
-        self.axis, self.group_size = _checks.granularity(axis, group_size)
+        checks.one_of("scale_dtype", scale_dtype, checks.SCALE_DTYPES)
+        self.axis, self.group_size = Granularity.checked(axis, group_size)
         self.scale_dtype, self.clip, self.signed = scale_dtype, checked_clip(clip) or "max", signed
         self.register_buffer("levels", levels)
         self.register_buffer("scale", scale)
         self._check(dict(self.named_buffers()))
 
     def forward(self, x: Tensor) -> Tensor:
-        _checks.float_tensor("x", x)
+        checks.float_tensor("x", x)
+        format = format_of(self)
         if self.scale is None:
-            blocks = Blocks(x.shape, self.axis, self.group_size)
-            scale = clipping.choose_scale(
-                x, self.levels, blocks, self.clip, self.scale_dtype, signed=self.signed
-            )
+            scale = clipping.choose_scale(x, self.levels, format, self.clip, signed=self.signed)
         else:
             scale = self.scale.to(compute_dtype(x.dtype))
         masked = self.scale is not None
-        return ops.round_to_grid(x, self.levels, scale, self.axis, self.group_size, None, masked)
+        return ops.round_to_grid(x, self.levels, scale, format.granularity, None, masked)
 
     def extra_repr(self) -> str:
         return f"levels={self.levels.shape[-1]}, axis={self.axis}, group_size={self.group_size}"
 
     def _check(self, buffers: dict[str, Tensor]) -> None:
         levels, scale = buffers["levels"], buffers.get("scale")
-        if _checks.table(levels) is not levels or (levels.dim() == 2 and self.axis is None):
+        if checks.table(levels) is not levels or (levels.dim() == 2 and self.axis is None):
             raise TypeError(
                 f"levels must be one float32 table, or one for each channel of an axis, got "
                 f"{levels.dtype} {tuple(levels.shape)}"
             )
         if scale is not None:
-            _checks.float_tensor("scale", scale)
+            checks.float_tensor("scale", scale)
             if not scale.isfinite().all():
                 raise ValueError("scale must be finite")
             if scale.numel() != 1 and (self.axis is None or scale.dim() != 1):
                 raise ValueError(
                     f"with axis={self.axis}, scale cannot have the shape {tuple(scale.shape)}"
                 )
+
+
+def format_of(quantizer: ActivationQuantizer) -> Format:
+    granularity = Granularity(quantizer.axis, quantizer.group_size)
+    codebook = Codebook.like(members.buffers(quantizer)["levels"])
+    return Format(codebook, granularity, ScaleRule(quantizer.scale_dtype))
+
+
+def describe(quantizer: ActivationQuantizer) -> dict[str, Any]:
+    """Its entry in a manifest."""
+    options = {key: getattr(quantizer, key) for key in _OPTIONS}
+    dtype = checks.dtype_name(quantizer.scale_dtype)
+    return {"static": quantizer.scale is not None, **options, "scale_dtype": dtype}
+
+
+def read(entry: dict[str, Any], tensor: Callable[[str], Tensor]) -> ActivationQuantizer:
+    options = {key: entry[key] for key in _OPTIONS}
+    tensors = tensor("levels"), tensor("scale") if entry["static"] else None
+    return ActivationQuantizer(
+        *tensors, scale_dtype=checks.named_dtype(entry["scale_dtype"]), **options
+    )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers._kernels.reference import hadamard
+from nuq_observers.nn.history import COLUMN_SCALES, ROTATION
 
 # Its values are exact in the other types too, as they lie between `LEAST_COLUMN_SCALE` and 1.
 COLUMN_DTYPE = torch.bfloat16
@@ -25,10 +26,8 @@ class Basis(NamedTuple):
     column_scale: Tensor | None = None
 
     @property
-    def words(self) -> list[str]:
-        """For the report."""
-        scaled, rotated = self.column_scale is not None, self.rotation > 1
-        return ["column scales"] * scaled + ["rotated"] * rotated
+    def steps(self) -> list[str]:
+        return [COLUMN_SCALES] * (self.column_scale is not None) + [ROTATION] * (self.rotation > 1)
 
     def into(self, matrix: Tensor) -> Tensor:
         if self.column_scale is not None:

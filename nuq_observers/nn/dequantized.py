@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from nuq_observers import _torch_c
+from nuq_observers._support import torch_c
 
 
 @dataclasses.dataclass
@@ -30,7 +30,7 @@ class Dequantized(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with _torch_c.subclasses_disabled():
+        with torch_c.subclasses_disabled():
             own = [t for t in pytree.tree_leaves((args, kwargs)) if isinstance(t, Dequantized)]
             versions = [tensor._version for tensor in own]
             result = func(*args, **kwargs or {})
@@ -94,7 +94,7 @@ def source_of(tensor: object) -> object:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    with _torch_c.subclasses_disabled():
+    with torch_c.subclasses_disabled():
         return tensor.as_subclass(Tensor) if isinstance(tensor, Dequantized) else tensor
 
 
@@ -107,6 +107,6 @@ def _watch(values: Tensor, reading: _Reading) -> Dequantized:
 def _watched_if_view(result: Tensor, inputs: list[Dequantized]) -> Tensor:
     if not isinstance(result, Dequantized):
         for tensor in inputs:
-            if _torch_c.shares_memory(result, tensor):
+            if torch_c.shares_memory(result, tensor):
                 return _watch(result, tensor._reading)
     return result

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from nuq_observers._support.pickling import pickled
 from nuq_observers.nn.forwards import unhook
 from nuq_observers.nn.inputs import InputEnergy
 from nuq_observers.nn.kinds import kind_of
@@ -57,6 +58,7 @@ def hide_qconfig(layer: nn.Module) -> None:
     layer.register_forward_pre_hook(_reveal_qconfig)
 
 
+@pickled
 def _reveal_qconfig(layer: nn.Module, args: Any) -> None:
     if _HIDDEN_QCONFIG in vars(layer):
         vars(layer)["qconfig"] = vars(layer).pop(_HIDDEN_QCONFIG)
@@ -97,6 +99,7 @@ def first_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     return args[0] if args else kwargs.get(_input_names(layer)[0])
 
 
+@pickled
 def _measure_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     energy = getattr(layer, INPUT_ENERGY)
     if kind_of(layer).is_stack:
@@ -105,6 +108,7 @@ def _measure_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
         energy.add(layer, first_input(layer, args, kwargs))
 
 
+@pickled
 def _quantize_input(layer: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
     # When torch.ao swaps a module, it registers the hooks again without their keywords.
     mapped = map_inputs(layer, getattr(layer, ACTIVATION), args, kwargs or {})
@@ -135,6 +139,7 @@ def map_inputs(
     return (*map(quantized, args[:count]), *args[count:]), kwargs
 
 
+@pickled
 def _quantize_output(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
     return getattr(layer, ACTIVATION)(output)
 
@@ -142,6 +147,7 @@ def _quantize_output(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
 # A QAT model that was pickled whole under format version 1 names these two hooks.
 
 
+@pickled
 def _shadow_weights(layer: nn.Module, args: Any) -> None:
     unhook(layer, lambda hook: hook in (_shadow_weights, _restore_weights))
     round_weights(layer, type(layer).__name__)
@@ -149,6 +155,7 @@ def _shadow_weights(layer: nn.Module, args: Any) -> None:
     layer.register_forward_hook(_run_again, with_kwargs=True, prepend=True)
 
 
+@pickled
 def _restore_weights(layer: nn.Module, args: Any, output: Any) -> None:
     pass
 

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nuq_observers._kernels.blocks import compute_dtype
 from nuq_observers._kernels.reference import all_ordinary, is_ordinary
+from nuq_observers._support.pickling import pickled
+from nuq_observers._support.tracing import statistics_mode
+from nuq_observers.formats import compute_dtype
 from nuq_observers.nn.kinds import experts, kind_of
-from nuq_observers.observers.modes import statistics_mode
 
 
 def fits(layer: Any, x: Any) -> bool:
@@ -62,6 +63,7 @@ def add_rows(energy: Energy, expert: int, rows: Tensor) -> None:
         energy.samples[expert] += rows.any(1).sum().item()  # Dense routing pads with zeros.
 
 
+@pickled
 class InputEnergy(nn.Module):
     """Sums the squares of what each column of a weight multiplies, over the calibration batches.
 

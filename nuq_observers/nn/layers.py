@@ -3,12 +3,15 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+from nuq_observers._support.pickling import pickled
 
+
+@pickled
 class GraphWeight(nn.Module):
     """A weight that a traced graph passes to a function, as a layer of its own.
 
@@ -46,6 +49,11 @@ class WeightView:
     shape: tuple[int, ...]
     transposed_groups: int = 0
     is_stack: bool = False
+
+    @classmethod
+    def read(cls, entry: Mapping[str, Any]) -> "WeightView":
+        """From a weight's entry in a manifest."""
+        return cls(tuple(entry["shape"]), entry["transposed_groups"], entry.get("is_stack", False))
 
     @property
     def matrix_shape(self) -> tuple[int, int]:

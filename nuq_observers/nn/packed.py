@@ -1,6 +1,7 @@
 """Layers that hold packed codes instead of float weights."""
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, cast
@@ -8,8 +9,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from nuq_observers import _checks
-from nuq_observers._kernels.tracing import autocasts, is_traced
+from nuq_observers._support import checks
+from nuq_observers._support.pickling import pickled
+from nuq_observers._support.tracing import autocasts, is_traced
 from nuq_observers.nn import dequantized, forwards
 from nuq_observers.nn.kinds import kind_of
 from nuq_observers.nn.layers import PACKED_SUFFIX, float_class
@@ -88,6 +90,10 @@ class PackedLayer(nn.Module):
         # The class is made at run time, so pickle cannot find it by name.
         return _new_layer, (self._float_class, type(kind_of(self))), self.__getstate__()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        announce_change(self)
+
 
 def packed_weights(layer: nn.Module) -> dict[str, PackedWeight]:
     children = layer._modules.items()
@@ -102,7 +108,7 @@ def all_packed_weights(model: nn.Module) -> list[PackedWeight]:
 
 
 def require_packed(name: str, model: Any) -> None:
-    _checks.module(name, model)
+    checks.module(name, model)
     if not all_packed_weights(model):
         raise ValueError(
             f"{name} has no packed layer: pass the result of nuq.convert or nuq.quantize_model"
@@ -135,6 +141,20 @@ def unpack_layer(layer: Any, weights: dict[str, nn.Parameter]) -> None:
     kind.after_packing(layer)
 
 
+def announce_change(model: nn.Module) -> None:
+    """Left alone, transformers would write a file that it reloads with random weights."""
+    if "transformers" in sys.modules and any(map(_is_from_transformers, model.modules())):
+        from nuq_observers.adapters.hf.models import update_all
+
+        update_all(model)
+
+
+def _is_from_transformers(module: nn.Module) -> bool:
+    """It marks every module that it has built, torch's own layers included."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(module).__mro__}
+    return "transformers" in packages or "_is_hf_initialized" in vars(module)
+
+
 def _keep_write(layer: Any, name: str, values: Tensor) -> None:
     if not isinstance(layer, PackedLayer):
         raise RuntimeError(
@@ -160,6 +180,7 @@ def _float_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None
     return x if isinstance(x, Tensor) and x.is_floating_point() else None
 
 
+@pickled
 def _take_input_dtype(layer: nn.Module, args: Any, kwargs: Any) -> None:
     """Makes up for a cast of the model that passed the layer by while it was packed."""
     x = _float_input(args, kwargs)
@@ -169,6 +190,7 @@ def _take_input_dtype(layer: nn.Module, args: Any, kwargs: Any) -> None:
                 weight.data = weight.data.to(torch.promote_types(x.dtype, weight.dtype))
 
 
+@pickled
 def _fused_relu(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
     return output.relu()
 
@@ -190,6 +212,7 @@ def _packed_class(cls: Any, kind: Any) -> type[nn.Module]:
     return type(f"Packed{cls.__name__}", (PackedLayer, *mixins, cls), members)
 
 
+@pickled
 def _new_layer(cls: type, kind: type | None = None) -> nn.Module:
     # Under format version 1 the class alone told the kind.
     return object.__new__(_packed_class(cls, kind or type(kind_of(object.__new__(cls)))))

@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from nuq_observers.nn import forwards, offload
+from nuq_observers.nn.layers import shallow_copy
 from nuq_observers.nn.rounding import RoundedForward
 
 Model = TypeVar("Model", bound=nn.Module)
+_SHARED = set(vars(nn.Module())) - {"_modules", "_buffers"}
 
 
 def copy_sharing(
@@ -39,6 +41,25 @@ def own_containers(module: Model, cls: type | None = None) -> Model:
         if isinstance(value, RoundedForward):
             vars(twin)[key] = value.bound_to(twin)
     return twin
+
+
+def note_keepers(model: nn.Module) -> set[nn.Module]:
+    """The modules on which a forward pass may keep notes, and those around them."""
+    own = {m for m in model.modules() if not type(m).__module__.startswith("torch.nn.")}
+    own |= {m for m in model.modules() if isinstance(m, nn.RNNBase) or "forward" in vars(m)}
+    return {m for m in model.modules() if not own.isdisjoint(m.modules())}
+
+
+def with_own_attributes(module: Any, keepers: set[nn.Module], copies: dict[Any, Any]) -> Any:
+    """A copy for one of several passes. It shares the dicts of parameters, where weights swap."""
+    if module in keepers and module not in copies:
+        copies[module] = twin = shallow_copy(module)
+        for key, value in vars(module).items():
+            if isinstance(value, list | dict | set) and key not in _SHARED:
+                vars(twin)[key] = copy.copy(value)
+        for name, child in module._modules.items():
+            twin._modules[name] = with_own_attributes(child, keepers, copies)
+    return copies.get(module, module)
 
 
 def unwrapped(model: Any) -> Any:

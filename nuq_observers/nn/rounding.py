@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from nuq_observers._support.pickling import pickled
 from nuq_observers.nn.forwards import SLOTS, slot
 from nuq_observers.nn.kinds import Kind, kind_of
 from nuq_observers.nn.layers import shallow_copy
@@ -19,6 +20,7 @@ _Names = dict[str, tuple[str, ...]]
 _NEEDS_NAMES = torch.__version__ < "2.13"
 
 
+@pickled
 class RoundedForward:
     """Stands as a layer's `forward`. Each call runs on a shallow copy with the rounded weights.
 
@@ -111,5 +113,6 @@ def stop_rounding(layer: nn.Module) -> None:
                 vars(layer)[name] = types.MethodType(forward.own or type(layer).forward, layer)
 
 
+@pickled
 def keep_calling(module: nn.Module, args: Any) -> None:
     """With any hook in it, a transformer layer gives up its fused path, which reads the weights."""

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers import _ranks, ops
+from nuq_observers import ops
 from nuq_observers._kernels import step
-from nuq_observers._kernels.blocks import Blocks, compute_dtype
-from nuq_observers._kernels.tracing import is_capturing
+from nuq_observers._support import ranks
+from nuq_observers._support.tracing import is_capturing, statistics_mode
+from nuq_observers.formats import Blocks, Grid, compute_dtype
 from nuq_observers.observers import fitter, teams
-from nuq_observers.observers.grid import Fit, Grid
-from nuq_observers.observers.modes import Learned, Mode, statistics_mode
+from nuq_observers.observers.grid import Fit
+from nuq_observers.observers.modes import Learned, Mode
 from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.sample import Sample, can_sample, drain
 from nuq_observers.observers.statistics import ChannelCountError, Statistics, merged
@@ -38,7 +39,7 @@ class InputQuantizer(Quantizer):
 
     def expect(self, shape: Sequence[int]) -> None:
         spec = self.spec
-        channels = () if spec.axis is None else Blocks(shape, spec.axis, None).scale_shape
+        channels = Blocks(shape, spec.granularity.axis).scale_shape
         self.stored.reshape(channels * spec.per_channel_levels, channels * spec.is_per_channel)
 
     def observe(self, x: Tensor) -> None:
@@ -48,18 +49,16 @@ class InputQuantizer(Quantizer):
         self.collect_left_out()
 
     def observed_grid(self) -> Grid:
-        fit = self._unfinished
-        if fit is None:
-            with statistics_mode():
-                fit = self._fit(self._of_all_ranks())
+        with statistics_mode():
+            fit = self._fit(self._of_all_ranks())
         device = self.stored.device
         scale = None if fit.scale is None else fit.scale.to(device)
-        return self._grid_of(fit._replace(levels=fit.levels.to(device), scale=scale))
+        return Grid(fit.levels.to(device), scale, self.spec.format, fit.stretch)
 
     def settle(self, proposals: list[Any]) -> None:
         parts, in_training = zip(*proposals, strict=True)
         self._supersede()
-        fit = self._finished(self._fit(merged(self.spec, parts), quick=True))
+        fit = self._fit(merged(self.spec, parts), quick=True)
         self.stored.write(fit, trained=max(self.stored.status.trained, *in_training))
         self.is_stale = False
 
@@ -104,7 +103,7 @@ class InputQuantizer(Quantizer):
     def recalibrated_fit(self) -> Fit | None:
         """None if no rank's batches came here."""
         known = self._of_all_ranks()
-        return self._finished(self._fit(known)) if known.seen else None
+        return self._fit(known) if known.seen else None
 
     def keep(self, fit: Fit) -> None:
         self.stored.write(fit, trained=1, adopted=0)
@@ -119,9 +118,9 @@ class InputQuantizer(Quantizer):
                 Sample(self.sample.values, self.sample.counts.clone()),
             )
             drain(pending, self.spec, own, self.stored.padded()[1].dtype)
-        if not _ranks.are_several():
+        if not ranks.are_several():
             return own
-        return merged(self.spec, _ranks.gather(self.name, own.on_host()))
+        return merged(self.spec, ranks.gather(self.name, own.on_host()))
 
     def _refit_if_stale(self) -> None:
         if not self.is_stale:
@@ -129,10 +128,10 @@ class InputQuantizer(Quantizer):
         team, stored = teams.current(), self.stored
         with statistics_mode():
             if team is None and not self.is_recalibrating:
-                stored.write(self._finished(self._fit(self._of_all_ranks())))
+                stored.write(self._fit(self._of_all_ranks()))
                 self.is_stale = False
             elif team is None or not team.settles:
-                stored.hold(self._finished(self._fit(self.statistics)))
+                stored.hold(self._fit(self.statistics))
             else:
                 self._propose(in_training=False, is_urgent=not stored.exists)
 
@@ -140,7 +139,7 @@ class InputQuantizer(Quantizer):
         """If it `is_urgent`, this rank's own fit serves until the ranks have settled on one."""
         self.proposal = self.statistics.on_host(), in_training
         if is_urgent:
-            self.stored.hold(self._finished(self._fit(self.statistics)))
+            self.stored.hold(self._fit(self.statistics))
             self.is_stale = True
 
     def _calibrate(self, x: Tensor, mode: Mode) -> None:
@@ -177,7 +176,7 @@ class InputQuantizer(Quantizer):
                 sample = Sample.of_one_batch(spec, x)
             levels = torch.arange(2, dtype=torch.float32, device=x.device)
             job = step.Step(levels, sample=sample.values, counts=sample.counts, rounds=False)
-            ops.step(x, *job, spec.axis, spec.group_size)
+            ops.step(x, *job, spec.granularity)
             self._drain(real, sample)
         else:
             self.observe(x)
@@ -185,16 +184,14 @@ class InputQuantizer(Quantizer):
             self._propose(in_training=True, is_urgent=self.is_stale or not stored.status.trained)
             return
         known = self.statistics
-        if _ranks.are_several():
-            known = merged(
-                spec, _ranks.gather(f"{self.name} in step {self.steps}", known.on_host())
-            )
-        stored.write(self._finished(self._fit(known, quick=True)), trained=1)
+        if ranks.are_several():
+            known = merged(spec, ranks.gather(f"{self.name} in step {self.steps}", known.on_host()))
+        stored.write(self._fit(known, quick=True), trained=1)
         self.is_stale = False
 
     def _new_sample(self, x: Tensor) -> Sample:
         if self.sample is None:
-            channels = x.shape[self.spec.axis or 0] if self.spec.is_per_channel else 1
+            channels = x.shape[self.spec.granularity.axis or 0] if self.spec.is_per_channel else 1
             self.sample = Sample.between_refits(self.spec, channels, x.device)
         return self.sample
 
@@ -210,7 +207,7 @@ class InputQuantizer(Quantizer):
         self, x: Tensor | None, mode: Mode, learned: Learned
     ) -> tuple[int, Tensor | None]:
         spec = self.spec
-        if spec.group_size is None:
+        if not spec.has_groups:
             return step.GIVEN, None
         cover = mode.training and spec.stochastic
         if x is None or (spec.clip == "max" and spec.signed is not False):
@@ -222,4 +219,4 @@ class InputQuantizer(Quantizer):
 
     def _from_average(self, x: Tensor | None, learned: Learned) -> Fit:
         fit = super()._from_average(x, learned)
-        return fit if self.spec.group_size is None else fit._replace(scale=None)
+        return fit._replace(scale=None) if self.spec.has_groups else fit

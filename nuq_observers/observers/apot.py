@@ -1,13 +1,13 @@
 """Additive powers of two, with the interface of PyTorch's experimental observer beside our own."""
 
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks, levels
+from nuq_observers import levels
+from nuq_observers._support import checks
 from nuq_observers.observers.base import NonUniformObserverBase
 from nuq_observers.observers.placement import Request
 
@@ -15,13 +15,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MAX_SUMS = 2**24
-_draw: Callable[..., "Axes"]
-
-
-def draw_with(function: Callable[..., "Axes"]) -> None:
-    """The plots are built on the observers, so they hand in what draws (table, title, axes)."""
-    global _draw
-    _draw = function
 
 
 class APoTObserver(NonUniformObserverBase):
@@ -54,7 +47,7 @@ class APoTObserver(NonUniformObserverBase):
         if b is not None and bits is not None and b != bits:
             raise ValueError(f"b and bits are the same option, got b={b} and bits={bits}")
         super().__init__(next(n for n in (b, bits, 4) if n is not None), dtype=dtype, **options)
-        self.k = _checks.integer("k", k, 1)
+        self.k = checks.integer("k", k, 1)
 
     @property
     def b(self) -> int:
@@ -127,8 +120,11 @@ class APoTObserver(NonUniformObserverBase):
 
     def quant_levels_visualization(self, signed: bool = False, ax: "Axes | None" = None) -> "Axes":
         """Plots the mapping from float values onto the levels of ``calculate_qparams(signed)``."""
+        from nuq_observers.plot import pictures, tables  # matplotlib is slow to import.
+
         table = self.calculate_qparams(signed)[2].unique().double().numpy()
-        return _draw(table, f"APoT, b={self.b}, k={self.k}", ax)
+        picture = pictures.Picture(table[None], None, f"APoT, b={self.b}, k={self.k}", "value")
+        return tables.draw_mapping(picture, False, ax)
 
     def place_levels(self, values: Tensor, weights: Tensor) -> Tensor:
         request = Request.of(self._quantizer.spec, values, weights)
@@ -146,7 +142,9 @@ class APoTObserver(NonUniformObserverBase):
 
     def _assign_end(self, end: int, value: Tensor | float) -> None:
         if not self._quantizer.spec.is_whole:
-            raise ValueError("min_val and max_val can be assigned only without axis and group_size")
+            raise ValueError(
+                "min_val and max_val can be assigned only with one scale for the tensor"
+            )
         known = self._quantizer.statistics.range
         ends = torch.tensor([math.inf, -math.inf]) if known is None else known.clone()
         ends[end] = float(value)

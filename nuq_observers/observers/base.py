@@ -1,6 +1,7 @@
 """The module that every observer is. It is thin: a `Quantizer` owns what it learns."""
 
-import dataclasses
+import copy
+import copyreg
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -8,13 +9,14 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from nuq_observers import _ao, _checks
-from nuq_observers.observers import state, tickets
+from nuq_observers._support import ao, checks
+from nuq_observers._support.tracing import statistics_mode
+from nuq_observers.nn import members
+from nuq_observers.nn.layers import shallow_copy
+from nuq_observers.observers import options, state, tickets
 from nuq_observers.observers.activations import InputQuantizer
 from nuq_observers.observers.factory import StockFlowMember
 from nuq_observers.observers.grid import BUFFERS, StoredFit
-from nuq_observers.observers.modes import statistics_mode
-from nuq_observers.observers.options import Options
 from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.weights import WeightQuantizer, as_matrix
 
@@ -23,18 +25,18 @@ Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 def _refusing_torchs_fake_quantize(constructor: Constructor) -> Constructor:
     @functools.wraps(constructor)
-    def construct(self: Any, *args: Any, **options: Any) -> None:
-        if "is_dynamic" in options:  # It alone passes this.
+    def construct(self: Any, *args: Any, **keywords: Any) -> None:
+        if "is_dynamic" in keywords:  # It alone passes this.
             raise TypeError(
                 f"torch's FakeQuantize rounds onto a uniform grid, and cannot use "
                 f"{type(self).__name__}: use nuq.FakeQuantize (nuq_observers.FakeQuantize)"
             )
-        constructor(self, *args, **options)
+        constructor(self, *args, **keywords)
 
     return cast(Constructor, construct)
 
 
-class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
+class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
     """The base of all observers. An observer returns its input unchanged, and fits levels to it.
 
     To write your own observer, override `place_levels`. NaN, infinities and attention masks are
@@ -73,10 +75,16 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
         factory_kwargs: accepted because torch.ao passes it, and ignored.
     """
 
-    _max_bits = _checks.MAX_BITS
+    _max_bits = checks.MAX_BITS
     # Whether the two sides of the table can differ, so that a negative scale is of use.
     _gains_from_sign = False
+    # Whether the levels are fitted one by one, so that distillation may move them.
+    _fits_freely = False
     _quantizer: Quantizer
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        refuse_own_levels(cls, NonUniformObserverBase)
 
     @_refusing_torchs_fake_quantize
     def __init__(
@@ -97,30 +105,39 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
         offset: bool | None = None,
         level_bits: int | None = None,
     ) -> None:
-        super().__init__(dtype or _ao.ACTIVATION_TAG)
-        _checks.one_of("role", role, (None, "weight", "activation"))
-        self._options = Options.checked(
-            *(_checks.integer("bits", bits, 1, self._max_bits), signed, axis, group_size),
-            *(per_channel_levels, scale_dtype, clip, rounding, momentum, offset, level_bits),
+        super().__init__(dtype or ao.ACTIVATION_TAG)
+        checks.one_of("role", role, (None, "weight", "activation"))
+        self._options = options.checked(
+            bits=checks.integer("bits", bits, 1, self._max_bits),
+            signed=signed,
+            axis=axis,
+            group_size=group_size,
+            per_channel_levels=per_channel_levels,
+            scale_dtype=scale_dtype,
+            clip=clip,
+            rounding=rounding,
+            momentum=momentum,
+            offset=offset,
+            level_bits=level_bits,
         )
         self._dtype_given = dtype is not None
         self._start(role)
 
     @property
     def bits(self) -> int:
-        return self._options.bits
+        return self._options["bits"]
 
     @property
     def axis(self) -> int | None:
-        return self._options.axis
+        return self._options["axis"]
 
     @property
     def group_size(self) -> int | None:
-        return self._options.group_size
+        return self._options["group_size"]
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        return self._options.scale_dtype
+        return self._options["scale_dtype"]
 
     @property
     def left_out(self) -> int:
@@ -129,7 +146,7 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
 
     def forward(self, x: Tensor) -> Tensor:
         """Adds `x` to the statistics, and returns it unchanged."""
-        _checks.float_tensor("the observed tensor", x)
+        checks.float_tensor("the observed tensor", x)
         if x.numel():
             quantizer = quantizer_of(self, role_for(x))
             with statistics_mode():
@@ -168,29 +185,30 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
 
     def _settings(self) -> dict[str, Any]:
         """What saved state must agree on."""
-        options = dataclasses.asdict(self._options)
-        options["scale_dtype"] = str(self.scale_dtype).removeprefix("torch.")
-        for key in ("offset", "level_bits"):  # Unused, they leave the stored header as it was.
-            if options[key] is None:
-                del options[key]
-        return {"observer": type(self).__name__, **options}
+        used = {
+            k: v for k, v in self._options.items() if v is not None or k not in options.OPTIONAL
+        }
+        scale_dtype = checks.dtype_name(self.scale_dtype)
+        return {"observer": type(self).__name__, **used, "scale_dtype": scale_dtype}
 
     # The quantizer
 
-    def _start(self, role: str | None) -> None:
+    def _start(self, role: str | None, device: torch.device | str = "cpu") -> None:
         with statistics_mode():
             for name in BUFFERS:
-                self.register_buffer(name, torch.zeros(0, dtype=torch.float32, device="cpu"))
-        stored = StoredFit(cast(Any, self._buffers), 2 ** min(self.bits, _checks.MAX_BITS))
+                self.register_buffer(name, torch.zeros(0, dtype=torch.float32, device=device))
+        stored = StoredFit(members.buffers(self), 2 ** min(self.bits, checks.MAX_BITS))
         stored.reshape((), ())
         self._quantizer, self._ticket = self._new_quantizer(role, stored), tickets.issue(self)
 
     def _new_quantizer(self, role: str | None, stored: StoredFit) -> Quantizer:
         is_weight = role == "weight"
         if is_weight and not self._dtype_given:
-            self.dtype = _ao.WEIGHT_TAG
-        is_overridden = type(self).calculate_levels is not NonUniformObserverBase.calculate_levels
-        spec = self._options.resolved(is_weight, self._gains_from_sign, is_overridden)
+            self.dtype = ao.WEIGHT_TAG
+        format = options.format_of(self._options, self._fits_freely)
+        if role == "activation":
+            format.require_native("activations")
+        spec = options.Spec.of(format, self._options, is_weight, self._gains_from_sign)
         return (WeightQuantizer if is_weight else InputQuantizer)(self, spec, role, stored)
 
     def _assume_role(self, role: str) -> None:
@@ -199,20 +217,41 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
             self._quantizer = self._new_quantizer(role, old.stored)
             self._quantizer.layer, self._quantizer.statistics = old.layer, old.statistics
         else:
+            old.spec.format.require_native("activations")
             old.role = role
 
+    # Copies and pickles
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        attributes = {k: v for k, v in self.__getstate__().items() if k != "_ticket"}
+        attributes["_quantizer"] = state.to_pickle(self._quantizer, self._settings())
+        return copyreg.__newobj__, (type(self),), attributes  # type: ignore[attr-defined]
+
+    def __copy__(self) -> Any:
+        return shallow_copy(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        released = attributes.pop("_state", None)
-        layer = attributes.pop("_layer", None)
+        own = attributes.pop("_state", None) or attributes.pop("_quantizer")
+        layer, is_older = attributes.pop("_layer", None), type(attributes["_options"]) is not dict
         super().__setstate__(attributes)
-        if released is not None:
-            self._start(released.role)
-            self._quantizer.layer = layer
-            self._restore(state.from_pickle(released, self._quantizer))
-        elif self._quantizer.observer is None:  # A shallow copy shares its original's.
-            self._quantizer.belong_to(self)
-            self._quantizer.move(self._quantizer.stored.device)
-            self._ticket = tickets.issue(self)
+        if isinstance(own, Quantizer) and not is_older:  # A deep copy.
+            self._quantizer, self._ticket = own, tickets.issue(self)
+            own.belong_to(self)
+            own.move(own.stored.device)
+            return
+        self._options = vars(self._options) if is_older else self._options
+        buffers = {name: t for name, t in self.named_buffers(recurse=False) if name in BUFFERS}
+        self._start(getattr(own, "role", None), buffers["levels"].device if buffers else "cpu")
+        self._quantizer.layer = layer
+        with statistics_mode():
+            if buffers:  # Without a fit, only they tell the shapes.
+                self._quantizer.stored.replace([buffers[name] for name in BUFFERS])
+            self._restore(state.from_pickle(own, self._quantizer, buffers))
 
     # Devices
 
@@ -222,7 +261,7 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
         device = fn(torch.empty(0, device=quantizer.stored.device)).device
         if device.type != "meta":
             quantizer.move(device)
-        own = {id(self._buffers[name]) for name in BUFFERS}
+        own = {id(self.get_buffer(name)) for name in BUFFERS}
         return super()._apply(lambda tensor: tensor if id(tensor) in own else fn(tensor), recurse)
 
     def _replicate_for_data_parallel(self) -> Any:
@@ -265,7 +304,7 @@ class NonUniformObserverBase(StockFlowMember, _ao.ObserverBase):
             raise RuntimeError(f"cannot load the observer state of {where}: {error}") from error
         # What remains is a subclass's, or unexpected.
         rest = {prefix + key: tensor for key, tensor in given.items() if key not in keys}
-        rest |= {prefix + name: self._buffers[name] for name in BUFFERS}
+        rest |= {prefix + name: self.get_buffer(name) for name in BUFFERS}
         lists = missing_keys, unexpected_keys, error_msgs
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, *lists)
 
@@ -282,6 +321,14 @@ def quantizer_of(observer: NonUniformObserverBase, role: str | None = None) -> Q
 
 def role_for(x: Tensor) -> str:
     return "weight" if isinstance(x, nn.Parameter) else "activation"
+
+
+def refuse_own_levels(cls: Any, base: Any) -> None:
+    """Nothing would call the override, and the model would not be the one that it describes."""
+    if cls.calculate_levels is not base.calculate_levels:
+        raise TypeError(
+            f"{cls.__name__} overrides calculate_levels: override an observer's place_levels"
+        )
 
 
 def settings_of(observer: NonUniformObserverBase) -> dict[str, Any]:

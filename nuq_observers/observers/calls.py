@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from nuq_observers import ops
-from nuq_observers._kernels.tracing import is_exporting, is_tracing, is_transformed
+from nuq_observers._support.tracing import is_exporting, is_tracing, is_transformed
+from nuq_observers.formats import Granularity
 from nuq_observers.observers import tickets
 from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of, ticket_of
 from nuq_observers.observers.gains import lsq_count
 from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase
 from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.weights import WeightQuantizer
-from nuq_observers.ops.registry import LIBRARY
+from nuq_observers.ops.registry import GRANULARITY, LIBRARY
 from nuq_observers.ops.steps import step_results
 
 
@@ -53,18 +54,14 @@ _apply_step = super(torch.autograd.Function, _Step).apply
 
 
 def _save(ctx: Any, spec: Any, masks: bool, x: Tensor, learned: Learned, grid: Any) -> None:
-    log_gain, log_gaps = learned
-    gain, gaps = (
-        None if log_gain is None else log_gain.shape,
-        None if log_gaps is None else log_gaps.shape,
-    )
-    ctx.form = spec.axis, spec.group_size, spec.is_weight, masks, gain, gaps
+    gain, gaps = (None if parameter is None else parameter.shape for parameter in learned)
+    ctx.form = spec.granularity, spec.is_weight, masks, gain, gaps
     if masks or gaps is not None:
         ctx.save_for_backward(x, *grid)
 
 
 def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    axis, group_size, is_weight, masks, gain, gaps = ctx.form
+    granularity, is_weight, masks, gain, gaps = ctx.form
     if not masks and gaps is None:
         return gradient, None, None
     x, *grid = ctx.saved_tensors
@@ -74,7 +71,7 @@ def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         gaps is not None,
         lsq_count(x, is_weight),
     )
-    blocks: Any = *grid, axis, group_size
+    blocks: Any = *grid, granularity
     only_the_mask: Any = True, 0, False, 1
     with torch.no_grad():
         of_x, of_gain, of_gaps = ops.step_gradients(x, gradient, *blocks, *wanted)
@@ -96,7 +93,7 @@ def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 def _run_by_ticket(
     x: Tensor, ticket: Tensor, log_gain: Any, log_gaps: Any, seed: Any, *others: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    *switches, is_weight, _, _, _ = others
+    *switches, is_weight = others[:-3]
     quantizer = quantizer_of(tickets.holder(ticket), "weight" if is_weight else "activation")
     learned = Learned(log_gain, log_gaps)
     with torch.no_grad():
@@ -107,14 +104,14 @@ def _run_by_ticket(
 
 
 def _results(x: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
-    quantizing, _, _, table, axis, group_size = others[-6:]
-    return step_results(x, table, axis, group_size, quantizing)
+    quantizing, _, _, table, *cut = others[-6:]
+    return step_results(x, table, Granularity(*cut), quantizing)
 
 
 LIBRARY.define(
     "quantizer_step(Tensor x, Tensor(a!) ticket, Tensor? log_gain, Tensor? log_gaps, Tensor? seed, "
     "bool training, bool observing, bool quantizing, int? refit_every, bool is_weight, "
-    "SymInt[] table, int? axis, int? group_size) -> (Tensor, Tensor, Tensor)",
+    f"SymInt[] table, {GRANULARITY}) -> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides),
 )
 LIBRARY.impl("quantizer_step", _run_by_ticket, "CompositeExplicitAutograd")
@@ -140,10 +137,10 @@ def _compiled(
 ) -> Tensor:
     quantizer = quantizer_of(observer)
     spec = quantizer.spec
-    tables = [x.shape[spec.axis or 0]] if spec.per_channel_levels else []
+    tables = [x.shape[spec.granularity.axis or 0]] if spec.per_channel_levels else []
     out, *grid = torch.ops.nuq.quantizer_step(
         *(x.detach(), ticket_of(observer), *(None if p is None else p.detach() for p in learned)),
-        *(seed, *mode, spec.is_weight, [*tables, 2**spec.bits], spec.axis, spec.group_size),
+        *(seed, *mode, spec.is_weight, [*tables, 2**spec.bits], *spec.granularity),
     )
     if not mode.quantizing:
         return x
@@ -168,6 +165,5 @@ def _traced(
         )
     if isinstance(quantizer, WeightQuantizer) and not mode.training:
         x = quantizer.as_trained(x)
-    levels, scale, axis, group_size, *_ = quantizer.traced_grid(x, mode, learned)
-    assert scale is not None
-    return ops.round_to_grid(x, levels, scale, axis, group_size, seed, quantizer.masks(learned))
+    grid = quantizer.traced_grid(x, mode, learned)
+    return ops.round_onto(x, grid, seed, quantizer.masks(learned))

@@ -5,9 +5,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from nuq_observers import _ao, _checks
+from nuq_observers._support import ao, checks
+from nuq_observers._support.pickling import pickled
 
 
+@pickled
 class Factory:
     """A class with some of its arguments. Unlike torch's, it pickles, compares and has a name."""
 
@@ -52,8 +54,8 @@ def from_torchs_options(options: dict[str, Any]) -> dict[str, Any]:
     if (low is None) != (high is None) or (halved and low is None):
         raise ValueError("quant_min and quant_max go together, and reduce_range needs both")
     if low is not None:
-        low = _checks.integer("quant_min", low)
-        ours["bits"] = (_checks.integer("quant_max", high, low + 1) - low).bit_length() - halved
+        low = checks.integer("quant_min", low)
+        ours["bits"] = (checks.integer("quant_max", high, low + 1) - low).bit_length() - halved
         if low < 0:  # From zero up, torch's zero point still serves negative values.
             ours["signed"] = True
     scheme, axis = options.pop("qscheme", None), options.pop("ch_axis", None)
@@ -62,7 +64,9 @@ def from_torchs_options(options: dict[str, Any]) -> dict[str, Any]:
     if (momentum := options.pop("averaging_constant", None)) is not None:
         ours["momentum"] = momentum
     if options.pop("is_dynamic", False):
-        raise ValueError("is_dynamic is not supported: group_size computes scales on each call")
+        raise ValueError(
+            "is_dynamic is not supported: an activation's groups get scales on each call"
+        )
     options.pop("eps", None)  # A scale of zero needs no floor here.
     for name, value in ours.items():
         if options.get(name) not in (None, value):
@@ -95,7 +99,8 @@ class StockFlowMember:
         )
 
 
-class FloatObserver(StockFlowMember, _ao.PlaceholderObserver):
+@pickled
+class FloatObserver(StockFlowMember, ao.PlaceholderObserver):
     """Stands where a QConfig has None, which the stock flows cannot take.
 
     It has the tag of a real observer. With float32, prepare_fx would observe nothing at all, and
@@ -105,4 +110,4 @@ class FloatObserver(StockFlowMember, _ao.PlaceholderObserver):
     def __init__(
         self, role: str = "activation", factory_kwargs: dict[str, Any] | None = None
     ) -> None:
-        super().__init__(dtype=_ao.WEIGHT_TAG if role == "weight" else _ao.ACTIVATION_TAG)
+        super().__init__(dtype=ao.WEIGHT_TAG if role == "weight" else ao.ACTIVATION_TAG)

@@ -7,7 +7,7 @@ from nuq_observers.observers.placement import Request
 
 
 class _FittedObserver(NonUniformObserverBase):
-    _gains_from_sign = True
+    _gains_from_sign = _fits_freely = True
     _method: str
 
     def place_levels(self, values: Tensor, weights: Tensor) -> Tensor:
@@ -40,4 +40,4 @@ class AMQObserver(_FittedObserver):
     """Exponential levels with the base that suits the data (Faghri et al., NeurIPS 2020)."""
 
     _method = "amq"
-    _gains_from_sign = False
+    _gains_from_sign = _fits_freely = False

@@ -1,18 +1,16 @@
 """From statistics to levels and scales. Nothing here keeps state."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks, ops
-from nuq_observers._kernels import scales
-from nuq_observers._kernels.blocks import Blocks
-from nuq_observers.fit import channels, integers
+from nuq_observers import ops
+from nuq_observers.fit import channels, clipping, integers
 from nuq_observers.fit.distribution import Distribution
-from nuq_observers.observers import clipping
+from nuq_observers.formats import Blocks, scales
 from nuq_observers.observers.grid import Fit
 from nuq_observers.observers.options import Spec
 from nuq_observers.observers.placement import FITTED, FIXED, USERS, Hook, Placed, Request
@@ -60,21 +58,21 @@ def fit(
             np.unique((t * np.float64(factor or 1)).astype(np.float32)) for t, factor, _ in each
         ]
         levels, stretch, source = channels.stack_tables(tables), 1.0, each[0].source
-    if spec.scale_dtype is scales.E8M0 and source is not FIXED and not spec.is_whole:
+    if spec.format.scales.dtype is scales.E8M0 and source is not FIXED and not spec.is_whole:
         levels, stretch = levels * np.float32(_TOP_OF_OCTAVE), stretch / _TOP_OF_OCTAVE
     table = torch.from_numpy(levels).to(known.range.device)
     if weight is None:
-        scale = None if spec.group_size else _static_scale(spec, known, table, stretch, source)
+        scale = None if spec.has_groups else _static_scale(spec, known, table, stretch, source)
         return Outcome(Fit(table, scale, None, stretch), is_collapsed)
 
-    low, high = ops.block_range(weight, spec.axis, spec.group_size)
+    low, high = ops.block_range(weight, spec.granularity)
     if spec.is_whole:
         scale = _static_scale(spec, known, table, stretch, source)
     elif source is USERS and spec.clip != "mse" and not spec.scales_by_rule:
-        blocks = Blocks(weight.shape, spec.axis, spec.group_size)
+        blocks = spec.granularity.of(weight.shape)
         reachable = low.clamp(min=0) if spec.signed is False else low
         unit = clipping.block_unit(weight, blocks, reachable, high, spec.clip, known.flips(spec))
-        scale = scales.round_scale(unit * stretch, spec.scale_dtype)
+        scale = spec.format.scales.round(unit * stretch)
     else:
         scale = scale_for(spec, weight, table, known.flips(spec), spec.stochastic, importance)
     return Outcome(Fit(table, scale, scales.magnitude(low, high), stretch), is_collapsed)
@@ -84,10 +82,9 @@ def scale_for(
     spec: Spec, x: Tensor, levels: Tensor, flip: bool, cover: bool, importance: Tensor | None = None
 ) -> Tensor:
     """Each block's scale, from its own values."""
-    blocks = Blocks(x.shape, spec.axis, spec.group_size)
     options = {"signed": spec.signed is not False, "flip": flip, "cover": cover}
     return clipping.choose_scale(
-        x, levels, blocks, spec.clip, spec.scale_dtype, importance=importance, **options
+        x, levels, spec.format, spec.clip, importance=importance, **options
     )
 
 
@@ -103,20 +100,6 @@ def placed_again(spec: Spec, mean: Fit, hook: Hook) -> Fit:
     if spec.level_bits is not None:
         return mean._replace(levels=torch.from_numpy(integers.restricted(points, spec.level_bits)))
     return mean
-
-
-def overridden(spec: Spec, fit: Fit, levels: Any, scale: Any, name: str) -> Fit:
-    """`fit`, with what a subclass's `calculate_levels` returned."""
-    levels = _checks.table(levels).detach()
-    if levels.shape[-1] > 2**spec.bits or (scale is None) != (fit.scale is None):
-        raise ValueError(
-            f"calculate_levels of {name} must return at most {2**spec.bits} levels, and "
-            + ("None for the scales of groups" if fit.scale is None else "a scale")
-        )
-    if fit.scale is not None:
-        scale = scales.round_scale(torch.as_tensor(scale).detach().to(fit.scale), spec.scale_dtype)
-        scale = (scale.reshape(()) if scale.numel() == 1 else scale).expand(fit.scale.shape)
-    return fit._replace(levels=levels, scale=scale)
 
 
 def _place(
@@ -137,10 +120,12 @@ def _static_scale(
 ) -> Tensor:
     low, high = known.reachable_range(spec)
     if spec.clip == "max" and (source is FIXED or (source is FITTED and not spec.is_whole)):
-        blocks = Blocks(low.shape, 0 if low.dim() else None, None)
-        return scales.scale_from_range(low, high, levels, blocks, spec.scale_dtype, spec.stochastic)
+        blocks = Blocks(low.shape, 0 if low.dim() else None)
+        return scales.scale_from_range(
+            low, high, levels, blocks, spec.format.scales.dtype, spec.stochastic
+        )
     unit = torch.ones_like(low) if known.unit is None else known.unit.to(low)
-    return scales.round_scale(unit * stretch, spec.scale_dtype)
+    return spec.format.scales.round(unit * stretch)
 
 
 def _is_collapsed(data: Distribution, levels: np.ndarray) -> bool:

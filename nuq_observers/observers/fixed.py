@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from nuq_observers import _checks
 from nuq_observers import levels as tables
-from nuq_observers._kernels.blocks import code_bits
+from nuq_observers._support import checks
+from nuq_observers.formats import FORMATS, code_bits, format_named
 from nuq_observers.observers.base import NonUniformObserverBase
 from nuq_observers.observers.placement import Request
 
@@ -16,21 +16,28 @@ class FixedLevelsObserver(NonUniformObserverBase):
     """Keeps a given table of levels, and fits only its scales.
 
     Args:
-        levels: 2 to 256 sorted, distinct values, such as ``nuq.levels.nf4()``.
+        levels: 2 to 256 sorted, distinct values, such as ``nuq.levels.nf4()``. Or the name of a
+            format, such as "mxfp4" or "q4_k", which also sets `group_size` and `scale_dtype`.
         bits: if given, it must be enough for the table. Codes get the least width that is.
         **options: those of `NonUniformObserverBase`.
     """
 
-    def __init__(self, levels: Tensor, *, bits: int | None = None, **options: Any) -> None:
-        table = _checks.table(levels).detach().cpu().numpy().copy()
+    def __init__(self, levels: Tensor | str, *, bits: int | None = None, **options: Any) -> None:
+        name = levels if isinstance(levels, str) else None
+        if name is not None:
+            levels, options = format_named(name).codebook.table(), _options_of(name, options)
+        table = checks.table(levels).detach().cpu().numpy().copy()
         if table.ndim != 1:
             raise ValueError(f"levels must be one table, of the shape (K,), got {table.shape}")
         needed = code_bits(len(table))
-        if bits is not None and _checks.bits(bits) < needed:
+        if bits is not None and checks.bits(bits) < needed:
             raise ValueError(f"{len(table)} levels need bits of at least {needed}, got {bits}")
         self._gains_from_sign = _is_lopsided(table)
         super().__init__(needed, **options)
         self._table = table
+        if name is not None and not FORMATS[name].is_native:  # No option can say these.
+            self._options["format"] = name
+            self._start(self._quantizer.role)
 
     def place_levels(self, values: Tensor, weights: Tensor) -> Tensor:
         return Request.of(self._quantizer.spec, values, weights).stretch(self._table.copy())
@@ -49,6 +56,15 @@ def _is_lopsided(table: np.ndarray) -> bool:
     return bool(table[0] < 0 < table[-1]) and not np.array_equal(table, -table[::-1])
 
 
+def _options_of(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    format = FORMATS[name]
+    own = {**format.granularity._asdict(), "scale_dtype": format.scales.dtype}
+    fixed = own | {"per_channel_levels": False, "rounding": "nearest", "level_bits": None}
+    for key in (key for key in fixed if given.get(key, fixed[key]) != fixed[key]):
+        format.require_native(f"{key}={given[key]!r}")
+    return own | given
+
+
 class ExponentialObserver(NonUniformObserverBase):
     """Levels that are powers of `base`. The default is power-of-two quantization.
 
@@ -64,8 +80,8 @@ class ExponentialObserver(NonUniformObserverBase):
         self, bits: int = 4, base: float = 0.5, *, zero: bool | None = None, **options: Any
     ) -> None:
         super().__init__(bits, **options)
-        _checks.one_of("zero", zero, (None, True, False))
-        tables.exponential(self.bits, base, self._options.signed is not False, bool(zero))
+        checks.one_of("zero", zero, (None, True, False))
+        tables.exponential(self.bits, base, self._options["signed"] is not False, bool(zero))
         self.base, self.zero = float(base), zero
 
     def place_levels(self, values: Tensor, weights: Tensor) -> Tensor:

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from nuq_observers._kernels import scales, step
-from nuq_observers._kernels.blocks import Blocks
+from nuq_observers._kernels import step
 from nuq_observers.observers.options import Spec
 
 
@@ -13,12 +12,12 @@ def learned_scale(
 ) -> Tensor:
     """`scale` times the gain. `x` is what it will round, if that is known."""
     if x is not None and log_gain.requires_grad and torch.is_grad_enabled():
-        fixed, blocks = log_gain.detach(), Blocks(x.shape, spec.axis, spec.group_size)
-        used = scales.round_scale(step.gained(scale, fixed), spec.scale_dtype)
+        fixed, blocks = log_gain.detach(), spec.granularity.of(x.shape)
+        used = spec.format.scales.round(step.gained(scale, fixed))
         each = lsq_count(x, spec.is_weight) / fixed.numel()
         factor = step.lsq_factor(levels, used, blocks, fixed.numel(), each)
         log_gain = fixed + (log_gain - fixed) * factor.float()
-    return scales.round_scale_through(step.gained(scale, log_gain), spec.scale_dtype)
+    return spec.format.scales.round_through(step.gained(scale, log_gain))
 
 
 def lsq_count(x: Tensor, is_weight: bool) -> int:

@@ -7,30 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nuq_observers._kernels.blocks import compute_dtype
+from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.fit.channels import stack_tables
-from nuq_observers.observers.modes import statistics_mode
+from nuq_observers.formats import compute_dtype
 
 BUFFERS = "levels", "scale", "absmax", "status"
 # A weight's scales follow its absmax; stay as they are; or stay until a weight gives that absmax.
 FOLLOWING, PINNED, UNANCHORED = range(3)
 NARROW_DTYPES = None, torch.float16, torch.bfloat16
 _STAMPS = 4096  # Their squares are exact in float32.
-
-
-class Grid(NamedTuple):
-    """What a quantizer rounds onto. The scale is None if each call computes its own.
-
-    Attributes:
-        stretch: takes the levels to the units of the histogram.
-    """
-
-    levels: Tensor
-    scale: Tensor | None
-    axis: int | None
-    group_size: int | None
-    scale_dtype: torch.dtype
-    stretch: float
 
 
 class Fit(NamedTuple):

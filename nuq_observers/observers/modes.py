@@ -1,11 +1,8 @@
 """What a quantizer is asked to do in a call, and the phase that follows from it."""
 
-import contextlib
 import enum
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 
@@ -33,14 +30,3 @@ class Phase(enum.Enum):
     TRAINING = "a sample is recorded, and the levels are refitted on a schedule"
     LEARNING = "the fit stays, and gradients may adjust it"
     FROZEN = "nothing is recorded or fitted, as in validation"
-
-
-def statistics_mode() -> contextlib.AbstractContextManager[Any]:
-    """No gradients, and no inference tensors either: what is learned must serve training later."""
-    return _out_of_inference() if torch.is_inference_mode_enabled() else torch.no_grad()
-
-
-@contextlib.contextmanager
-def _out_of_inference() -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad():
-        yield

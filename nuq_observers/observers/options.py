@@ -5,96 +5,51 @@ from typing import Any
 
 import torch
 
-from nuq_observers import _checks
-from nuq_observers._kernels import scales
+from nuq_observers._support import checks
+from nuq_observers.fit.clipping import checked_clip
+from nuq_observers.formats import Codebook, Format, Granularity, ScaleRule, format_named, scales
+
+# Unused, these are left out of the stored settings.
+OPTIONAL = "offset", "level_bits", "format"
 
 
-@dataclasses.dataclass(frozen=True)
 class Options:
-    bits: int
-    signed: bool | None
-    axis: int | None
-    group_size: int | None
-    per_channel_levels: bool
-    scale_dtype: torch.dtype
-    clip: str | float | None
-    rounding: str
-    momentum: float | None
-    offset: bool | None = None
-    level_bits: int | None = None
+    """What held the options in pickles of releases 0.1 and 0.2. Pickle finds it by this name."""
 
-    @classmethod
-    def checked(
-        cls,
-        bits: Any,
-        signed: Any,
-        axis: Any,
-        group_size: Any,
-        per_channel_levels: Any,
-        scale_dtype: Any,
-        clip: Any,
-        rounding: Any,
-        momentum: Any,
-        offset: Any,
-        level_bits: Any,
-    ) -> "Options":
-        _checks.one_of("signed", signed, (None, True, False))
-        _checks.one_of("rounding", rounding, _checks.ROUNDINGS)
-        axis, group_size = _checks.granularity(axis, group_size)
-        if _checks.flag("per_channel_levels", per_channel_levels) and axis is None:
-            axis = 0
-        if scale_dtype is None:
-            scale_dtype = torch.float32 if group_size is None else torch.bfloat16
-        _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
-        signed = None if signed is None else bool(signed)
-        momentum = None if momentum is None else _checks.share("momentum", momentum)
-        if (
-            offset is not None
-            and _checks.flag("offset", offset)
-            and (axis, group_size) != (None, None)
-        ):
-            raise ValueError(
-                "offset=True needs one scale for the tensor: no axis and no group_size"
-            )
-        if level_bits is not None:
-            level_bits = _checks.integer("level_bits", level_bits, 2, 16)
-        return cls(
-            bits,
-            signed,
-            axis,
-            group_size,
-            bool(per_channel_levels),
-            scale_dtype,
-            checked_clip(clip),
-            rounding,
-            momentum,
-            offset,
-            level_bits,
-        )
 
-    def resolved(self, is_weight: bool, gains_from_sign: bool, is_overridden: bool) -> "Spec":
-        stochastic = self.rounding == "stochastic"
-        is_whole = self.axis is None and self.group_size is None
-        clip = clip_with_data = self.clip
-        if self.clip is None:
-            by_absmax = stochastic or (self.group_size is not None and not is_weight)
-            clip_with_data = "max" if by_absmax else "mse"
-            # Without data, a search for the least weight error clips the largest weights, and makes
-            # a worse model.
-            clip = "max" if is_weight and not is_whole and self.bits >= 3 else clip_with_data
-        assert clip is not None and clip_with_data is not None
-        is_free = self.clip is None and not stochastic and self.scale_dtype is not scales.E8M0
-        shared: dict[str, Any] = vars(self) | {"clip": clip}
-        del shared["rounding"]
-        return Spec(
-            **shared,
-            clip_with_data=clip_with_data,
-            stochastic=stochastic,
-            is_weight=is_weight,
-            is_whole=is_whole,
-            may_flip=is_free and gains_from_sign,
-            is_overridden=is_overridden,
-        )
+def checked(**given: Any) -> dict[str, Any]:
+    """The options of `NonUniformObserverBase`, with their defaults filled in."""
+    checks.one_of("signed", signed := given["signed"], (None, True, False))
+    checks.one_of("rounding", given["rounding"], checks.ROUNDINGS)
+    axis, group_size = Granularity.checked(given["axis"], given["group_size"])
+    per_channel = checks.flag("per_channel_levels", given["per_channel_levels"])
+    granularity = Granularity(0 if per_channel and axis is None else axis, group_size)
+    scale_dtype, momentum, offset = given["scale_dtype"], given["momentum"], given["offset"]
+    if scale_dtype is None:
+        scale_dtype = torch.bfloat16 if granularity.has_groups else torch.float32
+    checks.one_of("scale_dtype", scale_dtype, checks.SCALE_DTYPES)
+    if offset is not None and checks.flag("offset", offset) and not granularity.is_whole:
+        raise ValueError("offset=True needs one scale for the tensor: no axis and no group_size")
+    if (level_bits := given["level_bits"]) is not None:
+        level_bits = checks.integer("level_bits", level_bits, 2, 16)
+    return given | {
+        **granularity._asdict(),
+        "signed": None if signed is None else bool(signed),
+        "per_channel_levels": per_channel,
+        "scale_dtype": scale_dtype,
+        "clip": checked_clip(given["clip"]),
+        "momentum": None if momentum is None else checks.share("momentum", momentum),
+        "level_bits": level_bits,
+    }
+
+
+def format_of(options: dict[str, Any], fits_freely: bool) -> Format:
+    is_free = fits_freely and options.get("level_bits") is None
+    codebook = Codebook(options["bits"], options["per_channel_levels"], is_free)
+    if "format" in options:
+        return format_named(options["format"])._replace(codebook=codebook)
+    granularity = Granularity(options["axis"], options["group_size"])
+    return Format(codebook, granularity, ScaleRule(options["scale_dtype"]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,37 +58,65 @@ class Spec:
 
     Attributes:
         clip_with_data: the clip of a weight whose layer's inputs have been measured.
-        is_whole: whether one scale serves the whole tensor.
         may_flip: whether scales may be negative, if the data is signed.
-        is_overridden: whether the observer's class has a `calculate_levels` of its own.
     """
 
-    bits: int
-    signed: bool | None
-    axis: int | None
-    group_size: int | None
-    per_channel_levels: bool
-    scale_dtype: torch.dtype
+    format: Format
+    is_weight: bool
     clip: str | float
-    momentum: float | None
     clip_with_data: str | float
     stochastic: bool
-    is_weight: bool
-    is_whole: bool
     may_flip: bool
-    is_overridden: bool
-    offset: bool | None = None
-    level_bits: int | None = None
+    signed: bool | None
+    momentum: float | None
+    offset: bool | None
+    level_bits: int | None
+
+    @classmethod
+    def of(
+        cls, format: Format, options: dict[str, Any], is_weight: bool, gains_from_sign: bool
+    ) -> "Spec":
+        stochastic, cut = options["rounding"] == "stochastic", format.granularity
+        clip = with_data = given = options["clip"]
+        if given is None:
+            with_data = "max" if stochastic or (cut.has_groups and not is_weight) else "mse"
+            # Without data, a search for the least weight error clips the largest weights, and makes
+            # a worse model.
+            clip = "max" if is_weight and not cut.is_whole and options["bits"] >= 3 else with_data
+        is_free = given is None and not stochastic and format.scales.dtype is not scales.E8M0
+        rest = map(options.get, ("signed", "momentum", "offset", "level_bits"))
+        return cls(
+            format, is_weight, clip, with_data, stochastic, is_free and gains_from_sign, *rest
+        )
+
+    @property
+    def bits(self) -> int:
+        return self.format.codebook.bits
+
+    @property
+    def per_channel_levels(self) -> bool:
+        return self.format.codebook.per_channel
+
+    @property
+    def granularity(self) -> Granularity:
+        return self.format.granularity
+
+    @property
+    def is_whole(self) -> bool:
+        return self.format.granularity.is_whole
+
+    @property
+    def has_groups(self) -> bool:
+        return self.format.granularity.group_size is not None
 
     @property
     def is_per_channel(self) -> bool:
-        return self.axis is not None and self.group_size is None
+        return not self.is_whole and not self.has_groups
 
     @property
     def scales_by_rule(self) -> bool:
         """Whether a weight's scales must come from its range anew, and cannot just move with it."""
-        is_strict = self.stochastic or self.scale_dtype.itemsize == 1
-        return is_strict and self.clip == "max" and not self.is_overridden
+        return (self.stochastic or self.format.scales.dtype.itemsize == 1) and self.clip == "max"
 
     @property
     def bins_per_channel(self) -> int:
@@ -142,13 +125,3 @@ class Spec:
 
     def with_data(self) -> "Spec":
         return dataclasses.replace(self, clip=self.clip_with_data)
-
-
-def checked_clip(clip: Any) -> str | float | None:
-    if clip is None or clip in ("max", "mse"):
-        return clip
-    if not (_checks.is_number(clip) and 1 < clip <= 100):
-        raise ValueError(
-            f"clip must be None, 'max', 'mse' or a percentile above 1 and at most 100, got {clip!r}"
-        )
-    return float(clip)

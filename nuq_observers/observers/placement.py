@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nuq_observers._kernels import scales
 from nuq_observers.fit import integers, methods
 from nuq_observers.fit.distribution import Distribution
+from nuq_observers.formats import scales
 from nuq_observers.levels import steps_in
 from nuq_observers.observers.options import Spec
 
@@ -125,7 +125,7 @@ class Request:
             extent = 2.0 ** np.ceil(np.log2(extent)).clip(max=127)
         if self.spec.is_whole:  # Here the stretch is the scale, so the levels absorb its rounding.
             size = torch.tensor(extent, dtype=torch.float32, device="cpu")
-            extent = float(scales.round_scale(size, self.spec.scale_dtype, up=True))
+            extent = float(scales.round_scale(size, self.spec.format.scales.dtype, up=True))
         return Placed(np.unique(levels / np.float32(extent)), float(extent), source)
 
 

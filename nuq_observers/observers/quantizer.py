@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks, ops
-from nuq_observers._kernels import scales, step
-from nuq_observers._kernels.blocks import Blocks, compute_dtype
-from nuq_observers._kernels.tracing import is_capturing, is_recomputing
+from nuq_observers import ops
+from nuq_observers._kernels import step
+from nuq_observers._kernels.step import Step
+from nuq_observers._support import checks
+from nuq_observers._support.tracing import is_capturing, is_recomputing, statistics_mode
 from nuq_observers.fit.schedule import is_due
+from nuq_observers.formats import Grid, compute_dtype, scales
 from nuq_observers.observers import fitter, gains, teams
-from nuq_observers.observers.grid import BUFFERS, NARROW_DTYPES, Fit, Grid, StoredFit, narrowness
-from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase, statistics_mode
+from nuq_observers.observers.grid import BUFFERS, NARROW_DTYPES, Fit, StoredFit, narrowness
+from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase
 from nuq_observers.observers.options import Spec
 from nuq_observers.observers.sample import Sample
 from nuq_observers.observers.statistics import ChannelCountError, NoDataError, Statistics
@@ -46,7 +48,6 @@ class Quantizer:
         self.proposal: Any = None
         self._was_training: bool | None = None
         self._superseded: tuple[Tensor, Tensor, Tensor] | None = None
-        self._unfinished: Fit | None = None
         self._step = ops.RepeatedStep()
         self.belong_to(observer)
 
@@ -130,7 +131,7 @@ class Quantizer:
     def masks(self, learned: Learned) -> bool:
         """Whether clipped values get no gradient."""
         spec = self.spec
-        return learned.log_gain is not None if spec.is_weight else spec.group_size is None
+        return learned.log_gain is not None if spec.is_weight else not spec.has_groups
 
     def step(
         self, x: Tensor, mode: Mode, learned: Learned, seed: Tensor | None
@@ -200,14 +201,38 @@ class Quantizer:
         scale = scale if given is None else given
         if scale.dtype is not real:
             scale, absmax = scale.to(real), absmax.to(real)
+        if not spec.format.is_native:
+            return self._round_around_kernel(x, Step(levels, scale, absmax, rule=rule), mode)
         # Given scales have been rounded already.
-        rounded_to = real if rule == step.GIVEN and learned.log_gain is None else spec.scale_dtype
+        is_rounded = rule == step.GIVEN and learned.log_gain is None
+        rounded_to = real if is_rounded else spec.format.scales.dtype
         fitted = scale if rule <= step.FOLLOW else None, absmax if rule == step.FOLLOW else None
         values, counts = sample or (None, None)
-        job = step.Step(levels, *fitted, *learned, seed, values, counts, rule, rounded_to)
-        result = self._step(x, job, spec.axis, spec.group_size)
+        job = Step(levels, *fitted, *learned, seed, values, counts, rule, rounded_to)
+        result = self._step(x, job, spec.granularity)
         self._after_rounding(result[2], mode)
         return result
+
+    def _round_around_kernel(self, x: Tensor, job: Step, mode: Mode) -> Any:
+        """For minima and integer scales, which a native step does not know. Nothing is learned."""
+        scale: Any = job.scale if job.rule == step.GIVEN else self._measured_scale(x, job)
+        out = ops.round_onto(
+            x, Grid(self.stored.fit().levels, scale, self.spec.format), None, False
+        )
+        self._after_rounding(scale, mode)
+        return out, torch.stack([job.levels, torch.zeros_like(job.levels)]), scale.clone()
+
+    def _measured_scale(self, x: Tensor, job: Step) -> Tensor:
+        format, blocks = self.spec.format, self.spec.granularity.of(x.shape)
+        ranges = ops.block_range(ops.above_minima(x.detach(), format), format.granularity)
+        if format.scales.bits is not None:
+            return format.scales.round(step.measured_scale(job, *ranges, job.levels, blocks))
+        job = job._replace(scale_dtype=format.scales.dtype)
+        return step.measured_scale(job, *ranges, job.levels, blocks)
+
+    def absmax_of(self, x: Tensor) -> Tensor:
+        rest = ops.above_minima(x.detach(), self.spec.format)
+        return scales.magnitude(*ops.block_range(rest, self.spec.granularity))
 
     def _as_trained(self, learned: Learned, training: bool = False) -> Learned:
         """Float32 parameters, rounded as they were in training, where FSDP2 may cast them."""
@@ -261,30 +286,19 @@ class Quantizer:
         if x is not None:
             scale, absmax = (t.to(compute_dtype(x.dtype)) for t in (scale, absmax))
         if rule != step.GIVEN and x is not None:
-            job = step.Step(levels, scale, absmax, rule=rule, scale_dtype=spec.scale_dtype)
-            ranges = ops.block_range(x.detach(), spec.axis, spec.group_size)
-            blocks = Blocks(x.shape, spec.axis, spec.group_size)
-            scale = step.measured_scale(job, *ranges, levels.detach(), blocks)
+            scale = self._measured_scale(x, Step(levels.detach(), scale, absmax, rule=rule))
         elif log_gain is not None:
             log_gain = log_gain.to(scale.device)
             scale = gains.learned_scale(spec, x, levels.detach(), scale, log_gain)
             stretch = stretch if x is not None else stretch * float(log_gain.median().exp())
         is_dynamic = rule != step.GIVEN and x is None
-        return self._grid_of(Fit(levels, None if is_dynamic else scale, None, stretch))
-
-    def _grid_of(self, fit: Fit) -> Grid:
-        spec = self.spec
-        return Grid(
-            fit.levels, fit.scale, spec.axis, spec.group_size, spec.scale_dtype, fit.stretch
-        )
+        return Grid(levels, None if is_dynamic else scale, spec.format, stretch)
 
     # Changing the fit
 
     def adopt(self, levels: Tensor, scale: Tensor | None, weight: Tensor | None = None) -> None:
         """Takes over the fit of a converted model, and never refits."""
-        spec, absmax = self.spec, None
-        if weight is not None:
-            absmax = scales.magnitude(*ops.block_range(weight, spec.axis, spec.group_size))
+        absmax = None if weight is None else self.absmax_of(weight)
         self.stored.write(Fit(levels, scale, absmax), adopted=1)
 
     def follow(self, counts: tuple[int, int], buffers: list[Tensor]) -> None:
@@ -307,7 +321,7 @@ class Quantizer:
     def switch(self, mode: Mode) -> None:
         """A frozen module must have its levels before it is compiled or exported."""
         self.refresh()
-        if mode.quantizing and not mode.observing and self.spec.bits <= _checks.MAX_BITS:
+        if mode.quantizing and not mode.observing and self.spec.bits <= checks.MAX_BITS:
             self._refit_if_stale()
 
     def _fit(self, known: Statistics, quick: bool = False, **weight: Any) -> Fit:
@@ -327,17 +341,6 @@ class Quantizer:
                 "Try a percentile clip, groups, or OptimalObserver."
             )
         return fit
-
-    def _finished(self, fit: Fit) -> Fit:
-        """`fit` as a subclass's own `calculate_levels` wants it. Its `super()` gets `fit`."""
-        if not self.spec.is_overridden:
-            return fit
-        self._unfinished = fit
-        try:
-            levels, scale = self.observer.calculate_levels()
-        finally:
-            self._unfinished = None
-        return fitter.overridden(self.spec, fit, levels, scale, self.name)
 
     def _supersede(self) -> None:
         """Keeps the fit in use for the backward pass, as a new one is about to be written."""

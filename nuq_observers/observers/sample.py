@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from nuq_observers._kernels import step
-from nuq_observers._kernels.blocks import Blocks
 from nuq_observers.fit.channels import add_values
 from nuq_observers.fit.record import block_weights, check_size, record
 from nuq_observers.observers.options import Spec
@@ -31,13 +30,13 @@ class Sample(NamedTuple):
     @classmethod
     def of_one_batch(cls, spec: Spec, x: Tensor) -> "Sample":
         """One batch, with enough values for a fit of its own."""
-        blocks = Blocks(x.shape, spec.axis, spec.group_size)
+        blocks = spec.granularity.of(x.shape)
         channels, runs = math.prod(blocks.scale_shape), step.run_count(blocks)
         wanted = 2**16 if spec.bits <= 4 else 2**17
         if spec.per_channel_levels:
             wanted = max(wanted, channels * spec.bins_per_channel)
         rows, width = _rows(spec, channels, wanted)
-        if spec.group_size is not None:
+        if spec.has_groups:
             return cls._zeros(1, min(rows, runs), width, x.device)
         return cls._zeros(1, rows, min(width, -(-runs // rows) * step.runs(blocks)[1]), x.device)
 
@@ -51,12 +50,12 @@ class Sample(NamedTuple):
 def can_sample(spec: Spec) -> bool:
     """A few values cannot give a block's percentile, and a sampled group has lost its channel."""
     by_percentile = isinstance(spec.clip, float) and not spec.is_whole
-    return not by_percentile and not (spec.per_channel_levels and spec.group_size is not None)
+    return not by_percentile and not (spec.per_channel_levels and spec.has_groups)
 
 
 def _rows(spec: Spec, channels: int, values: int) -> tuple[int, int]:
-    if spec.group_size is not None:
-        width = min(spec.group_size, _WIDEST_GROUP)
+    if size := spec.granularity.group_size:
+        width = min(size, _WIDEST_GROUP)
         return values // max(width, step.SAMPLE_HEADER), width
     rows = channels if spec.is_per_channel else step.STRIPES
     return rows, max(values // rows, 2 << spec.bits if spec.per_channel_levels else 1)

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks
-from nuq_observers._devices import in_float64
+from nuq_observers._support import checks
+from nuq_observers._support.devices import in_float64
+from nuq_observers.observers import options
 from nuq_observers.observers.activations import InputQuantizer
 from nuq_observers.observers.grid import BUFFERS, UNANCHORED, Fit, Status, padded
 from nuq_observers.observers.options import Spec
@@ -30,6 +31,8 @@ _STATISTICS = "range", "unit", "channels"
 OTHER_KEYS = ("header", "counters", *_HISTOGRAM, *_STATISTICS, "sample", "counts", "trained_scale")
 _TENSORS_OF_1 = (*_STATISTICS, "levels", "scale", "fitted_scale", "fitted_reach")
 _KEYS = {1: ("header", *_HISTOGRAM, *_TENSORS_OF_1), 2: (*BUFFERS, *OTHER_KEYS)}
+# What a pickle keeps of a quantizer beside its state.
+_NOTES = "layer", "latest_scale", "warned_of_collapse", "_saw_float"
 _OCTAVES = 64  # As many as the stored histogram has room for, counting both signs.
 
 
@@ -63,38 +66,37 @@ class Saved:
     is_provisional: bool = False
     sample: Sample | None = None
     trained_scale: Tensor | None = None
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def restore(self, quantizer: Quantizer) -> None:
         stored = quantizer.stored
         empty = [torch.zeros_like(stored.buffers[name]) for name in BUFFERS]
         stored.replace(self.buffers or empty)
-        quantizer.steps, quantizer.passes, quantizer.left_out = (
-            self.steps,
-            self.passes,
-            self.left_out,
-        )
+        quantizer.steps, quantizer.passes = self.steps, self.passes
+        quantizer.left_out = self.left_out
         quantizer.statistics, quantizer.proposal = self.statistics, None
         if isinstance(quantizer, WeightQuantizer):
             quantizer.latest_scale = quantizer.trained_scale = self.trained_scale
         if isinstance(quantizer, InputQuantizer):
             quantizer.is_stale, quantizer.is_provisional = self.is_stale, self.is_provisional
             quantizer.replace_sample(self.sample)
+        vars(quantizer).update(self.notes)
 
 
 class State:
     """What a pickled observer of version 1 holds. Pickle finds it by this name."""
 
 
-def to_tensors(quantizer: Quantizer, settings: dict[str, Any]) -> dict[str, Tensor]:
-    """All but the buffers, as copies."""
+def to_tensors(
+    quantizer: Quantizer, settings: dict[str, Any], pads: bool = True
+) -> dict[str, Tensor]:
+    """All but the buffers, as copies. Unless it `pads` them, their shapes follow the data."""
     quantizer.collect_left_out()
-    spec, known, (levels, scale) = (
-        quantizer.spec,
-        quantizer.statistics,
-        quantizer.stored.padded()[:2],
-    )
+    spec, known = quantizer.spec, quantizer.statistics
+    levels, scale, _ = quantizer.stored.padded()
     trained_scale = quantizer.trained_scale if isinstance(quantizer, WeightQuantizer) else None
-    histogram = known.summary.state(limit := _OCTAVES << known.summary.mantissa_bits)
+    limit = _OCTAVES << known.summary.mantissa_bits if pads else None
+    histogram = known.summary.state(limit)
     stamp = zlib.crc32(histogram["moments"].numpy().tobytes(), quantizer.steps) % 2**18
     counters = _Counters(
         *(quantizer.steps, quantizer.passes, stamp, stamp**2, known.seen, quantizer.left_out),
@@ -105,7 +107,10 @@ def to_tensors(quantizer: Quantizer, settings: dict[str, Any]) -> dict[str, Tens
     channels = levels.shape[:-1] or scale.shape * spec.is_per_channel
     channels = channels if known.range is None else known.range.shape[1:]
     rows = 0 if spec.is_weight else math.prod(channels) * spec.bins_per_channel
-    sample = _sample(quantizer, math.prod(channels))
+    sample = _sample(quantizer, math.prod(channels), pads)
+    own_bins = (
+        torch.zeros(0, 3, device="cpu").double() if known.channels is None else known.channels
+    )
     header = json.dumps({"version": FORMAT_VERSION, "settings": settings}).encode()
     with torch.device("cpu"):
         return {
@@ -116,23 +121,22 @@ def to_tensors(quantizer: Quantizer, settings: dict[str, Any]) -> dict[str, Tens
             "limits": histogram["limits"].nan_to_num(),
             "range": _copy(known.range, (2, *channels)).cpu(),
             "unit": _copy(known.unit, tuple(channels) * spec.is_per_channel).cpu(),
-            "channels": _with_rows(
-                torch.zeros(0, 3, dtype=torch.float64)
-                if known.channels is None
-                else known.channels,
-                rows * spec.per_channel_levels,
-            ),
+            "channels": _with_rows(own_bins, rows * spec.per_channel_levels if pads else None),
             "sample": sample.values.nan_to_num(),
             "counts": in_float64(sample.counts),
             "trained_scale": _copy(trained_scale, scale.shape * spec.is_weight).to(scale.device),
         }
 
 
-def _sample(quantizer: Quantizer, channels: int) -> Sample:
-    if not isinstance(quantizer, InputQuantizer) or not quantizer.will_train:
-        return Sample(torch.zeros(0, device="cpu"), torch.zeros(2, dtype=torch.int64, device="cpu"))
-    spec, device = quantizer.spec, quantizer.stored.device
-    return quantizer.sample or Sample.between_refits(spec, channels, device)
+def _sample(quantizer: Quantizer, channels: int, pads: bool) -> Sample:
+    if (
+        isinstance(quantizer, InputQuantizer)
+        and quantizer.will_train
+        and (pads or quantizer.sample)
+    ):
+        spec, device = quantizer.spec, quantizer.stored.device
+        return quantizer.sample or Sample.between_refits(spec, channels, device)
+    return Sample(torch.zeros(0, device="cpu"), torch.zeros(2, dtype=torch.int64, device="cpu"))
 
 
 def _copy(tensor: Tensor | None, shape: tuple[int, ...]) -> Tensor:
@@ -141,8 +145,9 @@ def _copy(tensor: Tensor | None, shape: tuple[int, ...]) -> Tensor:
     )
 
 
-def _with_rows(tensor: Tensor, count: int) -> Tensor:
-    return torch.cat([tensor, tensor.new_zeros(count - len(tensor), *tensor.shape[1:])])
+def _with_rows(tensor: Tensor, count: int | None) -> Tensor:
+    spare = 0 if count is None else count - len(tensor)
+    return torch.cat([tensor, tensor.new_zeros(spare, *tensor.shape[1:])])
 
 
 def keys_of(tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
@@ -152,14 +157,14 @@ def keys_of(tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
 
 def _header(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     header = json.loads(bytes(map(round, tensors["header"].tolist())))
-    _checks.version(header["version"], FORMAT_VERSION)
+    checks.version(header["version"], FORMAT_VERSION)
     return header
 
 
 def from_tensors(tensors: Mapping[str, Tensor], own: Quantizer, settings: dict[str, Any]) -> Saved:
     """An observer with the same settings must have saved them."""
     header = _header(tensors)
-    for name in {"offset": None, "level_bits": None} | header["settings"]:
+    for name in dict.fromkeys(options.OPTIONAL) | header["settings"]:
         if (value := header["settings"].get(name)) != settings.get(name):
             raise ValueError(
                 f"it has {name}={value!r}, but the observer has {settings.get(name)!r}"
@@ -173,7 +178,7 @@ def from_tensors(tensors: Mapping[str, Tensor], own: Quantizer, settings: dict[s
 
 def _read_2(tensors: dict[str, Tensor], own: Quantizer) -> Saved:
     for name, tensor in tensors.items():
-        _checks.float_tensor(name, tensor)
+        checks.float_tensor(name, tensor)
     counters = _Counters(*tensors["counters"].tolist())
     role = "weight" if counters.is_weight else "activation" if counters.is_activation else None
     steps, left_out = round(counters.steps), round(counters.left_out)
@@ -225,9 +230,9 @@ def _checked_buffers(buffers: list[Tensor], own: Quantizer) -> list[Tensor] | No
         raise ValueError("its levels, scales and absmax disagree in size")
     if len(described) != len(Status()) or not described.isfinite().all():
         raise ValueError(f"its status is {described.tolist()}")
-    _checks.table_size(levels.shape)
+    checks.table_size(levels.shape)
     if not status.is_averaged:
-        table = _checks.table(levels[..., : round(status.level_count)])
+        table = checks.table(levels[..., : round(status.level_count)])
         levels = padded(table, own.stored.capacity)
     return [levels.float(), scale, absmax, described.float()]
 
@@ -239,7 +244,7 @@ def _statistics(
     known.summary.load_state(dict(tensors))
     known.seen = seen
     for name in set(_STATISTICS).difference(absent):
-        _checks.float_tensor(name, tensors[name])
+        checks.float_tensor(name, tensors[name])
         setattr(known, name, tensors[name])
     if known.channels is not None and known.channels.shape[1:] != (3,):
         raise ValueError(f"its channels have the shape {tuple(known.channels.shape)}")
@@ -261,18 +266,32 @@ def _read_1(header: dict[str, Any], tensors: dict[str, Tensor], own: Quantizer) 
     buffers = None
     if levels is not None:
         if scale is not None:
-            _checks.float_tensor("scale", scale)
+            checks.float_tensor("scale", scale)
         # The stored scale is the one that the model used, but its weight's absmax was not stored.
         status = {"trained": header["steps"] > 0, "adopted": bool(header["adopted"])}
-        fit = Fit(_checks.table(levels), scale, None, header["stretch"])
+        fit = Fit(checks.table(levels), scale, None, header["stretch"])
         needs_absmax = is_weight and (status["adopted"] or not own.spec.scales_by_rule)
         buffers = own.stored.contents(fit, anchor=UNANCHORED * needs_absmax, **status)
     is_stale = levels is None and not known.is_empty
     return Saved(header["role"], header["steps"], header["left_out"], known, buffers, is_stale)
 
 
-def from_pickle(released: Any, own: Quantizer) -> Saved:
-    members = vars(released)
-    absent = [name for name in _TENSORS_OF_1 if members[name] is None]
-    tensors = {name: members[name].cpu() for name in _TENSORS_OF_1 if name not in absent}
-    return _read_1({**members, "absent": absent}, tensors | released.summary.state(), own)
+def to_pickle(quantizer: Quantizer, settings: dict[str, Any]) -> dict[str, Any]:
+    notes = {key: value for key, value in vars(quantizer).items() if key in _NOTES}
+    return {"tensors": to_tensors(quantizer, settings, pads=False), "notes": notes}
+
+
+def from_pickle(pickled: Any, own: Quantizer, buffers: Mapping[str, Tensor]) -> Saved:
+    """Releases 0.1 and 0.2 pickled objects of their own, of which only the attributes are read."""
+    if isinstance(pickled, dict):
+        tensors = {**pickled["tensors"], **buffers}
+        saved = from_tensors(tensors, own, _header(tensors)["settings"])
+        return dataclasses.replace(saved, notes=pickled["notes"])
+    members = vars(pickled)
+    if isinstance(pickled, State):
+        absent = [name for name in _TENSORS_OF_1 if members[name] is None]
+        tensors = {name: members[name].cpu() for name in _TENSORS_OF_1 if name not in absent}
+        return _read_1({**members, "absent": absent}, tensors | members["summary"].state(), own)
+    known = {f.name: members[f.name] for f in dataclasses.fields(Saved) if f.name in members}
+    notes = {key: members[key] for key in _NOTES if key in members}
+    return Saved(**known, buffers=[buffers[name] for name in BUFFERS], notes=notes)

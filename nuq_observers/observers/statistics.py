@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from nuq_observers import ops
-from nuq_observers._kernels.blocks import Blocks
+from nuq_observers.fit import clipping
 from nuq_observers.fit.channels import add_rows, bounded, record_channels
 from nuq_observers.fit.record import record
-from nuq_observers.observers import clipping
+from nuq_observers.fit.summary import MANTISSA_BITS, Summary, merge_range
 from nuq_observers.observers.options import Spec
-from nuq_observers.summary import MANTISSA_BITS, Summary, merge_range
 
 
 @dataclasses.dataclass
@@ -51,18 +50,18 @@ class Statistics:
         self, spec: Spec, x: Tensor, wait: bool = True, importance: Tensor | None = None
     ) -> None:
         """Adds every value. Without `wait`, nothing here makes the host wait for the device."""
-        blocks = Blocks(x.shape, spec.axis, spec.group_size)
+        blocks = spec.granularity.of(x.shape)
         if spec.per_channel_levels:
             blocks.check((x.shape[blocks.axis or 0], 2))
-        low, high = ranges = ops.block_range(x, spec.axis, spec.group_size)
+        low, high = ranges = ops.block_range(x, spec.granularity)
         if spec.signed is False:
             low = low.clamp(min=0)
-        if spec.group_size is None:
+        if not spec.has_groups:
             batch = torch.stack(ranges)
         else:
             batch = torch.stack([ranges[0].min(), ranges[1].max()])
             if spec.per_channel_levels:  # The range then remembers the number of tables.
-                batch = batch[:, None].repeat(1, x.shape[spec.axis or 0])
+                batch = batch[:, None].repeat(1, x.shape[spec.granularity.axis or 0])
         self.check_channels(spec, batch)
         if self.range is None:
             self.range = batch
@@ -95,7 +94,7 @@ class Statistics:
     def check_channels(self, spec: Spec, batch: Tensor) -> None:
         if self.range is not None and self.range.shape != batch.shape:
             raise ChannelCountError(
-                f"has seen {self.range.shape[-1]} channels along axis {spec.axis}, "
+                f"has seen {self.range.shape[-1]} channels along axis {spec.granularity.axis}, "
                 f"and now gets {batch.shape[-1]}"
             )
 

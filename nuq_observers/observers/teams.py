@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 from torch.nn.parallel import DistributedDataParallel
 
+from nuq_observers._support.pickling import pickled
+
 PASS = "_nuq_pass"  # The attribute of the wrapper that describes its latest pass.
 
 
+@pickled
 class Pass(NamedTuple):
     """During one, a quantizer never talks to other ranks, and only proposes its refits.
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers.observers.modes import statistics_mode
+from nuq_observers._support.tracing import statistics_mode
 
 _NUMBERS = itertools.count()
 _HOLDERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks, ops
-from nuq_observers._kernels import scales, step
-from nuq_observers._kernels.blocks import Blocks
-from nuq_observers._kernels.tracing import is_capturing, is_recomputing
+from nuq_observers import ops
+from nuq_observers._kernels import step
+from nuq_observers._support import checks
+from nuq_observers._support.tracing import is_capturing, is_recomputing, statistics_mode
+from nuq_observers.formats import Grid
 from nuq_observers.observers import fitter, teams
 from nuq_observers.observers.grid import (
     FOLLOWING,
@@ -17,10 +18,9 @@ from nuq_observers.observers.grid import (
     PINNED,
     UNANCHORED,
     Fit,
-    Grid,
     narrowness,
 )
-from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, statistics_mode
+from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode
 from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.statistics import Statistics
 
@@ -40,13 +40,14 @@ class WeightQuantizer(Quantizer):
     trained_scale: Tensor | None = None
 
     def expect(self, shape: Sequence[int]) -> None:
-        blocks = Blocks(shape, self.spec.axis, self.spec.group_size)
+        self.spec.format.check(shape)
+        blocks = self.spec.granularity.of(shape)
         tables = (shape[blocks.axis or 0],) if self.spec.per_channel_levels else ()
         self.stored.reshape(tables, blocks.scale_shape)
 
     def observe(self, x: Tensor, importance: Tensor | None = None) -> None:
         """`importance` says how much each value's error counts."""
-        if self.spec.bits > _checks.MAX_BITS:  # Only the range is of use, and a fit would refuse.
+        if self.spec.bits > checks.MAX_BITS:  # Only the range is of use, and a fit would refuse.
             self.record(x, self.statistics)
             self.collect_left_out()
             return
@@ -55,9 +56,7 @@ class WeightQuantizer(Quantizer):
         self._write(self._fit_to(x, importance=importance))
 
     def observed_grid(self) -> Grid:
-        if self._unfinished is not None:
-            return self._grid_of(self._unfinished)
-        _checks.bits(self.spec.bits)
+        checks.bits(self.spec.bits)
         return self.grid()
 
     def settle(self, proposals: list[Any]) -> None:
@@ -80,7 +79,9 @@ class WeightQuantizer(Quantizer):
         return weight.dtype if dtype is None or weight.dtype.itemsize == 2 else dtype
 
     def _fit_to(self, weight: Tensor, quick: bool = False, importance: Tensor | None = None) -> Fit:
-        weight, known = weight.detach(), Statistics.empty(self.spec)
+        self.spec.format.check(weight.shape)
+        weight = ops.above_minima(weight.detach(), self.spec.format)
+        known = Statistics.empty(self.spec)
         self.record(weight, known, importance=importance)
         self.collect_left_out(known.summary.take_left_out())
         known.summary.to(torch.device("cpu"))
@@ -98,7 +99,7 @@ class WeightQuantizer(Quantizer):
 
     def _calibrate(self, x: Tensor, mode: Mode) -> None:
         if not self.stored.exists:
-            self._write(self._finished(self._fit_to(x)))
+            self._write(self._fit_to(x))
 
     def _train(self, x: Tensor, mode: Mode, due: bool) -> None:
         stored = self.stored
@@ -109,7 +110,7 @@ class WeightQuantizer(Quantizer):
             raise RuntimeError("a CUDA graph cannot fit levels: train for a step before it")
         status = {"trained": max(stored.status.trained, mode.quantizing), "anchor": FOLLOWING}
         with statistics_mode():
-            fit = self._finished(self._fit_to(x, quick=True))
+            fit = self._fit_to(x, quick=True)
             if teams.current() is None:
                 self._write(fit, **status)
                 return
@@ -123,7 +124,7 @@ class WeightQuantizer(Quantizer):
         if x is None or status.adopted or any(p is not None for p in learned):
             return super()._from_average(x, learned)
         self.stored.mark(anchor=FOLLOWING)
-        return self._finished(self._fit_to(self.as_trained(x)))
+        return self._fit_to(self.as_trained(x))
 
     def _before_rounding(self, x: Tensor, mode: Mode, learned: Learned) -> Tensor:
         stored = self.stored
@@ -136,8 +137,7 @@ class WeightQuantizer(Quantizer):
         moves = status.anchor == UNANCHORED or (status.anchor, anchor) == (FOLLOWING, PINNED)
         if moves and learned.log_gain is None and stored.aside is None and not is_recomputing():
             with statistics_mode():
-                ranges = ops.block_range(x.detach(), self.spec.axis, self.spec.group_size)
-                scale, absmax = self.traced_grid(x, mode, learned).scale, scales.magnitude(*ranges)
+                scale, absmax = self.traced_grid(x, mode, learned).scale, self.absmax_of(x)
                 stored.write(stored.fit()._replace(scale=scale, absmax=absmax), anchor=anchor)
         return x
 

@@ -3,6 +3,14 @@
 from nuq_observers.ops import gradients as gradients  # Registers them.
 from nuq_observers.ops.arguments import draw_seed, fake_quantize, keyed_generator, resolve_grid
 from nuq_observers.ops.block_floats import block_float, block_float_gradient, block_float_into
+from nuq_observers.ops.grids import (
+    above,
+    above_minima,
+    absmax_scale,
+    minima_of,
+    round_onto,
+    with_minima,
+)
 from nuq_observers.ops.operators import (
     block_range,
     block_scale,
@@ -18,28 +26,3 @@ from nuq_observers.ops.operators import (
 )
 from nuq_observers.ops.product import linear
 from nuq_observers.ops.steps import RepeatedStep, step, step_gradients
-
-__all__ = [
-    "RepeatedStep",
-    "block_float",
-    "block_float_gradient",
-    "block_float_into",
-    "block_range",
-    "block_scale",
-    "check_packed",
-    "dequantize",
-    "draw_seed",
-    "encode",
-    "fake_quantize",
-    "keyed_generator",
-    "linear",
-    "mask_gradient",
-    "pack",
-    "quantize",
-    "resolve_grid",
-    "round_to_grid",
-    "scale_and_round",
-    "step",
-    "step_gradients",
-    "unpack",
-]

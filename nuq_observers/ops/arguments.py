@@ -6,18 +6,27 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from nuq_observers import _checks
-from nuq_observers._kernels import scales
-from nuq_observers._kernels.blocks import compute_dtype
-from nuq_observers._kernels.tracing import is_capturing
-from nuq_observers.ops.operators import block_scale, check_device, round_to_grid, scale_and_round
+from nuq_observers._support import checks
+from nuq_observers._support.tracing import is_capturing
+from nuq_observers.formats import (
+    Codebook,
+    Format,
+    Granularity,
+    Grid,
+    ScaleRule,
+    compute_dtype,
+    format_named,
+    scales,
+)
+from nuq_observers.ops.grids import above_minima, absmax_scale, round_onto
+from nuq_observers.ops.operators import check_device, scale_and_round
 
 _CHECKED_VERSIONS = WeakTensorKeyDictionary()
 
 
 def fake_quantize(
     x: Tensor,
-    levels: Tensor,
+    levels: Tensor | str,
     scale: Tensor | float | None = None,
     *,
     axis: int | None = None,
@@ -37,7 +46,8 @@ def fake_quantize(
     Args:
         x: a tensor of float32, float16, bfloat16 or float64.
         levels: 2 to 256 sorted, distinct values, of the shape (K,), or (C, K) for a table for each
-            channel along `axis`.
+            channel along `axis`. Or the name of a format, such as "nf4" or "q4_k", which also sets
+            `group_size` and `scale_dtype`.
         scale: one element, (C,) with `axis`, or ``(*x.shape[:-1], groups)`` with `group_size`. None
             is the absmax scale ``max|x| / max|levels|`` of each tensor, channel or group. NaN,
             infinities and attention masks do not count in it.
@@ -52,42 +62,49 @@ def fake_quantize(
         >>> fake_quantize(torch.tensor([-3.0, 0.2, 0.7]), torch.tensor([-1.0, 0.0, 0.5]), 2.0)
         tensor([-2.,  0.,  1.])
     """
-    levels, scale, axis, group_size, seed = resolve_grid(
-        x, levels, scale, axis, group_size, scale_dtype, rounding, generator
-    )
-    if scale is not None:
-        return round_to_grid(x, levels, scale, axis, group_size, seed, True)
-    if not levels.requires_grad:
-        return scale_and_round(x, levels, axis, group_size, scale_dtype, seed)
-    scale = block_scale(
-        x.detach(), levels.detach(), axis, group_size, scale_dtype, seed is not None
-    )
-    return round_to_grid(x, levels, scale, axis, group_size, seed, False)
+    grid, seed = resolve_grid(x, levels, scale, axis, group_size, scale_dtype, rounding, generator)
+    if grid.scale is None:
+        table, format = grid.levels, grid.format
+        if not table.requires_grad:
+            return scale_and_round(x, table, format.granularity, format.scales.dtype, seed)
+        grid = grid._replace(
+            scale=absmax_scale(x.detach(), table.detach(), format, seed is not None)
+        )
+    return round_onto(x, grid, seed, scale is not None)
 
 
 def resolve_grid(
     x: Tensor,
-    levels: Tensor,
+    levels: Tensor | str,
     scale: Tensor | float | None,
     axis: int | None,
     group_size: int | None,
     scale_dtype: torch.dtype,
     rounding: str,
     generator: torch.Generator | None,
-) -> tuple[Tensor, Tensor | None, int | None, int | None, Tensor | None]:
-    """Checks a user's arguments, and returns the operators' levels, scale, axis, group and seed."""
-    _checks.float_tensor("x", x)
-    _checks.one_of("rounding", rounding, _checks.ROUNDINGS)
-    _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
-    axis, group_size = _checks.granularity(axis, group_size)
-    levels = _checks.table_shape(levels)
+) -> tuple[Grid, Tensor | None]:
+    """Checks a user's arguments. The grid lacks a scale if a kernel can compute it in passing."""
+    checks.float_tensor("x", x)
+    checks.one_of("rounding", rounding, checks.ROUNDINGS)
+    checks.one_of("scale_dtype", scale_dtype, checks.SCALE_DTYPES)
+    granularity = Granularity.checked(axis, group_size)
+    if not isinstance(levels, str):
+        table = checks.table_shape(levels)
+        format = Format(Codebook.like(table), granularity, ScaleRule(scale_dtype))
+    elif granularity.is_whole and scale_dtype is torch.float32:
+        table = (format := format_named(levels)).codebook.table()
+    else:
+        raise ValueError(f"the format {levels!r} sets axis, group_size and scale_dtype itself")
     if not (x.is_cpu or x.is_meta or torch.compiler.is_compiling()):
-        _check_once(levels)
-    if levels.device != x.device:
-        levels = levels.to(x.device)
-    given = None if scale is None else _given_scale(scale, x, scale_dtype)
-    seed = draw_seed(x, generator) if rounding == "stochastic" else None
-    return levels, given, axis, group_size, seed
+        _check_once(table)
+    if table.device != x.device:
+        table = table.to(x.device)
+    if scale is not None or rounding == "stochastic":
+        format.require_native("a given scale or stochastic rounding")
+    given = None if scale is None else _given_scale(scale, x, format.scales)
+    if not format.is_native:
+        given = absmax_scale(above_minima(x.detach(), format), table, format, False)
+    return Grid(table, given, format), draw_seed(x, generator) if rounding == "stochastic" else None
 
 
 def _check_once(levels: Tensor) -> None:
@@ -96,7 +113,7 @@ def _check_once(levels: Tensor) -> None:
         return
     version = 0 if levels.is_inference() else levels._version
     if _CHECKED_VERSIONS.get(levels) != version:
-        _checks.table_values(levels.detach())
+        checks.table_values(levels.detach())
         _CHECKED_VERSIONS[levels] = version
 
 
@@ -115,10 +132,10 @@ def keyed_generator(device: torch.device | str, *key: int) -> torch.Generator:
     return torch.Generator(device).manual_seed(int.from_bytes(digest[:8], "little"))
 
 
-def _given_scale(scale: Tensor | float, x: Tensor, scale_dtype: torch.dtype) -> Tensor:
+def _given_scale(scale: Tensor | float, x: Tensor, rule: ScaleRule) -> Tensor:
     dtype = compute_dtype(x.dtype)
     if isinstance(scale, Tensor):
-        _checks.float_tensor("scale", scale)
+        checks.float_tensor("scale", scale)
         check_device("scale", scale, x.device)
         given = scale if scale.dtype is dtype else scale.to(dtype)
     elif isinstance(scale, int | float):
@@ -127,6 +144,6 @@ def _given_scale(scale: Tensor | float, x: Tensor, scale_dtype: torch.dtype) -> 
         given = x.new_full((), scale, dtype=dtype)
     else:
         raise TypeError(f"scale must be a tensor, a number or None, got {type(scale).__name__}")
-    if scale_dtype is scales.E8M0 and not torch.compiler.is_compiling() and (given < 0).any():
-        raise ValueError(f"a scale of {scale_dtype} has no sign, got {given.min().item():g}")
-    return scales.round_scale_through(given, scale_dtype)
+    if rule.dtype is scales.E8M0 and not torch.compiler.is_compiling() and (given < 0).any():
+        raise ValueError(f"a scale of {rule.dtype} has no sign, got {given.min().item():g}")
+    return rule.round_through(given)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks
 from nuq_observers._kernels.loader import kernels_for
+from nuq_observers._support import checks
 from nuq_observers.ops.operators import check_seed
 from nuq_observers.ops.registry import differentiate, operator
 
@@ -34,9 +34,9 @@ def block_float_into(
 
 
 def _write(out: Tensor, x: Tensor, mant_bits: int, tile: int, seed: Tensor | None) -> None:
-    _checks.float_tensor("x", x)
+    checks.float_tensor("x", x)
     check_seed(seed, x.device)
-    arguments = _checks.mant_bits("mant_bits", mant_bits), _checks.integer("tile", tile, 0), seed
+    arguments = checks.mant_bits("mant_bits", mant_bits), checks.integer("tile", tile, 0), seed
     if x.numel():
         x = x.contiguous()
         direct = out.is_contiguous() and (out.dtype, out.shape) == (x.dtype, x.shape)

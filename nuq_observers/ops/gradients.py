@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from nuq_observers._kernels import reference
-from nuq_observers._kernels.blocks import Blocks
+from nuq_observers.formats import Blocks, Granularity
 from nuq_observers.ops.operators import encode, mask_gradient
 from nuq_observers.ops.registry import differentiate
 
 
 def _save_grid(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, levels, scale, ctx.axis, ctx.group_size, seed, ctx.mask = inputs
+    x, levels, scale, *cut, seed, ctx.mask = inputs
+    ctx.granularity = Granularity(*cut)
     if ctx.mask or levels.requires_grad or scale.requires_grad:
         ctx.save_for_backward(x, levels, scale, seed)
 
@@ -23,11 +24,11 @@ def _straight_through(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.mask or for_levels or for_scale:
         *tensors, seed = ctx.saved_tensors
         x, levels, scale = (tensor.detach() for tensor in tensors)
-        grid = levels, scale, ctx.axis, ctx.group_size
+        grid = levels, scale, ctx.granularity
     if ctx.mask:
         x_gradient = mask_gradient(x, *grid, gradient)
     if for_levels or for_scale:
-        blocks, codes = Blocks(x.shape, ctx.axis, ctx.group_size), encode(x, *grid, seed)
+        blocks, codes = ctx.granularity.of(x.shape), encode(x, *grid, seed)
         wide = gradient.to(scale.dtype)
     if for_levels:
         indices = reference.flat_codes(levels, codes, blocks).flatten()
@@ -45,19 +46,24 @@ def _straight_through(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 def _save_mask(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:3])
-    ctx.axis, ctx.group_size = inputs[3:5]
+    ctx.granularity = Granularity(*inputs[3:5])
 
 
 def _mask_again(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, levels, scale = ctx.saved_tensors
-    return *[None] * 5, mask_gradient(x, levels, scale, ctx.axis, ctx.group_size, gradient)
+    return *[None] * 5, mask_gradient(x, levels, scale, ctx.granularity, gradient)
+
+
+def _masked_tangent(inputs: list[Any], tangents: tuple[Any, ...]) -> Tensor:
+    x, levels, scale, *cut, _ = inputs
+    return mask_gradient(x, levels, scale, Granularity(*cut), tangents[5])
 
 
 def _tangent(inputs: list[Any], tangents: tuple[Any, ...]) -> Tensor:
-    x, levels, scale, axis, group_size, seed, mask = inputs
+    x, levels, scale, *cut, seed, mask = inputs
     x, levels, scale = x.detach(), levels.detach(), scale.detach()
     of_x, of_levels, of_scale = tangents[:3]
-    grid, blocks = (levels, scale, axis, group_size), Blocks(x.shape, axis, group_size)
+    grid, blocks = (levels, scale, Granularity(*cut)), Blocks(x.shape, *cut)
     codes, scaled = encode(x, *grid, seed), reference.divide(x, scale, blocks).nan_to_num(0, 0, 0)
     passes = mask_gradient(x, *grid, torch.ones_like(x)) if mask else 1
     along_scale = reference.look_up(levels, codes, blocks) - passes * scaled
@@ -66,12 +72,7 @@ def _tangent(inputs: list[Any], tangents: tuple[Any, ...]) -> Tensor:
 
 
 differentiate("fake_quantize", _straight_through, _tangent, _save_grid)
-differentiate(
-    "mask_gradient",
-    _mask_again,
-    lambda inputs, tangents: mask_gradient(*[*inputs[:5], tangents[5]]),
-    _save_mask,
-)
+differentiate("mask_gradient", _mask_again, _masked_tangent, _save_mask)
 differentiate(
     "scale_and_round", lambda ctx, gradient: (gradient, *[None] * 5), lambda _, of: of[0].clone()
 )

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks
-from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype, packed_size
 from nuq_observers._kernels.loader import kernels_for
-from nuq_observers.ops.registry import operator
+from nuq_observers._support import checks
+from nuq_observers.formats import Blocks, Granularity, code_bits, compute_dtype, packed_size
+from nuq_observers.ops.registry import GRANULARITY, operator
 
-_GRID = "Tensor levels, Tensor scale, int? axis, int? group_size"
+_GRID = f"Tensor levels, Tensor scale, {GRANULARITY}"
 PACKED = f"Tensor packed, {_GRID}, SymInt[] shape, ScalarType dtype"
-_RULE = "Tensor levels, int? axis, int? group_size, ScalarType scale_dtype"
+_RULE = f"Tensor levels, {GRANULARITY}, ScalarType scale_dtype"
 
 
 class Operand(NamedTuple):
@@ -41,18 +41,17 @@ def check_seed(seed: Tensor | None, device: torch.device) -> None:
 def _blocks_for(
     shape: Sequence[int],
     dtype: torch.dtype,
-    axis: int | None,
-    group_size: int | None,
+    granularity: Granularity,
     levels_form: tuple[torch.Size, torch.dtype],
     scale_form: tuple[torch.Size, torch.dtype] | None,
 ) -> Blocks:
-    _checks.one_of("the dtype", dtype, _checks.FLOAT_DTYPES)
+    checks.one_of("the dtype", dtype, checks.FLOAT_DTYPES)
     if scale_form is not None and scale_form[1] is not compute_dtype(dtype):
         raise TypeError(f"cannot quantize {dtype} values with a {scale_form[1]} scale")
     if levels_form[1] is not torch.float32:
         raise TypeError(f"levels must be float32, got {levels_form[1]}")
-    _checks.table_size(levels_form[0])
-    blocks = Blocks(shape, axis, group_size)
+    checks.table_size(levels_form[0])
+    blocks = granularity.of(shape)
     blocks.check(levels_form[0], () if scale_form is None else scale_form[0])
     return blocks
 
@@ -66,8 +65,7 @@ def checked_blocks(
     device: torch.device,
     levels: Tensor | Operand,
     scale: Tensor | Operand | None,
-    axis: int | None,
-    group_size: int | None,
+    granularity: Granularity,
     seed: Tensor | None = None,
     *,
     symbolic: bool = False,
@@ -79,7 +77,7 @@ def checked_blocks(
     symbolic = symbolic or torch.compiler.is_compiling()
     make: Callable[..., Blocks] = _blocks_for if symbolic else _remembered_blocks
     scale_form = None if scale is None else (scale.shape, scale.dtype)
-    return make(shape, dtype, axis, group_size, (levels.shape, levels.dtype), scale_form)
+    return make(shape, dtype, granularity, (levels.shape, levels.dtype), scale_form)
 
 
 def _elementwise(
@@ -100,17 +98,17 @@ def _elementwise(
 
 def laid_out(blocks: Blocks, in_order: bool, *tensors: Tensor) -> tuple[list[Tensor], Blocks]:
     """Contiguous tensors and their blocks, in the last one's memory order where that may be."""
-    if in_order or blocks.group_size is not None:
+    if in_order or blocks.has_groups:
         return [tensor.contiguous() for tensor in tensors], blocks
     order = _memory_order(tensors[-1])
     permuted = [tensor.permute(order).contiguous() for tensor in tensors]
     axis = None if blocks.axis is None else order.index(blocks.axis)
-    return permuted, Blocks(permuted[0].shape, axis, None)
+    return permuted, Blocks(permuted[0].shape, axis)
 
 
 def like(x: Tensor, result: Tensor, blocks: Blocks, in_order: bool) -> Tensor:
     """A result from `laid_out` tensors, in the shape and the memory format of `x`."""
-    if in_order or blocks.group_size is not None:
+    if in_order or blocks.has_groups:
         return torch.empty_like(x).copy_(result)
     # Autograd would forbid changing a view in place.
     return result.as_strided(x.shape, torch.empty_like(x, device="meta").stride()).detach()
@@ -121,9 +119,9 @@ def _memory_order(x: Tensor) -> list[int]:
 
 
 def _fake_like_x(
-    x: Tensor, levels: Tensor, scale: Tensor, axis: Any, group: Any, *_: Any
+    x: Tensor, levels: Tensor, scale: Tensor, granularity: Granularity, *_: Any
 ) -> Tensor:
-    checked_blocks(x.shape, x.dtype, x.device, levels, scale, axis, group, symbolic=True)
+    checked_blocks(x.shape, x.dtype, x.device, levels, scale, granularity, symbolic=True)
     return torch.empty_like(x)
 
 
@@ -132,18 +130,14 @@ def round_to_grid(
     x: Tensor,
     levels: Tensor,
     scale: Tensor,
-    axis: int | None,
-    group_size: int | None,
+    granularity: Granularity,
     seed: Tensor | None,
     mask: bool,
 ) -> Tensor:
     """`mask` says whether the backward pass zeroes the gradient of clipped values."""
-    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, scale, axis, group_size, seed)
-    run, levels, scale = (
-        kernels_for(x.device).fake_quantize,
-        levels.contiguous(),
-        scale.contiguous(),
-    )
+    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, scale, granularity, seed)
+    run = kernels_for(x.device).fake_quantize
+    levels, scale = levels.contiguous(), scale.contiguous()
     return _elementwise(lambda b, x: run(x, levels, scale, b, seed), blocks, seed is not None, x)
 
 
@@ -153,61 +147,45 @@ def round_to_grid(
 def scale_and_round(
     x: Tensor,
     levels: Tensor,
-    axis: int | None,
-    group_size: int | None,
+    granularity: Granularity,
     scale_dtype: torch.dtype,
     seed: Tensor | None,
 ) -> Tensor:
     """`round_to_grid` with the scales of `block_scale`, in one pass over `x` where that can be."""
-    _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
-    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, None, axis, group_size, seed)
+    checks.one_of("scale_dtype", scale_dtype, checks.SCALE_DTYPES)
+    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, None, granularity, seed)
     run, levels = kernels_for(x.device).scale_and_round, levels.contiguous()
     return _elementwise(
         lambda b, x: run(x, levels, b, scale_dtype, seed), blocks, seed is not None, x
     )
 
 
-def _zero_scale(
-    x: Tensor, levels: Tensor, axis: int | None, group_size: int | None, *_: Any
-) -> Tensor:
-    return x.new_zeros(Blocks(x.shape, axis, group_size).scale_shape, dtype=compute_dtype(x.dtype))
+def _zero_scale(x: Tensor, levels: Tensor, granularity: Granularity, *_: Any) -> Tensor:
+    return x.new_zeros(granularity.of(x.shape).scale_shape, dtype=compute_dtype(x.dtype))
 
 
 @operator(f"block_scale(Tensor x, {_RULE}, bool cover) -> Tensor", _zero_scale)
 def block_scale(
-    x: Tensor,
-    levels: Tensor,
-    axis: int | None,
-    group_size: int | None,
-    scale_dtype: torch.dtype,
-    cover: bool,
+    x: Tensor, levels: Tensor, granularity: Granularity, scale_dtype: torch.dtype, cover: bool
 ) -> Tensor:
     """``max|x| / max|levels|`` for each block. With `cover`, the table covers both its ends."""
-    _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
-    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, None, axis, group_size)
+    checks.one_of("scale_dtype", scale_dtype, checks.SCALE_DTYPES)
+    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, None, granularity)
     if x.numel() == 0:
-        return _zero_scale(x, levels, axis, group_size)
+        return _zero_scale(x, levels, granularity)
     run = kernels_for(x.device).block_scale
     return run(x.contiguous(), levels.contiguous(), blocks, scale_dtype, cover)
 
 
 @operator(f"mask_gradient(Tensor x, {_GRID}, Tensor gradient) -> Tensor", _fake_like_x)
 def mask_gradient(
-    x: Tensor,
-    levels: Tensor,
-    scale: Tensor,
-    axis: int | None,
-    group_size: int | None,
-    gradient: Tensor,
+    x: Tensor, levels: Tensor, scale: Tensor, granularity: Granularity, gradient: Tensor
 ) -> Tensor:
-    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, scale, axis, group_size)
+    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, scale, granularity)
     if (gradient.shape, gradient.dtype, gradient.device) != (x.shape, x.dtype, x.device):
         raise ValueError("the gradient must have the shape, dtype and device of x")
-    run, levels, scale = (
-        kernels_for(x.device).mask_gradient,
-        levels.contiguous(),
-        scale.contiguous(),
-    )
+    run = kernels_for(x.device).mask_gradient
+    levels, scale = levels.contiguous(), scale.contiguous()
     return _elementwise(lambda b, g, x: run(g, x, levels, scale, b), blocks, False, gradient, x)
 
 
@@ -216,14 +194,9 @@ def mask_gradient(
     lambda x, *_: x.new_empty(x.shape, dtype=torch.uint8),
 )
 def encode(
-    x: Tensor,
-    levels: Tensor,
-    scale: Tensor,
-    axis: int | None,
-    group_size: int | None,
-    seed: Tensor | None,
+    x: Tensor, levels: Tensor, scale: Tensor, granularity: Granularity, seed: Tensor | None
 ) -> Tensor:
-    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, scale, axis, group_size, seed)
+    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, scale, granularity, seed)
     if x.numel() == 0:
         return x.new_empty(x.shape, dtype=torch.uint8)
     run = kernels_for(x.device).encode
@@ -231,15 +204,15 @@ def encode(
 
 
 def _nothing_packed(
-    x: Tensor, levels: Tensor, scale: Tensor | None, axis: Any, group_size: Any, *_: Any
+    x: Tensor, levels: Tensor, scale: Tensor | None, granularity: Granularity, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     packed = x.new_empty(packed_size(x.numel(), code_bits(levels.shape[-1])), dtype=torch.uint8)
-    own = _zero_scale(x, levels, axis, group_size) if scale is None else scale.new_empty(0)
+    own = _zero_scale(x, levels, granularity) if scale is None else scale.new_empty(0)
     return packed, own, x.new_zeros((), dtype=torch.bool)
 
 
 @operator(
-    "quantize(Tensor x, Tensor levels, Tensor? scale, int? axis, int? group_size, "
+    f"quantize(Tensor x, Tensor levels, Tensor? scale, {GRANULARITY}, "
     "ScalarType scale_dtype, Tensor? seed, float limit) -> (Tensor, Tensor, Tensor)",
     _nothing_packed,
 )
@@ -247,8 +220,7 @@ def quantize(
     x: Tensor,
     levels: Tensor,
     scale: Tensor | None,
-    axis: int | None,
-    group_size: int | None,
+    granularity: Granularity,
     scale_dtype: torch.dtype,
     seed: Tensor | None,
     limit: float,
@@ -258,12 +230,12 @@ def quantize(
     Returns the packed codes; the scale, or an empty tensor if it was given; and whether any value
     is NaN or greater in magnitude than `limit`.
     """
-    _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
-    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, scale, axis, group_size, seed)
+    checks.one_of("scale_dtype", scale_dtype, checks.SCALE_DTYPES)
+    blocks = checked_blocks(x.shape, x.dtype, x.device, levels, scale, granularity, seed)
     if not 0 <= limit <= torch.finfo(x.dtype).max:
         raise ValueError(f"limit must be finite in {x.dtype} and not negative, got {limit}")
     if x.numel() == 0:
-        return _nothing_packed(x, levels, scale, axis, group_size)
+        return _nothing_packed(x, levels, scale, granularity)
     given = None if scale is None else scale.contiguous()
     packed, used, exceeded = kernels_for(x.device).quantize(
         x.contiguous(), levels.contiguous(), given, blocks, scale_dtype, seed, limit
@@ -271,19 +243,17 @@ def quantize(
     return packed, used if given is None else used.new_empty(0), exceeded
 
 
-def _empty_range(x: Tensor, axis: int | None, group_size: int | None) -> tuple[Tensor, Tensor]:
-    low = x.new_full(
-        Blocks(x.shape, axis, group_size).scale_shape, math.inf, dtype=compute_dtype(x.dtype)
-    )
+def _empty_range(x: Tensor, granularity: Granularity) -> tuple[Tensor, Tensor]:
+    low = x.new_full(granularity.of(x.shape).scale_shape, math.inf, dtype=compute_dtype(x.dtype))
     return low, -low
 
 
-@operator("block_range(Tensor x, int? axis, int? group_size) -> (Tensor, Tensor)", _empty_range)
-def block_range(x: Tensor, axis: int | None, group_size: int | None) -> tuple[Tensor, Tensor]:
-    _checks.float_tensor("x", x)
+@operator(f"block_range(Tensor x, {GRANULARITY}) -> (Tensor, Tensor)", _empty_range)
+def block_range(x: Tensor, granularity: Granularity) -> tuple[Tensor, Tensor]:
+    checks.float_tensor("x", x)
     if x.numel() == 0:
-        return _empty_range(x, axis, group_size)
-    return kernels_for(x.device).block_range(x.contiguous(), Blocks(x.shape, axis, group_size))
+        return _empty_range(x, granularity)
+    return kernels_for(x.device).block_range(x.contiguous(), granularity.of(x.shape))
 
 
 @operator(
@@ -291,7 +261,7 @@ def block_range(x: Tensor, axis: int | None, group_size: int | None) -> tuple[Te
     lambda codes, bits: codes.new_empty(packed_size(codes.numel(), bits)),
 )
 def pack(codes: Tensor, bits: int) -> Tensor:
-    _checks.bits(bits)
+    checks.bits(bits)
     if codes.dtype is not torch.uint8:
         raise TypeError(f"codes must be uint8, got {codes.dtype}")
     if codes.numel() == 0:
@@ -300,7 +270,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 
 def check_packed(packed: Tensor | Operand, bits: int, count: int) -> None:
-    size = packed_size(count, _checks.bits(bits))
+    size = packed_size(count, checks.bits(bits))
     if packed.dtype is not torch.uint8 or packed.shape != (size,):
         raise ValueError(
             f"{count} codes of {bits} bits need {size} bytes of uint8, "
@@ -327,12 +297,11 @@ def dequantize(
     packed: Tensor,
     levels: Tensor,
     scale: Tensor,
-    axis: int | None,
-    group_size: int | None,
+    granularity: Granularity,
     shape: Sequence[int],
     dtype: torch.dtype,
 ) -> Tensor:
-    blocks = checked_blocks(tuple(shape), dtype, packed.device, levels, scale, axis, group_size)
+    blocks = checked_blocks(tuple(shape), dtype, packed.device, levels, scale, granularity)
     check_packed(packed, code_bits(levels.shape[-1]), math.prod(shape))
     if 0 in shape:
         return packed.new_empty(shape, dtype=dtype)

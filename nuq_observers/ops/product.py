@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers._kernels.blocks import Blocks, code_bits, compute_dtype
 from nuq_observers._kernels.loader import kernels_for
 from nuq_observers._kernels.reference_product import Product, ProductForm
 from nuq_observers._kernels.reference_step import Kernels
+from nuq_observers.formats import Blocks, Granularity, code_bits, compute_dtype
 from nuq_observers.ops.operators import PACKED, Operand, check_device, check_packed, checked_blocks
 from nuq_observers.ops.registry import differentiate, operator
 
@@ -31,8 +31,7 @@ def linear(
     packed: Tensor,
     levels: Tensor,
     scale: Tensor,
-    axis: int | None,
-    group_size: int | None,
+    granularity: Granularity,
     shape: Sequence[int],
     dtype: torch.dtype,
     bias: Tensor | None,
@@ -50,7 +49,7 @@ def linear(
         None if bias is None else (bias.shape, bias.dtype, bias.device),
     )
     prepare = _prepared.__wrapped__ if torch.compiler.is_compiling() else _prepared
-    run = prepare(kernels_for(device), operands, axis, group_size, tuple(shape), dtype, transposed)
+    run = prepare(kernels_for(device), operands, granularity, tuple(shape), dtype, transposed)
     return run(x, packed.contiguous(), levels.contiguous(), scale.contiguous(), bias)
 
 
@@ -58,8 +57,7 @@ def linear(
 def _prepared(
     kernels: Kernels,
     operands: tuple[Any, ...],
-    axis: int | None,
-    group_size: int | None,
+    granularity: Granularity,
     shape: tuple[int, ...],
     dtype: torch.dtype,
     transposed: bool,
@@ -68,7 +66,7 @@ def _prepared(
     x, packed, levels, scale, bias = (operand and Operand(*operand) for operand in operands)
     is_stored = scale.dtype in (torch.float16, torch.bfloat16)
     wide = scale._replace(dtype=compute_dtype(dtype)) if is_stored else scale
-    blocks = checked_blocks(shape, dtype, x.device, levels, wide, axis, group_size)
+    blocks = checked_blocks(shape, dtype, x.device, levels, wide, granularity)
     _check_operands(x, blocks, bias, transposed)
     check_device("the weight", packed, x.device)
     check_packed(packed, code_bits(levels.shape[-1]), shape[0] * shape[1])
@@ -106,7 +104,7 @@ def _check_operands(x: Operand, blocks: Blocks, bias: Operand | None, transposed
 
 def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[1:4])
-    ctx.form, ctx.transposed = inputs[4:8], inputs[9]
+    ctx.form, ctx.transposed = (Granularity(*inputs[4:6]), *inputs[6:8]), inputs[9]
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
@@ -122,7 +120,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 
 
 def _tangent(inputs: list[Any], tangents: tuple[Any, ...]) -> Tensor:
-    arguments: Any = *inputs[1:8], tangents[8], inputs[9]
+    arguments: Any = *inputs[1:4], Granularity(*inputs[4:6]), *inputs[6:8], tangents[8], inputs[9]
     return linear(tangents[0], *arguments)
 
 

@@ -7,10 +7,13 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from nuq_observers import _torch_c
-from nuq_observers._kernels.tracing import exports_to_onnx, is_exporting, is_transformed
+from nuq_observers._support import torch_c
+from nuq_observers._support.tracing import exports_to_onnx, is_exporting, is_transformed
+from nuq_observers.formats import Granularity
 
 LIBRARY = torch.library.Library("nuq", "DEF")
+# A schema has no tuples. Where it has these two, the Python function takes one `Granularity`.
+GRANULARITY = "int? axis, int? group_size"
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 _UNDER_TRANSFORMS: dict[str, Any] = {}
@@ -26,10 +29,17 @@ def operator(
             Their Python wrapper costs as much as a small product, on every call.
     """
 
+    at = schema.partition(GRANULARITY)[0].count(",") if GRANULARITY in schema else None
+
+    def grouping(function: Callable[..., Any]) -> Callable[..., Any]:
+        if at is None:
+            return function
+        return lambda *flat: function(*flat[:at], Granularity(*flat[at : at + 2]), *flat[at + 2 :])
+
     def define(schema: str, kernel: Kernel) -> tuple[str, Any]:
         name = LIBRARY.define(schema)
-        LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"nuq::{name}", fake, lib=LIBRARY)
+        LIBRARY.impl(name, grouping(kernel), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"nuq::{name}", grouping(fake), lib=LIBRARY)
         return name, getattr(torch.ops.nuq, name).default
 
     def register(kernel: Kernel) -> Kernel:
@@ -41,6 +51,8 @@ def operator(
             if torch.compiler.is_compiling() or needs_dispatcher(arguments):
                 if exports_to_onnx():
                     return kernel(*arguments)
+                if at is not None:
+                    arguments = *arguments[:at], *arguments[at], *arguments[at + 1 :]
                 if name in _UNDER_TRANSFORMS and is_transformed():
                     return _UNDER_TRANSFORMS[name].apply(*arguments)
                 if twin is not None and _compiles_for_inference():
@@ -107,13 +119,13 @@ def needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
         elif type(argument) not in _PLAIN and isinstance(argument, Tensor):
             return True
     return bool(
-        _torch_c.dispatch_mode_count()
-        or _torch_c.function_mode_count()
+        torch_c.dispatch_mode_count()
+        or torch_c.function_mode_count()
         or is_transformed()
-        or _torch_c.is_jit_tracing()
+        or torch_c.is_jit_tracing()
     )
 
 
-_PLAIN = frozenset([type(None), int, bool, torch.dtype])
+_PLAIN = frozenset([type(None), int, bool, torch.dtype, Granularity])
 _ORDINARY = frozenset([Tensor, torch.nn.Parameter])
 _TENSOR = object()

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers import _checks
-from nuq_observers._kernels.blocks import Blocks, compute_dtype
 from nuq_observers._kernels.loader import kernels_for
 from nuq_observers._kernels.step import ABSMAX, COVER, FOLLOW, GIVEN, SAMPLE_HEADER, Prepared, Step
+from nuq_observers._support import checks
+from nuq_observers.formats import Blocks, Granularity, compute_dtype
 from nuq_observers.ops.operators import laid_out, like
-from nuq_observers.ops.registry import needs_dispatcher, operator
+from nuq_observers.ops.registry import GRANULARITY, needs_dispatcher, operator
 
 Form = tuple[torch.Size, torch.dtype, torch.device] | None
 Three = tuple[Tensor, Tensor, Tensor]
@@ -32,25 +32,25 @@ def _require(name: str, form: Form, like: Form, dtype: torch.dtype, *counts: int
         )
 
 
-def _blocks(x: Form, table: torch.Size, axis: int | None, group_size: int | None) -> Blocks:
+def _blocks(x: Form, table: torch.Size, granularity: Granularity) -> Blocks:
     assert x is not None
-    _checks.one_of("the dtype", x[1], _checks.FLOAT_DTYPES)
-    _checks.table_size(table)
+    checks.one_of("the dtype", x[1], checks.FLOAT_DTYPES)
+    checks.table_size(table)
     if not x[0].numel():
         raise ValueError("a step needs values, and the tensor is empty")
-    blocks = Blocks(x[0], axis, group_size)
+    blocks = granularity.of(x[0])
     blocks.check(table)
     return blocks
 
 
 @functools.lru_cache(maxsize=1024)
 def _checked_step(
-    forms: Any, rule: int, axis: int | None, group_size: int | None, scale_dtype: torch.dtype
+    forms: Any, rule: int, granularity: Granularity, scale_dtype: torch.dtype
 ) -> Blocks:
     x, levels, scale, absmax, log_gain, log_gaps, seed, sample, counts = forms
-    _checks.one_of("rule", rule, (GIVEN, FOLLOW, ABSMAX, COVER))
-    _checks.one_of("scale_dtype", scale_dtype, _checks.SCALE_DTYPES)
-    blocks, table = _blocks(x, levels[0], axis, group_size), levels[0]
+    checks.one_of("rule", rule, (GIVEN, FOLLOW, ABSMAX, COVER))
+    checks.one_of("scale_dtype", scale_dtype, checks.SCALE_DTYPES)
+    blocks, table = _blocks(x, levels[0], granularity), levels[0]
     scale_count = math.prod(blocks.scale_shape)
     if (rule <= FOLLOW and scale is None) or (rule == FOLLOW and absmax is None):
         raise ValueError("the rule needs a fitted scale, and to follow, a fitted absmax")
@@ -69,30 +69,30 @@ def _checked_step(
 
 
 def step_results(
-    x: Tensor, table: tuple[int, ...], axis: int | None, group_size: int | None, rounds: bool
+    x: Tensor, table: tuple[int, ...], granularity: Granularity, rounds: bool
 ) -> Three:
     """Empty tensors of the shapes that `step` returns."""
     return (
         torch.empty_like(x) if rounds else x.new_empty(0),
         x.new_empty((2, *table), dtype=torch.float32),
-        x.new_empty(Blocks(x.shape, axis, group_size).scale_shape, dtype=compute_dtype(x.dtype)),
+        x.new_empty(granularity.of(x.shape).scale_shape, dtype=compute_dtype(x.dtype)),
     )
 
 
 @operator(
     "step(Tensor x, Tensor levels, Tensor? scale, Tensor? absmax, Tensor? log_gain, "
     "Tensor? log_gaps, Tensor? seed, Tensor(a!)? sample, Tensor(b!)? counts, int rule, "
-    "ScalarType scale_dtype, bool rounds, int? axis, int? group_size) -> (Tensor, Tensor, Tensor)",
-    lambda x, levels, *others: step_results(x, levels.shape, others[-2], others[-1], others[-3]),
+    f"ScalarType scale_dtype, bool rounds, {GRANULARITY}) -> (Tensor, Tensor, Tensor)",
+    lambda x, levels, *others: step_results(x, levels.shape, others[-1], others[-2]),
 )
 def step(x: Tensor, *arguments: Any) -> Three:
     """Records a sample, finds the levels and scales in use, and rounds onto them.
 
-    It takes the members of a `Step`, then the axis and the group size. It returns the rounded
+    It takes the members of a `Step`, and then the granularity. It returns the rounded
     values, the tables stacked on their slopes, and the scales.
     """
-    job = Step._make(arguments[:-2])
-    blocks, run = _checked(x, job, *arguments[-2:]), kernels_for(x.device).step
+    job = Step._make(arguments[:-1])
+    blocks, run = _checked(x, job, arguments[-1]), kernels_for(x.device).step
     if x.is_contiguous():
         return run(x, blocks, job)
     (ordered,), blocks = laid_out(blocks, in_order := job.seed is not None, x)
@@ -100,11 +100,11 @@ def step(x: Tensor, *arguments: Any) -> Three:
     return like(x, out, blocks, in_order) if job.rounds else out, tables, scale
 
 
-def _checked(x: Tensor, job: Step, axis: int | None, group_size: int | None) -> Blocks:
+def _checked(x: Tensor, job: Step, granularity: Granularity) -> Blocks:
     tensors = job[:-3]
     if not all(t is None or t.is_contiguous() for t in tensors):
         raise ValueError("a step's levels, scales, parameters and sample must be contiguous")
-    return _checked_step(_forms(x, *tensors), job.rule, axis, group_size, job.scale_dtype)
+    return _checked_step(_forms(x, *tensors), job.rule, granularity, job.scale_dtype)
 
 
 class RepeatedStep:
@@ -115,16 +115,16 @@ class RepeatedStep:
 
     _last: tuple[Any, Prepared, list[Any]] | None = None
 
-    def __call__(self, x: Tensor, job: Step, axis: int | None, group_size: int | None) -> Three:
+    def __call__(self, x: Tensor, job: Step, granularity: Granularity) -> Three:
         if needs_dispatcher((x,)) or not x.is_contiguous():
-            return step(x, *job, axis, group_size)
+            return step(x, *job, granularity)
         kernels, last = kernels_for(x.device), self._last
         tensors = [t for t in (*job[:5], job.sample, job.counts) if t is not None]
         key = x.shape, x.dtype, x.device, kernels, job[-3:], [t.data_ptr() for t in tensors]
         if last is None or last[0] != key:
-            blocks = _checked(x, job, axis, group_size)
+            blocks = _checked(x, job, granularity)
             if needs_dispatcher(job):
-                return step(x, *job, axis, group_size)
+                return step(x, *job, granularity)
             # While their memory is held, no other tensor can come to have one of these addresses.
             memory = [t.untyped_storage() for t in tensors]
             last = self._last = key, kernels.prepare_step(x.dtype, blocks, job), memory
@@ -136,10 +136,10 @@ class RepeatedStep:
 
 @functools.lru_cache(maxsize=1024)
 def _checked_gradients(
-    forms: Any, axis: int | None, group_size: int | None, masks: bool, gain_count: int
+    forms: Any, granularity: Granularity, masks: bool, gain_count: int
 ) -> Blocks:
     x, gradient, tables, scale, seed = forms
-    blocks = _blocks(x, tables[0][1:], axis, group_size)
+    blocks = _blocks(x, tables[0][1:], granularity)
     scale_count = math.prod(blocks.scale_shape)
     if gradient != x:
         raise ValueError("the gradient must have the shape, dtype and device of x")
@@ -162,7 +162,7 @@ def _empty_gradients(x: Tensor, gradient: Tensor, tables: Tensor, *others: Any) 
 
 @operator(
     "step_gradients(Tensor x, Tensor gradient, Tensor tables, Tensor scale, Tensor? seed, "
-    "int? axis, int? group_size, bool masks, int gain_count, bool of_gaps, SymInt values) "
+    f"{GRANULARITY}, bool masks, int gain_count, bool of_gaps, SymInt values) "
     "-> (Tensor, Tensor, Tensor)",
     _empty_gradients,
 )
@@ -172,8 +172,7 @@ def step_gradients(
     tables: Tensor,
     scale: Tensor,
     seed: Tensor | None,
-    axis: int | None,
-    group_size: int | None,
+    granularity: Granularity,
     masks: bool,
     gain_count: int,
     of_gaps: bool,
@@ -185,7 +184,7 @@ def step_gradients(
         values: how many LSQ counts, over all gains.
     """
     forms = _forms(x, gradient, tables, scale, seed)
-    blocks = _checked_gradients(forms, axis, group_size, masks, gain_count)
+    blocks = _checked_gradients(forms, granularity, masks, gain_count)
     run, in_order = kernels_for(x.device).step_gradients, seed is not None
     wanted: Any = masks, gain_count, of_gaps, values / max(gain_count, 1)
     grid: Any = tables.contiguous(), scale.contiguous(), seed

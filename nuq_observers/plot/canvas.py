@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
-from nuq_observers import _checks
+from nuq_observers._support import checks
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.plot import ticks
 
@@ -23,7 +23,7 @@ def axes(ax: Axes | None, height: float = 4) -> Axes:
 
 def linear_reach(values: Distribution, log: bool | None) -> float | None:
     """How far from zero a logarithmic axis stays linear. None is for an axis that is all linear."""
-    _checks.one_of("log", log, (None, True, False))
+    checks.one_of("log", log, (None, True, False))
     nonzero = values.weights * (values.points != 0)
     if log is False or not nonzero.any():
         return None

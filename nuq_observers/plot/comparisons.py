@@ -9,14 +9,15 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from nuq_observers import _checks
-from nuq_observers._devices import in_float64
-from nuq_observers._kernels.blocks import Blocks
 from nuq_observers._kernels.reference import is_ordinary
-from nuq_observers._ranks import merge_across
+from nuq_observers._support import checks
+from nuq_observers._support.devices import in_float64
+from nuq_observers._support.ranks import merge_across
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.fit.record import record
-from nuq_observers.flows import config
+from nuq_observers.fit.summary import Summary
+from nuq_observers.formats import Blocks
+from nuq_observers.model import config
 from nuq_observers.observers import fitter
 from nuq_observers.observers.base import quantizer_of
 from nuq_observers.observers.weights import as_matrix
@@ -24,7 +25,6 @@ from nuq_observers.plot import canvas, fitting, pictures, ticks
 from nuq_observers.plot.canvas import BLUE, GREY, ORANGE
 from nuq_observers.plot.rows import Rows
 from nuq_observers.qat import FakeQuantize
-from nuq_observers.summary import Summary
 
 _MOST_LAYERS = 40
 
@@ -47,7 +47,7 @@ def compare(
     Returns:
         The axes.
     """
-    _checks.float_tensor("x", x)
+    checks.float_tensor("x", x)
     if not isinstance(methods, Mapping) or not methods:
         raise TypeError(f"methods must be a dict of names and observer classes, got {methods!r}")
     role = "weight" if isinstance(x, torch.nn.Parameter) else "activation"

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import nn
 
-from nuq_observers import _checks
-from nuq_observers._kernels.blocks import code_bits
+from nuq_observers._support import checks
+from nuq_observers.formats import code_bits
 from nuq_observers.plot import canvas, fitting, models, tables, ticks, words
 from nuq_observers.plot.pictures import Picture, bits_text
 from nuq_observers.plot.sheet import Sheet, Tile
@@ -52,10 +52,10 @@ def layers(
     Raises:
         ValueError: if there are more panels than `limit`, or none.
     """
-    _checks.one_of("role", role, (None, "weight", "activation"))
-    _checks.one_of("log", log, (None, True, False))
-    width, limit = _checks.positive("width", width), _checks.integer("limit", limit, 1)
-    columns = None if columns is None else _checks.integer("columns", columns, 1)
+    checks.one_of("role", role, (None, "weight", "activation"))
+    checks.one_of("log", log, (None, True, False))
+    width, limit = checks.positive("width", width), checks.integer("limit", limit, 1)
+    columns = None if columns is None else checks.integer("columns", columns, 1)
     inventory = models.Inventory(model)
     found = inventory.panels if only is None else models.chosen(inventory.panels, only)
     found = [p for p in found if role is None or (p.side == "weight") == (role == "weight")]

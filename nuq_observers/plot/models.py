@@ -4,24 +4,26 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import fx, nn
 
-from nuq_observers import _ao, _checks
-from nuq_observers._kernels.blocks import Blocks, compute_dtype
-from nuq_observers._ranks import merge_across
+from nuq_observers import ops
+from nuq_observers._support import ao, checks
+from nuq_observers._support.ranks import merge_across
+from nuq_observers.adapters import eager, graphs
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.fit.record import record
-from nuq_observers.flows import config, conversion, graphs
-from nuq_observers.flows.plan import Sink, fused_layer
-from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks, names
+from nuq_observers.fit.summary import Summary
+from nuq_observers.formats import compute_dtype
+from nuq_observers.model import config, conversion
+from nuq_observers.model.plan import LayerPlan
+from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks, members, names
+from nuq_observers.nn.fused import fused_layer
 from nuq_observers.nn.kinds import weight_names
 from nuq_observers.nn.layers import GraphWeight, holds_a_matrix
 from nuq_observers.nn.offload import Weights
 from nuq_observers.nn.packed import packed_weights
-from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import copy_sharing, unwrapped
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
 from nuq_observers.observers.base import quantizer_of
@@ -29,7 +31,6 @@ from nuq_observers.observers.factory import FloatObserver
 from nuq_observers.observers.statistics import NoDataError
 from nuq_observers.plot import pictures
 from nuq_observers.plot.pictures import Picture
-from nuq_observers.summary import Summary
 
 
 @dataclasses.dataclass
@@ -54,7 +55,7 @@ class Inventory:
     """The panels of a model, in the order of its modules or of its graph."""
 
     def __init__(self, model: nn.Module) -> None:
-        _checks.module("model", model)
+        checks.module("model", model)
         model = unwrapped(model)
         if isinstance(model, conversion.ConvertsElsewhere):
             raise ValueError("the model comes from nuq.integer, whose stages cannot be drawn")
@@ -67,7 +68,7 @@ class Inventory:
         with _alone_and_quiet():
             self._model = model = _own_copy(model) if is_prepared else model
             found = list(_activations(model))
-            planned = self._convert(())[0] if is_prepared else set()
+            planned = eager.plan(model, only=()).layers if is_prepared else {}
         order = _order(model)
 
         def place(panel: Panel) -> tuple[int, int]:
@@ -82,15 +83,9 @@ class Inventory:
         """None stands for a quantizer that has seen no data."""
         with _alone_and_quiet():
             wanted = {panel.path for panel in panels if _needs_packing(panel)}
-            packed = self._convert(wanted)[1] if wanted else {}
+            planned = eager.plan(self._model, wanted).layers if wanted else {}
             source = Weights(self._model)
-            return [_picture(panel, packed.get(panel.path, {}), source) for panel in panels]
-
-    def _convert(self, wanted: Collection[str]) -> tuple[set[str], dict[str, Any]]:
-        """The names of all the layers that `convert` would pack, and the weights of the wanted."""
-        sink = Sink()  # Conversion passes over the layers that its sink holds already.
-        sink.layers = {path: {} for path, _ in self._model.named_modules() if path not in wanted}
-        return set(conversion.plan_layers(self._model, sink=sink).layers), sink.layers
+            return [_picture(panel, planned, source) for panel in panels]
 
 
 def chosen(found: Sequence[Panel], patterns: str | Iterable[str]) -> list[Panel]:
@@ -137,12 +132,12 @@ def _activations(model: nn.Module) -> Iterator[Panel]:
                 sources[node.target] = name, "input" if source.op == "placeholder" else "output"
     for path, owner in list(model.named_modules()):
         of_weights = [key + WEIGHT_SUFFIX for key in weight_names(owner)]
-        for key, child in [] if _rounds(owner) else list(owner._modules.items()):
+        for key, child in [] if _rounds(owner) else list(members.children(owner).items()):
             if child is None or not _rounds(child) or key in of_weights:
                 continue
             if config.is_quantizer(child):
                 owner.add_module(key, FloatObserver())
-            if isinstance(child, _ao.PlaceholderObserver):
+            if isinstance(child, ao.PlaceholderObserver):
                 continue
             own = names.join(path, key)
             if key == hooks.ACTIVATION:
@@ -167,7 +162,7 @@ def _weights(model: nn.Module, planned: Collection[str]) -> Iterator[Panel]:
 def _trained(panel: Panel) -> nn.Module | None:
     """The FakeQuantize of a weight."""
     module = getattr(panel.module, panel.key + WEIGHT_SUFFIX, None)
-    return module if isinstance(module, _ao.FakeQuantizeBase) else None
+    return module if isinstance(module, ao.FakeQuantizeBase) else None
 
 
 def _needs_packing(panel: Panel) -> bool:
@@ -181,19 +176,20 @@ def _needs_packing(panel: Panel) -> bool:
     return quantizer.stored.exists and quantizer.statistics.summary.is_empty
 
 
-def _picture(panel: Panel, planned: dict[str, PackedWeight], source: Weights) -> Picture | None:
+def _picture(panel: Panel, planned: dict[str, LayerPlan], source: Weights) -> Picture | None:
     module, trained = panel.module, _trained(panel)
     if isinstance(module, PackedLayer) and panel.side == "weight":
         weight = packed_weights(module)[panel.key]
         return pictures.of_packed(weight.matrix, weight.basis)
     if not _needs_packing(panel):
         return _of_quantizer(module if trained is None else trained)
-    weight = planned[panel.key]
+    weight = (planned.get(panel.path) or planned[panel.path.rpartition(".")[0]]).weights[panel.key]
     packed = weight.matrix
     if trained is not None:  # It has no histogram.
         return pictures.of_packed(packed, weight.basis)
     matrix = weight.view.to_matrix(source.fetch(getattr(module, panel.key)))
-    blocks = Blocks(matrix.shape, packed.axis, packed.group_size)
+    matrix = ops.above(matrix, packed.format, packed.minimum)
+    blocks = packed.format.granularity.of(matrix.shape)
     unit = packed.scale.to(matrix.device, compute_dtype(matrix.dtype))
     record(summary := Summary(), matrix, blocks=blocks, unit=unit)
     return Picture(pictures.rows(packed.levels), Distribution.of(summary), "", "value / scale")

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from nuq_observers import _checks
-from nuq_observers._ranks import merge_across
+from nuq_observers._support import checks
+from nuq_observers._support.ranks import merge_across
 from nuq_observers.fit.distribution import Distribution
-from nuq_observers.flows.config import observer_of
+from nuq_observers.model.config import observer_of
 from nuq_observers.nn import ActivationQuantizer, PackedLayer
 from nuq_observers.nn.basis import Basis
 from nuq_observers.nn.packed import packed_weights
@@ -56,13 +56,13 @@ class Picture:
         return self.data or Distribution(self.tables.ravel(), np.ones(self.tables.size))
 
     def of_channel(self, channel: int) -> "Picture":
-        channel = _checks.integer("channel", channel, 0, len(self.tables) - 1)
+        channel = checks.integer("channel", channel, 0, len(self.tables) - 1)
         title = self.title + f", channel {channel}" * (len(self.tables) > 1)
         return dataclasses.replace(self, tables=self.tables[[channel]], title=title)
 
 
 def rows(levels: Any, factor: float = 1.0) -> np.ndarray:
-    return np.sort(np.atleast_2d(_checks.table(levels).detach().cpu().double().numpy()) * factor)
+    return np.sort(np.atleast_2d(checks.table(levels).detach().cpu().double().numpy()) * factor)
 
 
 def bits_text(bits: int) -> str:
@@ -116,7 +116,7 @@ def picture(source: Any, counted: bool = False) -> Picture:
     title = f"{quantizer.name}, {bits_text(observer.bits)}"
     if summary.is_empty:  # It took its levels from a converted model.
         return Picture(rows(table), None, title, "value / scale")
-    block = "group" if observer.group_size is not None else "channel"
+    block = "group" if spec.has_groups else "channel"
     end = "clip" if isinstance(spec.clip, float) else "absmax"
     label = "value" if spec.is_whole else f"value / {block}'s {end}"
     return Picture(rows(table, stretch), Distribution.of(summary), title, label)

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
-from nuq_observers._kernels.blocks import code_bits
 from nuq_observers.fit.distribution import Distribution
+from nuq_observers.formats import code_bits
 from nuq_observers.plot import canvas, fitting, pictures, ticks
 from nuq_observers.plot.canvas import BLUE, GREY, ORANGE
 

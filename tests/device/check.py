@@ -17,7 +17,7 @@ import torch
 
 ROOT = Path(__file__).parents[2]
 PYTEST = sys.executable, "-m", "pytest", "-q", "--tb=short", "-rs", "-p", "no:cacheprovider"
-PARITY = [f"tests/kernels/test_{name}parity.py" for name in ("", "step_", "product_")]
+PARITY = [f"tests/_kernels/test_{name}parity.py" for name in ("", "step_", "product_")]
 FLOWS = "TestObservers", "TestFlows", "TestTools", "TestModes"
 # With the build before them, the checks and both benchmarks fit into eight minutes.
 SECONDS_FOR_CHECKS, SECONDS_A_BENCHMARK = 170, 90
@@ -37,7 +37,7 @@ def checks(device):
         return
     for file in PARITY:
         yield Path(file).stem, (*PYTEST, file, "-k", "cuda")
-    yield "test_gpu", (*PYTEST, "tests/kernels/test_gpu.py")
+    yield "test_gpu", (*PYTEST, "tests/_kernels/test_gpu.py")
     for tool in ("memcheck", "racecheck", "synccheck"):
         options = "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=nuq"
         chosen = "-k", "cuda and (first_use or unaligned or products or ragged_edge or sweeps)"

@@ -8,8 +8,8 @@ from helpers import mlp, optimal
 from torch import nn
 
 import nuq_observers as nuq
-from nuq_observers import _ranks
-from nuq_observers._kernels import scales
+from nuq_observers._support import ranks
+from nuq_observers.formats import scales
 
 DEVICE = simulated.DEVICE
 
@@ -73,9 +73,9 @@ def test_a_group_that_carries_no_cpu_tensors(monkeypatch):
         assert tensor.device == DEVICE
         tensor.mul_(2)
 
-    monkeypatch.setattr(_ranks, "are_several", lambda: True)
+    monkeypatch.setattr(ranks, "are_several", lambda: True)
     monkeypatch.setattr(dist, "get_backend_config", lambda group: "toy:nccl")
-    for name, function in (("all_reduce", _ranks.add_up), ("broadcast", _ranks.copy_from_first)):
+    for name, function in (("all_reduce", ranks.add_up), ("broadcast", ranks.copy_from_first)):
         monkeypatch.setattr(dist, name, doubling)
         for device in ("cpu", DEVICE):
             function(tensor := torch.ones(2).to(device))

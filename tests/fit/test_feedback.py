@@ -6,8 +6,8 @@ from helpers import mlp, optimal, run_python
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nuq_observers as nuq
-from nuq_observers._kernels.blocks import Blocks
 from nuq_observers.fit import feedback
+from nuq_observers.formats import Blocks
 
 
 class Operators(TorchDispatchMode):
@@ -33,7 +33,7 @@ def test_scales_refitted_in_batches_are_those_of_one_group_after_another(
     matrix, hessian = weight.flatten(0, 1), feedback.Hessian(x.mT @ x, None, 2000)
     start = nuq.quantize(matrix, levels, group_size=8).scale
     start[1, 3] = 1e4  # Its codes are all that of zero, so it has no curvature.
-    grid = feedback.Codebook(levels, start, Blocks(matrix.shape, None, 8), torch.float32, True)
+    grid = feedback.Landing(levels, start, Blocks(matrix.shape, None, 8), torch.float32, True)
     monkeypatch.setattr(feedback, "_ROUNDS", 1)
 
     def refitted(at_once):

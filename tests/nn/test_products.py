@@ -103,7 +103,14 @@ def test_the_operator_passes_opcheck(transposed):
     form = weight.data, weight.levels, weight.scale, None, 8, weight.shape, weight.dtype
     x = torch.randn(3, 16, requires_grad=True)
     torch.library.opcheck(torch.ops.nuq.linear, (x, *form, None, transposed))
-    wide = weight.data, weight.levels, weight.scale.double(), None, 8, weight.shape, torch.float64
+    wide = (
+        weight.data,
+        weight.levels,
+        weight.scale.double(),
+        weight.format.granularity,
+        weight.shape,
+        torch.float64,
+    )
     assert torch.autograd.gradgradcheck(
         lambda x: ops.linear(x, *wide, None, transposed).square(), x.double()
     )

@@ -1,4 +1,4 @@
-"""The two ways in which a user's subclass decides the levels."""
+"""How a user's subclass decides the levels."""
 
 import pytest
 import torch
@@ -16,12 +16,6 @@ class Thirds(nuq.NonUniformObserverBase):
 class Unsigned(nuq.OptimalObserver):
     def place_levels(self, values, weights):
         return super().place_levels(values, weights).clamp(min=0)
-
-
-class Halved(nuq.APoTObserver):
-    def calculate_levels(self):
-        levels, scale = super().calculate_levels()
-        return levels[::2], scale / 2
 
 
 @pytest.mark.parametrize("role", ["weight", "activation"])
@@ -58,7 +52,7 @@ def test_built_in_observers_answer_the_same_hook(factory):
     torch.testing.assert_close(placed, (levels * scale).sort().values, atol=0.03, rtol=0.02)
 
 
-@pytest.mark.parametrize("cls", [Thirds, Unsigned, Halved])
+@pytest.mark.parametrize("cls", [Thirds, Unsigned])
 def test_a_subclass_holds_in_ptq_and_qat_alike(cls):
     layer, x = nn.Linear(16, 8), torch.randn(64, 16)
     qconfig = nuq.qconfig(cls, cls)
@@ -91,3 +85,20 @@ def test_wrong_levels_name_the_hook(levels, error, message):
 
     with pytest.raises(error, match=f"Wrong.place_levels must return.*{message}"):
         observed(Wrong, torch.randn(10))
+
+
+@pytest.mark.parametrize("base", [nuq.APoTObserver, nuq.FakeQuantize])
+def test_an_override_that_nothing_would_call_is_refused(base):
+    with pytest.raises(TypeError, match="Own overrides calculate_levels.*place_levels"):
+        type("Own", (base,), {"calculate_levels": lambda self: None})
+
+
+def test_distillation_goes_by_what_an_observer_is_and_not_by_its_name(tmp_path):
+    model, batches = mlp(), list(torch.randn(8, 64, 16))
+    optimal = type("OptimalObserver", (nuq.APoTObserver,), {})
+    for cls, are_tuned in ((type("Own", (nuq.OptimalObserver,), {}), True), (optimal, False)):
+        packed = nuq.quantize_model(model, nuq.qconfig(cls.with_args(bits=3)), progress=False)
+        nuq.save(packed, tmp_path / "model")
+        for start in (packed, nuq.load(model, tmp_path / "model")):
+            tuned = nuq.distill(start, model, batches, steps=16, progress=False)
+            assert tuned[0].packed().levels.equal(start[0].packed().levels) != are_tuned

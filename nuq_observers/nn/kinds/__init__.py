@@ -10,18 +10,3 @@ from nuq_observers.nn.kinds import (
     recurrent,
 )
 from nuq_observers.nn.kinds.base import Kind, kind_of, never_called, weight_names, weight_view
-
-__all__ = [
-    "Kind",
-    "attention",
-    "convolution",
-    "embedding",
-    "experts",
-    "graph",
-    "kind_of",
-    "linear",
-    "never_called",
-    "recurrent",
-    "weight_names",
-    "weight_view",
-]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nuq_observers._support.pickling import pickled
 from nuq_observers.nn.layers import WeightView
 
 
@@ -96,7 +97,7 @@ _OTHER = Kind()
 
 
 def register(kind: type[Kind]) -> type[Kind]:
-    _KINDS.append(kind())
+    _KINDS.append(pickled(kind)())
     return kind
 
 

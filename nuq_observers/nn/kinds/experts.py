@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nuq_observers._kernels.tracing import is_traced
+from nuq_observers._support.tracing import is_traced
 from nuq_observers.nn.kinds.base import Kind, kind_of, register
 from nuq_observers.nn.layers import PACKED_SUFFIX, WeightView, shallow_copy
 from nuq_observers.nn.names import join

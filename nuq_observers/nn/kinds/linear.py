@@ -1,11 +1,12 @@
 """nn.Linear, and GPT-2's Conv1D, which stores the transposed weight."""
 
 import math
+import sys
 from typing import Any
 
 from torch import Tensor, nn
 
-from nuq_observers._kernels.tracing import autocasts
+from nuq_observers._support.tracing import autocasts
 from nuq_observers.nn.kinds.base import OneWeight, even_share, register
 from nuq_observers.nn.layers import PACKED_SUFFIX, forward_owner
 
@@ -55,7 +56,7 @@ class Linear(OneWeight):
 @register
 class TransposedLinear(Linear):
     def covers(self, layer: nn.Module) -> bool:
-        return any(_is_gpt2_conv1d(base) for base in type(layer).__mro__)
+        return isinstance(layer, gpt2_conv1d())
 
     def transposed_groups(self, layer: Any) -> int:
         return 1
@@ -63,10 +64,10 @@ class TransposedLinear(Linear):
 
 def is_plain(cls: Any) -> bool:
     """Whether the class's forward is ``x @ matrix.T + bias`` and nothing else."""
-    owner = forward_owner(cls)
-    return owner is nn.Linear or _is_gpt2_conv1d(owner)
+    return forward_owner(cls) in (nn.Linear, *gpt2_conv1d())
 
 
-def _is_gpt2_conv1d(cls: type) -> bool:
-    # By name, so that transformers need not be imported.
-    return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
+def gpt2_conv1d() -> tuple[type, ...]:
+    """No model can have one before transformers has loaded it."""
+    utilities = sys.modules.get("transformers.pytorch_utils")
+    return () if utilities is None else (utilities.Conv1D,)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nuq_observers._kernels.tracing import is_traced
+from nuq_observers._support.tracing import is_traced
 from nuq_observers.nn.dequantized import plain
 from nuq_observers.nn.kinds.base import Kind, register
 from nuq_observers.nn.layers import shallow_copy

@@ -1,0 +1,1 @@
+"""What every layer of the package needs: checks, devices, ranks and optional imports."""

@@ -1,0 +1,1 @@
+"""transformers: its quantizer, its folders, and text for its models."""

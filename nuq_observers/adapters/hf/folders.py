@@ -1,0 +1,183 @@
+"""Quantizes from one transformers folder into another, one block at a time."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+
+from nuq_observers._support import checks, memory, ranks
+from nuq_observers._support.tracing import statistics_mode
+from nuq_observers.adapters.hf import options as configs
+from nuq_observers.adapters.hf import sources
+from nuq_observers.adapters.hf.quantizer import contents
+from nuq_observers.calibrate.pipeline import Job
+from nuq_observers.model.batches import each_batch
+from nuq_observers.model.plan import Plan
+from nuq_observers.model.preparation import require_float_model
+from nuq_observers.model.rules import Rules
+from nuq_observers.nn import offload
+from nuq_observers.nn.replicas import copy_sharing
+from nuq_observers.storage import files, loading, shards
+
+_SHARD_BYTES = 2**28
+
+
+def quantize_to_folder(
+    model: Any,
+    folder: files.AnyPath,
+    config: Any = None,
+    calibration: Iterable[Any] | None = None,
+    *,
+    skip: Iterable[str] = (),
+    error_feedback: bool = True,
+    rotate: bool = False,
+    memory_budget: int | None = None,
+    progress: bool = True,
+    device: torch.device | str | None = None,
+    column_scales: bool = False,
+    recipe: str | None = None,
+) -> None:
+    """Writes a quantized folder for `from_pretrained`, holding one block in memory at a time.
+
+    After an interruption, the same call resumes, and gives the same files. Under torchrun, every
+    rank makes the same call, and the batches are divided among the ranks. Arguments that are not
+    listed here are those of `nuq.quantize_model`.
+
+    Args:
+        model: a name on the hub, a folder of safetensors files, or a model, which may be offloaded.
+        folder: a new or empty folder.
+        config: a `NuqConfig`, a QConfig or a QConfigMapping. None is ``NuqConfig()``.
+        calibration: batches, or "sampled". Sampling reads all weights for each token, so it is slow
+            on a model that stays on the disk.
+        recipe: as for `NuqConfig`.
+    """
+    folder, config = Path(folder), configs.NuqConfig() if config is None else config
+    if isinstance(config, configs.NuqConfig) and config.calibration is not None:
+        if calibration is not None:
+            raise ValueError("both config and calibration have batches: pass only one of them")
+        calibration = config.calibration
+    name, device = (
+        recipe or getattr(config, "recipe", None),
+        None if device is None else checks.device(device),
+    )
+    steps = {"error_feedback": error_feedback, "rotate": rotate, "column_scales": column_scales}
+    shards.unfinished_job(folder)  # A folder that cannot be used fails before anything is loaded.
+    with _process_group(device), _opened(model, folder) as model:
+        require_float_model(model)
+        rules, progress = (
+            Rules.of(configs.rules_of(config, model), skip),
+            progress and not ranks.place()[0],
+        )
+        resolved, calibration = configs.resolve(model, calibration, name, device, progress, **steps)
+        fill_folder(
+            model, folder, Job(rules, resolved, memory_budget, progress, device), calibration
+        )
+
+
+def fill_folder(
+    model: Any, folder: Path, job: Job, calibration: Any, stays_resumable: bool = False
+) -> None:
+    """With `stays_resumable`, the same call again finds all blocks done."""
+    earlier, (rank, count) = shards.unfinished_job(folder) or {}, ranks.place()
+    budget = job.memory_budget or earlier.get("memory_budget") or memory.default_budget(job.device)
+    job = dataclasses.replace(job, memory_budget=budget)
+    with statistics_mode():
+        model = copy_sharing(model, [*model.parameters(), *model.buffers()])
+        offload.retie(model)
+        source = offload.Weights(model, torch.device("cpu"))
+        batches = None if calibration is None else [batch for _, batch in each_batch(calibration)]
+        if batches is not None and len(batches) < count:
+            raise ValueError(f"{count} ranks need as many calibration batches, got {len(batches)}")
+        inputs = {
+            "float model": shards.digest(_values(model, source)),
+            "calibration batches": shards.digest(batches or ()),
+            "number of ranks": count,
+        }
+        if any(
+            other != (inputs, job.recipe) for other in ranks.gather("the job", (inputs, job.recipe))
+        ):
+            raise ValueError("every rank must pass the same model and the same batches")
+        sink = shards.ShardSink(folder, inputs, job)
+        plan = job.plan(model, batches and batches[rank::count], sink)
+        if rank == 0:
+            _finish(model, plan, source, sink)
+            if not stays_resumable:
+                (folder / shards.JOB).unlink()
+        ranks.gather("the end", None)
+
+
+def _values(model: Any, source: offload.Weights) -> Iterator[torch.Tensor]:
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if (value := source.fetch(tensor)).is_meta:
+            raise ValueError(f"{name} is on the meta device, and has no values")
+        yield value
+
+
+def _finish(model: Any, plan: Plan, source: offload.Weights, sink: shards.ShardSink) -> None:
+    """Writes all that is not in the blocks' files. Until the end, the folder cannot be loaded."""
+    plan.apply(model)
+    tensors, metadata = contents(model, keep_vars=True)
+    for target, shared in model.all_tied_weights_keys.items():
+        if target in tensors and tensors[target] is tensors.get(shared):
+            del tensors[target]
+    groups: list[list[str]] = []
+    room = 0
+    for name in (name for name in tensors if name not in sink.stored):
+        if (room := room - tensors[name].nbytes) < 0:
+            groups.append([])
+            room = max(_SHARD_BYTES - tensors[name].nbytes, 0)
+        groups[-1].append(name)
+    for number, names in enumerate(groups, 1):
+        own = {name: source.fetch(tensors[name]) for name in names}
+        sink.write(f"float-{number:05}.safetensors", own, metadata if number == 1 else {})
+        del own
+    index = {
+        "metadata": {"total_size": sum(size for _, size in sink.stored.values())},
+        "weight_map": {name: file for name, (file, _) in sink.stored.items()},
+    }
+    model.config.architectures = [type(model).__name__]
+    model.config.dtype = model.dtype
+    model.config.save_pretrained(sink.folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(sink.folder)
+    (sink.folder / loading.INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
+
+
+@contextlib.contextmanager
+def _process_group(device: torch.device | None) -> Iterator[None]:
+    """Under torchrun, unless the caller has made one."""
+    is_ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+    if is_ours:
+        on_gpu = device is not None and device.type == "cuda"
+        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+    try:
+        yield
+    finally:
+        if is_ours:
+            dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _opened(model: Any, folder: Path) -> Iterator[Any]:
+    if isinstance(model, transformers.PreTrainedModel):
+        yield model
+        return
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(
+            f"model must be a name, a folder or a model of transformers, got {type(model).__name__}"
+        )
+    config = sources.float_config(model)
+    cls = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
+    if cls is None:
+        raise ValueError(
+            f"transformers has no {config.architectures[0]}: load it and pass the model"
+        )
+    with sources.on_disk(cls, model, folder / f".nuq-offload-{ranks.place()[0]}") as loaded:
+        yield loaded

@@ -1,0 +1,1 @@
+"""What batches teach: the recipe and its pipeline, distillation and bit allocation."""

@@ -1,0 +1,247 @@
+"""Post-training quantization in one call.
+
+The driver yields each layer's inputs, the solver turns them into codes, and a sink takes those.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from nuq_observers._support import checks, memory
+from nuq_observers._support.tracing import statistics_mode
+from nuq_observers.calibrate import curvature, driver
+from nuq_observers.calibrate.outputs import NoGradientError
+from nuq_observers.calibrate.recipe import NO_BACKWARD_PASS, Recipe
+from nuq_observers.calibrate.solver import Solver
+from nuq_observers.calibrate.survey import Survey
+from nuq_observers.model import config, sites
+from nuq_observers.model.batches import Numbered
+from nuq_observers.model.conversion import packed_layers, plan_activations
+from nuq_observers.model.plan import LayerPlan, Plan, naming
+from nuq_observers.model.preparation import require_float_model
+from nuq_observers.model.rules import Rules
+from nuq_observers.model.workspace import Workspace, streams
+from nuq_observers.nn.history import COLUMN_SCALES, GPTQ, OUTPUT_AWARE, ROTATION
+from nuq_observers.nn.packed_weight import PackedWeight
+from nuq_observers.nn.replicas import Model, unwrapped
+
+
+def quantize_model(
+    model: Model,
+    qconfig: Any,
+    calibration: Iterable[Any] | None = None,
+    *,
+    skip: Iterable[str] = (),
+    error_feedback: bool = True,
+    inplace: bool = False,
+    rotate: bool = False,
+    memory_budget: int | None = None,
+    progress: bool = True,
+    device: torch.device | str | None = None,
+    column_scales: bool = False,
+    output_aware: bool = False,
+    recipe: str | None = None,
+) -> Model:
+    """Post-training quantization in one call: prepares, calibrates in `eval()`, and converts.
+
+    On an error the model is unchanged. A model that accelerate has offloaded is read one block at a
+    time, and the result is in memory.
+
+    Args:
+        model: a float model.
+        qconfig: a QConfig, or a QConfigMapping for different settings in different layers.
+        calibration: batches. Each is a tensor, a tuple of arguments or a dict of keywords. Weights
+            can be quantized without batches, but are far more accurate with them. Tokens whose
+            `attention_mask` is zero are left out.
+        skip: names and globs of modules that stay float, with all that they contain.
+        error_feedback: rounds Linear layers, convolutions and experts by GPTQ, if there are
+            batches. The other weights of a layer then make up for each rounding error, and for the
+            errors of earlier layers.
+        inplace: changes `model` itself, and not a copy.
+        rotate: stores a Hadamard rotation of each Linear's weight, and rotates its input to match.
+            This is more accurate, and a little slower. It needs GPTQ.
+        memory_budget: the bytes that GPTQ may use for one layer's Hessian and the batches'
+            activations. Batches that do not fit are left out of GPTQ, with a warning. None is three
+            quarters of the free memory.
+        progress: shows progress bars.
+        device: does the work on this device, one block at a time. The result is on the model's own
+            device.
+        column_scales: gives each input column of a Linear a 16-bit scale too.
+        output_aware: lets the output channels of a layer make up for each other's errors, by their
+            effect on the model's output. It needs GPTQ and a backward pass.
+        recipe: "best" turns on each of `rotate`, `column_scales` and `output_aware` that applies.
+            `report` tells which steps ran, and why the others did not.
+    """
+    require_float_model(model)
+    plain, rules = unwrapped(model), Rules.of(qconfig, skip)
+    steps: Any = {"rotate": rotate, "column_scales": column_scales, "output_aware": output_aware}
+    facts: Any = {"has_data": calibration is not None, "streams": streams(plain, device)}
+    resolved = Recipe.resolve(recipe, error_feedback=error_feedback, **facts, **steps)
+    job = Job(rules, resolved, memory_budget, progress, device)
+    result = job.run(plain, calibration, inplace)
+    return model if inplace else result
+
+
+class Sink:
+    """Takes layers as they are packed. This one keeps them in memory.
+
+    Attributes:
+        layers: those that are done. Where they are kept elsewhere, their weights have no values.
+    """
+
+    def __init__(self) -> None:
+        self.layers: dict[str, dict[str, PackedWeight]] = {}
+
+    def begin(self, prepared: nn.Module, chosen: dict[str, Any], batches: int) -> None:
+        """Comes first, with each layer's QConfig and the number of batches that GPTQ will use."""
+
+    def put(self, name: str, weights: dict[str, PackedWeight]) -> None:
+        """The weights keep their values at least until the next call."""
+        self.layers[name] = weights
+
+    def read(self, name: str) -> dict[str, PackedWeight]:
+        return self.layers[name]
+
+
+@dataclasses.dataclass
+class Job:
+    """Rules, a recipe, and what the work may use. The last three are as for `quantize_model`."""
+
+    rules: Rules
+    recipe: Recipe
+    memory_budget: int | None = None
+    progress: bool = True
+    device: Any = None
+
+    def __post_init__(self) -> None:
+        if self.memory_budget is not None:
+            checks.integer("memory_budget", self.memory_budget, 1)
+        if self.device is not None:
+            self.device = checks.device(self.device)
+
+    def plan(
+        self, model: nn.Module, batches: Iterable[Any] | None, sink: Sink | None = None
+    ) -> Plan:
+        with statistics_mode():
+            return _Run(self, model, sink or Sink()).plan(batches)
+
+    def run(self, model: Model, batches: Iterable[Any] | None, inplace: bool = False) -> Model:
+        with statistics_mode():
+            return self.plan(model, batches).applied(model, inplace)
+
+
+class _Run:
+    def __init__(self, job: Job, model: nn.Module, sink: Sink) -> None:
+        self.job, self.recipe, self.sink = job, job.recipe, sink
+        self.space = Workspace(model, job.device)
+        self.prepared, self.chosen = self.space.prepared(job.rules)
+        self.layers = sites.weights_by_layer(sites.of_layers(self.prepared, self.chosen))
+        self.no_gptq: dict[str, str] = {}
+
+    def plan(self, batches: Iterable[Any] | None) -> Plan:
+        space, sink = self.space, self.sink
+        if batches is None:
+            sink.begin(self.prepared, self.chosen, 0)
+        else:
+            self._calibrate(
+                space.batches(batches), len(batches) if isinstance(batches, list | tuple) else None
+            )
+        self._require(ROTATION, "rotate=True needs a Linear of even width that gets GPTQ")
+        plan = Plan(activations=plan_activations(self.prepared))
+        rest = {path: own for path, own in self.layers.items() if path not in sink.layers}
+        layers = packed_layers(
+            self.prepared, rest, space.weights, COLUMN_SCALES in self.recipe.steps
+        )
+        for path, planned in self._bar(layers, "Quantizing", len(self.layers), len(sink.layers)):
+            self._put(path, planned.weights)
+        self._require(
+            COLUMN_SCALES, "column_scales=True needs a Linear whose weight has one of our observers"
+        )
+        plan.layers = {path: LayerPlan(sink.layers[path]) for path in self.layers}
+        if not plan.layers and not plan.activations:
+            raise ValueError("the model has nothing to quantize: check its qconfig")
+        for site, quantizer in plan.activations.items() if space.streams else ():
+            owner = self.prepared.get_submodule(site.path)
+            quantizer.to(space.weights.home(next(owner.parameters())))
+        return plan
+
+    def _calibrate(self, batches: Iterator[Numbered], count: int | None) -> None:
+        space, prepared, steps = self.space, self.prepared, self.recipe.steps
+        kept: list[Numbered] = []
+        if (first := next(batches, None)) is None:
+            raise ValueError("the calibration data is all padding: its attention_mask is zero")
+        batches = itertools.chain([first], batches)
+        survey = Survey(space, prepared, first) if GPTQ in steps else None
+        if survey is not None and survey.order():
+            budget = self.job.memory_budget or memory.default_budget(space.device)
+            space.trim = memory.Trimmer(budget // 16)
+            kept, batches = survey.admit(batches, budget, OUTPUT_AWARE in steps)
+        self.sink.begin(prepared, self.chosen, len(kept))
+        # Otherwise GPTQ measures all that the layers need.
+        if survey is None or survey.reused or any(map(config.observer_of, prepared.modules())):
+            with tqdm(
+                None, "Calibrating", count, unit="batch", disable=not self.job.progress
+            ) as bar:
+                for batch in itertools.chain(kept, batches):
+                    space.run(prepared, batch)
+                    bar.update(batch[0] - bar.n)  # Without its padding, a batch may be several.
+        if survey is not None:
+            if kept and not self.sink.layers.keys() >= set(survey.order()):
+                self._solve(survey.order(), kept)
+            self.no_gptq = survey.without_gptq(set(self.sink.layers))
+
+    def _solve(self, order: list[str], batches: list[Numbered]) -> None:
+        space, source = self.space, self.space.weights
+        activations: Any = {site.path: own for site, own in plan_activations(self.prepared).items()}
+        curvatures = self._curvatures(order, batches)
+        solver = Solver(self.recipe, curvatures)
+        with contextlib.closing(driver.stops(space, activations, order, batches)) as stops:
+            for stop in self._bar(stops, "GPTQ", len(order)):
+                if stop.name in self.sink.layers:
+                    stop.packed = self.sink.read(stop.name)
+                    solver.forget()
+                    continue
+                parameters = sites.layer_weights(stop.name, self.prepared.get_submodule(stop.name))
+                own = {key: source.fetch(parameter) for key, parameter in parameters.items()}
+                device = next(iter(own.values())).device.type
+                with naming(stop.name), statistics_mode(), torch.autocast(device, enabled=False):
+                    stop.packed = solver.solve(stop, own, self.chosen[stop.name].weight)
+                del own
+                space.trim()
+                home = {key: source.home(parameter) for key, parameter in parameters.items()}
+                self._put(stop.name, {key: w.to(home[key]) for key, w in stop.packed.items()})
+
+    def _curvatures(self, order: list[str], batches: list[Numbered]) -> dict[str, Any]:
+        if OUTPUT_AWARE in self.recipe.steps:
+            try:
+                return curvature.measure(self.space, order, batches, self.job.progress)
+            except NoGradientError as error:
+                if OUTPUT_AWARE in self.recipe.required:
+                    raise
+                self.recipe = self.recipe.without(OUTPUT_AWARE, reason := str(error))
+        elif (reason := self.recipe.left_out[OUTPUT_AWARE]) != NO_BACKWARD_PASS:
+            return {}
+        warnings.warn(f"the recipe does without output_aware: {reason}", stacklevel=2)
+        return {}
+
+    def _put(self, path: str, weights: dict[str, PackedWeight]) -> None:
+        for weight in weights.values():
+            self.recipe.explain(
+                self.prepared.get_submodule(path), weight, self.no_gptq.get(path, "")
+            )
+        self.sink.put(path, weights)
+
+    def _require(self, step: str, message: str) -> None:
+        packed = (weight for own in self.sink.layers.values() for weight in own.values())
+        if step in self.recipe.required and not any(step in w.history.steps for w in packed):
+            raise ValueError(message)
+
+    def _bar(self, layers: Iterable[Any], title: str, count: int, done: int = 0) -> Any:
+        return tqdm(layers, title, count, initial=done, unit="layer", disable=not self.job.progress)

@@ -1,0 +1,103 @@
+"""What a run does to reach a format. It is decided here, once, for every way of asking."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from nuq_observers._support import checks
+from nuq_observers.calibrate import curvature
+from nuq_observers.nn.history import CALIBRATION, COLUMN_SCALES, GPTQ, OUTPUT_AWARE, ROTATION, STEPS
+from nuq_observers.nn.kinds import kind_of
+from nuq_observers.nn.packed_weight import PackedWeight
+
+NAMES = None, "best"
+NO_BACKWARD_PASS = "a model that is read block by block has no backward pass"
+_KEYWORDS = {ROTATION: "rotate", COLUMN_SCALES: "column_scales", OUTPUT_AWARE: "output_aware"}
+_NO_DATA, _NO_GPTQ = "it needs calibration batches", "it needs error_feedback=True"
+_UNCOVERED = "it does not cover this kind of layer"
+_MANY_ZEROS = 0.01
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The steps that run, wherever a layer allows them.
+
+    Attributes:
+        required: those that the caller asked for by name.
+        left_out: the reason for each step that does not run.
+    """
+
+    required: tuple[str, ...]
+    left_out: Mapping[str, str]
+
+    @classmethod
+    def resolve(
+        cls,
+        name: str | None = None,
+        *,
+        has_data: bool,
+        streams: bool,
+        barred: Mapping[str, str] | None = None,
+        error_feedback: bool = True,
+        **keywords: bool,
+    ) -> "Recipe":
+        """From the keywords of `quantize_model`, and from what the machine and the target allow.
+
+        Args:
+            streams: whether the model is read block by block.
+            barred: why the target cannot hold the result of a step.
+        """
+        checks.one_of("recipe", name, NAMES)
+        required = tuple(
+            s for s, key in _KEYWORDS.items() if checks.flag(key, keywords.get(key, False))
+        )
+        # Each obstacle, and the steps that it stops. The last one that holds gives the reason.
+        obstacles = (
+            (streams, [OUTPUT_AWARE], NO_BACKWARD_PASS),
+            (not error_feedback, [GPTQ, OUTPUT_AWARE, ROTATION], _NO_GPTQ),
+            (not has_data, [CALIBRATION, GPTQ, OUTPUT_AWARE, ROTATION], _NO_DATA),
+            *((True, [step], reason) for step, reason in (barred or {}).items()),
+            (name is None, [step for step in _KEYWORDS if step not in required], "not asked for"),
+        )
+        reasons = {step: why for holds, steps, why in obstacles if holds for step in steps}
+        for step in (step for step in required if step in reasons):
+            raise ValueError(f"{_KEYWORDS[step]}=True is not possible here: {reasons[step]}")
+        return cls(required, {step: reasons[step] for step in STEPS if step in reasons})
+
+    @property
+    def steps(self) -> list[str]:
+        return [step for step in STEPS if step not in self.left_out]
+
+    def rotates(self, weight: Tensor) -> bool:
+        """Unless the caller insists, a pruned weight keeps its zeros."""
+        if ROTATION in self.left_out or ROTATION in self.required:
+            return ROTATION in self.required
+        return bool((weight == 0).float().mean() < _MANY_ZEROS)
+
+    def without(self, step: str, reason: str) -> "Recipe":
+        """For an obstacle that shows only during the work."""
+        return dataclasses.replace(self, left_out={**self.left_out, step: reason})
+
+    def explain(self, layer: nn.Module, weight: PackedWeight, no_gptq: str) -> None:
+        """Tells the weight's history why each step that it lacks was left out."""
+        kind, ran = kind_of(layer), weight.history.steps
+        unmeasured = "its inputs were not measured"
+        reasons = {CALIBRATION: unmeasured, GPTQ: no_gptq or unmeasured}
+        reasons[OUTPUT_AWARE] = "no gradient reached it" if curvature.covers(layer) else _UNCOVERED
+        reasons[COLUMN_SCALES] = (
+            _UNCOVERED if not kind.is_dense else "it has one of torch's observers"
+        )
+        is_odd = weight.view.matrix_shape[1] % 2
+        reasons[ROTATION] = "its width is odd" if is_odd else "it would lose its pruned zeros"
+        if not kind.is_dense:
+            reasons[ROTATION] = _UNCOVERED
+        if GPTQ not in ran:
+            reasons |= dict.fromkeys((OUTPUT_AWARE, ROTATION), "it needs GPTQ")
+        reasons |= self.left_out
+        left_out = {step: reasons[step] for step in STEPS if step not in ran}
+        weight.history = weight.history._replace(left_out=left_out)
+
+    def __str__(self) -> str:
+        left_out = (f"Left out: {step} ({reason})." for step, reason in self.left_out.items())
+        return "\n".join([f"Recipe: {', '.join(self.steps) or 'nearest rounding'}.", *left_out])

@@ -1,0 +1,120 @@
+"""Packs one weight by GPTQ."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nuq_observers import ops
+from nuq_observers.calibrate.curvature import Curvature
+from nuq_observers.fit import feedback, two_sided
+from nuq_observers.fit.feedback import Landing
+from nuq_observers.formats import Format, Grid, code_bits, scales
+from nuq_observers.model import weights
+from nuq_observers.nn.basis import Basis
+from nuq_observers.nn.history import GPTQ, OUTPUT_AWARE
+from nuq_observers.nn.inputs import Energy
+from nuq_observers.nn.packed_weight import PackedWeight
+from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of
+from nuq_observers.packed import PackedTensor, from_codes
+from nuq_observers.qat import grid_of
+
+
+def pack_weight(
+    layer: Any,
+    weight: Tensor,
+    constructor: Any,
+    hessian: feedback.Hessian,
+    basis: Basis,
+    curvature: Curvature | None,
+) -> PackedWeight:
+    """`hessian` is of the inputs in `basis`."""
+    view = weights.checked_view(layer, "weight", weight)
+    target, zeros = _target(basis.into(view.to_matrix(weight).float()), hessian)
+    observer = weights.fitted_observer(
+        constructor, target.flatten(0, 1), hessian.residual_importance()
+    )
+    grid, landing = _landing(observer, zeros.shape)
+    minimum = ops.minima_of(target.flatten(0, 1), grid.format)
+    target, landing = _above(target, zeros, grid.format, minimum, landing)
+    if curvature is None:
+        codes, scale = feedback.round_with_feedback(target, hessian, landing)
+    else:
+        bands, samples = curvature.bands, curvature.samples
+        codes, scale = two_sided.round_for_output(target[0], hessian, landing, bands, samples)
+    history = weights.history(observer, GPTQ if curvature is None else OUTPUT_AWARE, *basis.steps)
+    matrix = _packed(codes, grid._replace(scale=scale), minimum, weight.dtype)
+    return PackedWeight(matrix, view, history, basis)
+
+
+def pack_experts(
+    layer: Any,
+    key: str,
+    weight: Tensor,
+    constructor: Any,
+    energy: Energy,
+    hessians: Iterable[feedback.Hessian | None],
+) -> PackedWeight:
+    """The experts share their levels. One without a Hessian is rounded to the nearest of them."""
+    view = weights.checked_view(layer, key, weight)
+    matrix = view.to_matrix(weight)
+    observer = weights.fitted_observer(constructor, matrix, weights.importance_of(energy))
+    grid, whole = _landing(observer, matrix.shape)
+    nearest, scale = weights.rounded(matrix, grid), whole.scale.clone()
+    codes, minimum, blocks = nearest.codes(), nearest.minimum, whole.blocks
+    refits = whole.refits_scale and not blocks.is_whole
+    for expert, hessian in enumerate(hessians):
+        if hessian is not None:
+            target, zeros = _target(matrix[rows := view.rows_of(expert)].float(), hessian)
+            levels, own = blocks.of_rows(whole.levels, scale, rows)
+            part = Landing(
+                levels, own, blocks.granularity.of(zeros.shape), whole.scale_dtype, refits
+            )
+            target, part = _above(
+                target, zeros, grid.format, None if minimum is None else minimum[rows], part
+            )
+            codes[rows], refitted = feedback.round_with_feedback(target, hessian, part)
+            own.copy_(refitted)
+        del hessian
+    history = weights.history(observer, GPTQ, energy=energy)
+    return PackedWeight(
+        _packed(codes, grid._replace(scale=scale), minimum, weight.dtype), view, history
+    )
+
+
+def _target(matrix: Tensor, hessian: feedback.Hessian) -> tuple[Tensor, Tensor]:
+    """What to round, by groups, and which weights are zero."""
+    # Pruned weights stay pruned, and dead channels dead.
+    grouped, zeros = matrix.unflatten(0, (len(hessian.order), -1)), matrix == 0
+    return hessian.corrected(grouped).masked_fill(zeros.view(grouped.shape), 0), zeros
+
+
+def _above(
+    target: Tensor, zeros: Tensor, format: Format, minimum: Tensor | None, landing: Landing
+) -> tuple[Tensor, Landing]:
+    """The target less any minima. Without them, a level of zero can keep the zeros."""
+    if minimum is not None:
+        return ops.above(target.flatten(0, 1), format, minimum).view_as(target), landing
+    keeps = zeros.any() and (landing.levels == 0).any(-1).all()
+    return target, dataclasses.replace(landing, zeros=zeros if keeps else None)
+
+
+def _landing(observer: NonUniformObserverBase, shape: torch.Size) -> tuple[Grid, Landing]:
+    levels, scale, format, _ = grid = grid_of(observer)
+    blocks, rule = format.granularity.of(shape), format.scales
+    assert scale is not None
+    if levels.dim() == 2 and blocks.axis != 0:
+        raise ValueError("GPTQ takes a table for each output channel: use axis=0")
+    is_per_column = blocks.axis == 1 and not blocks.has_groups
+    # Scales under a wider one cannot move one at a time.
+    moves = rule.dtype is not scales.E4M3 and rule.bits is None and not is_per_column
+    refits = moves and quantizer_of(observer).spec.clip == "mse"
+    return grid, Landing(levels, scale, blocks, rule.dtype, refits)
+
+
+def _packed(codes: Tensor, grid: Any, minimum: Tensor | None, dtype: torch.dtype) -> PackedTensor:
+    data = ops.pack(codes, code_bits(grid.levels.shape[-1]))
+    grid = grid._replace(scale=grid.scale.double()) if dtype is torch.float64 else grid
+    return from_codes(data, grid, minimum, codes.shape, dtype)

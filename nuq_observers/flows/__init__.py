@@ -1,1 +1,0 @@
-"""Whole-model steps: prepare, calibrate, convert, save and load."""

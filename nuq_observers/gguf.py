@@ -1,0 +1,9 @@
+"""Quantizes to llama.cpp's block types, and writes the result as a GGUF file."""
+
+from nuq_observers._support import extras
+
+with extras.required("gguf"):
+    from nuq_observers.targets.gguf.blocks import PRESETS, preset
+    from nuq_observers.targets.gguf.writing import export
+
+__all__ = ["PRESETS", "export", "preset"]

@@ -1,0 +1,83 @@
+"""What makes a model quantized, apart from the model.
+
+Conversion and loading both draw up a plan first, which may fail, and then apply it, which cannot.
+That is why an error leaves the caller's model as it was.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from nuq_observers.model.config import is_quantizer
+from nuq_observers.model.preparation import detach
+from nuq_observers.model.sites import FORWARD, Site
+from nuq_observers.nn import ActivationQuantizer, forwards, hooks, members, offload
+from nuq_observers.nn.fused import become, fused_layer, is_stock_qat
+from nuq_observers.nn.packed import announce_change, pack_layer
+from nuq_observers.nn.packed_weight import PackedWeight
+from nuq_observers.nn.replicas import Model, copy_sharing
+from nuq_observers.nn.rounding import WEIGHT_SUFFIX
+
+SWITCHED_OFF = "_nuq_switched_off"  # It tells the report why a layer stayed float.
+
+
+@dataclasses.dataclass
+class LayerPlan:
+    weights: dict[str, PackedWeight]
+    fused_relu: bool = False
+    bias: Tensor | None = None  # The new bias, where a BatchNorm is folded in.
+
+
+@dataclasses.dataclass
+class Plan:
+    layers: dict[str, LayerPlan] = dataclasses.field(default_factory=dict)
+    activations: dict[Site, ActivationQuantizer] = dataclasses.field(default_factory=dict)
+
+    switched_off: list[str] = dataclasses.field(default_factory=list)  # These stay float.
+
+    def apply(self, model: nn.Module) -> None:
+        detach(model)
+        for layer in map(model.get_submodule, self.switched_off):
+            vars(layer)[SWITCHED_OFF] = True
+            if is_stock_qat(layer):  # Its class calls it.
+                layer.add_module("weight" + WEIGHT_SUFFIX, nn.Identity())
+        for name, planned in self.layers.items():
+            layer = model.get_submodule(name)
+            if (inner := fused_layer(layer)) is not None:
+                become(layer, inner)
+            if planned.bias is not None:
+                members.children(layer).pop("bn", None)
+                bias = nn.Parameter(planned.bias, planned.bias.requires_grad)
+                members.parameters(layer)["bias"] = bias
+            pack_layer(layer, planned.weights, planned.fused_relu)
+        for site, quantizer in self.activations.items():
+            if site.operation == FORWARD:
+                hooks.attach_activation(model.get_submodule(site.path), quantizer, site.operand)
+            else:
+                model.get_submodule(site.path).add_module(site.child, quantizer)
+        hooks.keep_tensors_dense(model)
+        announce_change(model)
+
+    def applied(self, model: Model, inplace: bool) -> Model:
+        """The result has nothing offloaded."""
+        if not inplace:  # Copying again afterwards means that the float weights are never copied.
+            forwards.require_copyable(model, self.layers)
+            shared = [*model.parameters(), *filter(is_quantizer, model.modules())]
+            model = copy_sharing(model, shared)
+        loaded = offload.load_rest(model, self.layers)
+        self.apply(model)
+        if loaded is None:
+            return model if inplace else copy_sharing(model)
+        offload.end(model, loaded)
+        return model if inplace else copy_sharing(model, loaded.values())
+
+
+@contextlib.contextmanager
+def naming(layer: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError) as error:
+        kind = next(k for k in (TypeError, ValueError, RuntimeError) if isinstance(error, k))
+        raise kind(f"cannot convert layer {layer!r}: {error}") from error

@@ -1,0 +1,121 @@
+"""Packs one weight: as it was trained, or as its observer fits it."""
+
+from typing import Any
+
+from torch import Tensor
+
+from nuq_observers._kernels.reference import all_ordinary, is_ordinary
+from nuq_observers.fit import feedback
+from nuq_observers.formats import Grid, compute_dtype
+from nuq_observers.model import config
+from nuq_observers.nn.basis import Basis, column_scale
+from nuq_observers.nn.history import CALIBRATION, QAT, History
+from nuq_observers.nn.inputs import Energy
+from nuq_observers.nn.kinds import kind_of, weight_view
+from nuq_observers.nn.layers import WeightView
+from nuq_observers.nn.names import list_names
+from nuq_observers.nn.packed_weight import PackedWeight
+from nuq_observers.observers import uniform
+from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of
+from nuq_observers.observers.weights import WeightQuantizer
+from nuq_observers.packed import PackedTensor, pack
+from nuq_observers.qat import FakeQuantize, basis_of, grid_of, shipped
+
+_FEW_SAMPLES = 4  # With this many, an expert's inputs count as much as their typical size.
+
+
+def pack_trained(layer: Any, key: str, weight: Tensor, trained: Any) -> PackedWeight:
+    view = checked_view(layer, key, weight)
+    matrix = view.to_matrix(weight)
+    if not isinstance(trained, FakeQuantize):
+        return PackedWeight(uniform.pack(matrix, trained), view, History.of("torch.ao", QAT))
+    basis = basis_of(trained)
+    made = history(trained.activation_post_process, QAT, *basis.steps)
+    return PackedWeight(rounded(*shipped(trained, matrix)), view, made, basis)
+
+
+def pack_fitted(
+    layer: Any,
+    key: str,
+    weight: Tensor,
+    constructor: Any,
+    energy: Energy | None = None,
+    scales_columns: bool = False,
+) -> PackedWeight:
+    view = checked_view(layer, key, weight)
+    matrix = view.to_matrix(weight)
+    if config.observer_of(built := constructor()) is None:
+        observer = getattr(built, "activation_post_process", built).to(matrix.device)
+        observer(matrix)
+        return PackedWeight(uniform.pack(matrix, observer), view, History("torch.ao"))
+    importance, basis = importance_of(energy), Basis()
+    if scales_columns and kind_of(layer).is_dense:
+        columns = column_scale(matrix, None if importance is None else importance[0])
+        basis = Basis(1, columns)
+        matrix = basis.into(matrix)
+        importance = None if importance is None else importance * columns.cpu().double().square()
+    observer = fitted_observer(constructor, matrix, importance)
+    steps = [CALIBRATION] * (importance is not None) + basis.steps
+    made = history(observer, *steps, energy=None if importance is None else energy)
+    return PackedWeight(rounded(matrix, grid_of(observer)), view, made, basis)
+
+
+def importance_of(energy: Energy | None) -> Tensor | None:
+    if energy is None or not energy.sums.any():
+        return None
+    doubt = 0.0 if energy.samples is None else _FEW_SAMPLES / energy.samples[:, None].clamp(min=1)
+    return feedback.damped(energy.sums, doubt)
+
+
+def _scarce_experts(energy: Energy | None) -> str:
+    if energy is None or energy.samples is None:
+        return ""
+    count, columns = energy.sums.shape
+    samples = list(enumerate(energy.samples.tolist()))
+    never, rarely = [i for i, n in samples if not n], [i for i, n in samples if 0 < n < columns]
+    return "; ".join(
+        f"{len(which)} of {count} experts {what}: {list_names(which)}"
+        for which, what in (
+            (never, "were never reached, and are fitted without data"),
+            (rarely, f"got fewer than {columns} tokens, and rely less on them"),
+        )
+        if which
+    )
+
+
+def checked_view(layer: Any, key: str, weight: Tensor) -> WeightView:
+    if weight.is_meta:
+        raise ValueError(f"{key} is on the meta device, and has no values")
+    if not all_ordinary(weight):
+        index = tuple((~is_ordinary(weight)).nonzero()[0].tolist())
+        raise ValueError(f"{key} has a non-finite or mask value, {weight[index].item()} at {index}")
+    return weight_view(layer, weight)
+
+
+def fitted_observer(
+    constructor: Any, matrix: Tensor, importance: Tensor | None
+) -> NonUniformObserverBase:
+    observer = config.build(constructor, "weight", None, qat=False)
+    assert isinstance(observer, NonUniformObserverBase)
+    if importance is not None:
+        importance = (importance / importance.max()).float().to(matrix.device)
+        importance = (
+            importance[:, None].expand(-1, len(matrix) // len(importance), -1).flatten(0, 1)
+        )
+    quantizer = quantizer_of(observer)
+    assert isinstance(quantizer, WeightQuantizer)
+    quantizer.observe(matrix, importance)
+    return observer
+
+
+def rounded(matrix: Tensor, grid: Grid) -> PackedTensor:
+    assert grid.scale is not None
+    scale = grid.scale.to(matrix.device, compute_dtype(matrix.dtype))
+    scale = grid.format.scales.round_through(scale)
+    return pack(matrix, Grid(grid.levels.to(matrix.device), scale, grid.format))
+
+
+def history(observer: NonUniformObserverBase, *steps: str, energy: Energy | None = None) -> History:
+    name = type(observer).__name__.removesuffix("Observer")
+    name += ", integer levels" * (quantizer_of(observer).spec.level_bits is not None)
+    return History.of(name, *steps, note=_scarce_experts(energy))

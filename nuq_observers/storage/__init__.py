@@ -1,0 +1,1 @@
+"""Checkpoints, shards, and the reading of what earlier releases stored."""

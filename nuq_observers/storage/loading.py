@@ -1,0 +1,232 @@
+"""Reads a checkpoint into a float model's architecture, checking it before any kernel sees it."""
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from nuq_observers._support import checks
+from nuq_observers.model.plan import LayerPlan, Plan
+from nuq_observers.model.sites import Site, layer_weights
+from nuq_observers.nn import activation, forwards, hooks, members, offload
+from nuq_observers.nn.fused import fused_layer
+from nuq_observers.nn.kinds import weight_view
+from nuq_observers.nn.layers import PACKED_SUFFIX, WeightView
+from nuq_observers.nn.members import tensor_slots
+from nuq_observers.nn.names import join
+from nuq_observers.nn.packed_weight import PackedWeight
+from nuq_observers.nn.replicas import Model, copy_sharing
+from nuq_observers.storage import files
+from nuq_observers.storage.checkpoint import FORMAT_VERSION, MANIFEST_KEY
+
+# What torch.ao's fuse_modules replaces with an Identity.
+_FUSED_AWAY = (nn.modules.batchnorm._BatchNorm, nn.ReLU)
+_ELSEWHERE = "It was saved from another architecture."
+INDEX = "model.safetensors.index.json"
+
+
+def open_shard(path: files.AnyPath) -> Any:
+    files.check_source(path)
+    with reading(path):
+        return safe_open(path, "pt")
+
+
+def shards_of(folder: files.AnyPath) -> list[Path]:
+    """The weights' files in a folder of transformers."""
+    if not (index := Path(folder, INDEX)).is_file():
+        return list(Path(folder).glob("model.safetensors"))
+    with reading(index):
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        return [Path(folder, name) for name in sorted(names)]
+
+
+@contextlib.contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        with torch.inference_mode(False), torch.device("cpu"):
+            yield
+    except SafetensorError as error:
+        raise ValueError(
+            f"cannot load {path}: it is cut off, or not a safetensors file ({error})"
+        ) from error
+    except (KeyError, IndexError, AttributeError, RecursionError) as error:
+        raise ValueError(f"cannot load {path}: its manifest is damaged ({error!r})") from error
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"cannot load {path}: {error}") from error
+
+
+class Reader:
+    def __init__(self, shards: list[Any], key: str = MANIFEST_KEY) -> None:
+        text = next(filter(None, ((shard.metadata() or {}).get(key) for shard in shards)), None)
+        if text is None:
+            raise ValueError("it is a safetensors file, but not one that nuq.save wrote")
+        self.manifest = json.loads(text)
+        checks.version(self.manifest["version"], FORMAT_VERSION)
+        self.files = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118
+        # The stored name behind every name.
+        self.sources = {name: name for name in self.files} | self.manifest["aliases"]
+        self.tensors: dict[str, Tensor] = {}
+        self.weights: dict[str, PackedWeight] = {}
+
+    def forget(self) -> None:
+        """Lets go of what has been read."""
+        self.tensors.clear()
+        self.weights.clear()
+
+    def build(self, model: Model) -> Model:
+        if self.manifest["graph"] and not isinstance(model, torch.fx.GraphModule):
+            raise ValueError("it holds an FX model: pass the result of the same prepare_fx call")
+        result = copy_sharing(model, [*model.parameters(), *model.buffers()])
+        if offload.stores(result):
+            offload.remove_hooks(result)
+        plan = self.plan(result, self.drop_fused_away(result))
+        forwards.require_copyable(result, plan.layers)
+        plan.apply(result)
+        self.fill(result)
+        return result
+
+    def plan(
+        self, model: nn.Module, unfused: bool = False, place: Callable[[str], str | None] = str
+    ) -> Plan:
+        """`place` gives the model's name for a module of the file, or None to leave it out."""
+        plan, planned = Plan(), set()
+        for name, entry in self.manifest["layers"].items():
+            if (own := place(name)) is not None and (module := _module(model, own)) not in planned:
+                planned.add(module)
+                plan.layers[own] = self.layer(name, entry, module, unfused)
+        hooked = set()
+        for name, entry in self.manifest["activations"].items():
+            owner_name, _, attribute = name.rpartition(".")
+            if (own := place(owner_name)) is None:
+                continue
+            owner, side = _module(model, own), entry["side"]
+            checks.one_of(
+                "side", side, ("input", "output", None) if attribute == hooks.ACTIVATION else [None]
+            )
+            if side is None:
+                _module(model, join(own, attribute))
+            if (owner, attribute) not in hooked:
+                hooked.add((owner, attribute))
+                device = _device(next(owner.parameters(), next(model.parameters(), None)))
+                quantizer = self._checked(name, activation.read, entry).to(device)
+                plan.activations[Site.of_activation(join(own, attribute), side)] = quantizer
+        return plan
+
+    def drop_fused_away(self, model: nn.Module) -> bool:
+        """Lets a checkpoint of a fused model load into the model as its constructor makes it."""
+        fused_away = [
+            n
+            for n in self.manifest["identities"]
+            if isinstance(_module(model, n, False), _FUSED_AWAY)
+        ]
+        for name in fused_away:
+            model.set_submodule(name, nn.Identity())
+        return bool(fused_away)
+
+    def layer(
+        self, name: str, entry: dict[str, Any], module: nn.Module, unfused: bool
+    ) -> LayerPlan:
+        inner = fused_layer(module)
+        layer = module if inner is None else inner
+        floats = layer_weights(name, layer)
+        if not floats or floats.keys() != entry["weights"].keys():
+            raise ValueError(
+                f"it has the weights {list(entry['weights'])} for {name!r}, where the model has a "
+                f"{type(layer).__name__}. {_ELSEWHERE}"
+            )
+        plan = LayerPlan({}, checks.flag("relu", entry["relu"]))
+        for key, weight in floats.items():
+            described, view = entry["weights"][key], weight_view(layer, weight)
+            if WeightView.read(described) != view:
+                raise ValueError(
+                    f"{join(name, key)} has the shape {tuple(described['shape'])} in the file, and "
+                    f"{view.shape} in the model's {type(layer).__name__}. {_ELSEWHERE}"
+                )
+            packed = self.weight(join(name, key + PACKED_SUFFIX), described)
+            plan.weights[key] = packed.to(_device(weight))
+        lacks_bias = "bias" in members.parameters(layer) and layer.bias is None
+        if lacks_bias and (unfused or inner is not None) and join(name, "bias") in self.sources:
+            plan.bias = torch.empty(
+                view.matrix_shape[0], device=_device(weight), requires_grad=True
+            )
+        return plan
+
+    def weight(self, name: str, entry: dict[str, Any]) -> PackedWeight:
+        read = functools.partial(PackedWeight.read, has_rotation=f"{name}.rotation" in self.sources)
+        own = self._checked(name, read, entry)
+        shared = self.weights.setdefault(self.sources[f"{name}.codes"], own)
+        if shared.view != own.view:
+            raise ValueError(f"{name} shares its codes with a weight of another shape")
+        return shared
+
+    def _checked(self, name: str, read: Callable[..., Any], entry: dict[str, Any]) -> Any:
+        try:
+            return read(entry, lambda part: self.tensor(f"{name}.{part}"))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} is damaged: {error}") from error
+
+    def fill(self, model: nn.Module) -> None:
+        """Gives every other parameter and buffer the file's value, with the file's ties."""
+        slots = list(tensor_slots(model))
+        unused = self.sources.keys() - {slot[0] for slot in slots} - set(self.manifest["transient"])
+        if unused:
+            raise ValueError(f"it has {min(unused)!r}, and the model does not. {_ELSEWHERE}")
+        made: dict[tuple[str, bool], Tensor] = {}
+        filled: dict[tuple[nn.Module, str], str] = {}
+        for name, owner, key, old in slots:
+            # Buffers outside the state_dict may be caches, which are there or sized by use.
+            cache = members.is_transient(owner, key)
+            if (
+                cache
+                and (name not in self.sources or self.tensor(name).shape != old.shape)
+                and not old.is_meta
+            ):
+                setattr(owner, key, old.clone())
+                continue
+            new, source = self.tensor(name), self.sources[name]
+            if filled.setdefault((owner, key), source) != source:
+                raise ValueError(
+                    f"the model shares the module of {name!r}, and the file does not. {_ELSEWHERE}"
+                )
+            if not cache and (new.shape, new.is_floating_point()) != (
+                old.shape,
+                old.is_floating_point(),
+            ):
+                raise ValueError(
+                    f"{name} is {new.dtype} {tuple(new.shape)} in the file, and {old.dtype} "
+                    f"{tuple(old.shape)} in the model. {_ELSEWHERE}"
+                )
+            is_parameter, new = key in members.parameters(owner), new.to(_device(old))
+            new = nn.Parameter(new, old.requires_grad) if is_parameter else new
+            setattr(owner, key, made.setdefault((source, is_parameter), new))
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self.sources:
+            raise ValueError(f"it lacks {name!r}. {_ELSEWHERE}")
+        source = self.sources[name]
+        if source not in self.tensors:
+            # A copy, so that the model does not depend on the file staying as it is.
+            self.tensors[source] = self.files[source].get_tensor(source).clone()
+        return self.tensors[source]
+
+
+def _module(model: nn.Module, name: str, required: bool = True) -> Any:
+    try:
+        return model.get_submodule(name)
+    except AttributeError:
+        if required:
+            raise ValueError(
+                f"it has a layer {name!r}, and the model does not. {_ELSEWHERE}"
+            ) from None
+        return None
+
+
+def _device(tensor: Tensor | None) -> torch.device:
+    return torch.device("cpu") if tensor is None or tensor.is_meta else tensor.device

@@ -1,0 +1,203 @@
+"""A sink that writes each block's packed layers to a file, from which a later run can resume."""
+
+import collections
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from nuq_observers._support import checks, memory, ranks
+from nuq_observers.calibrate.pipeline import Job, Sink
+from nuq_observers.calibrate.recipe import Recipe
+from nuq_observers.model import config, sites
+from nuq_observers.model.workspace import blocks
+from nuq_observers.nn.history import CALIBRATION, OUTPUT_AWARE
+from nuq_observers.nn.kinds import weight_names
+from nuq_observers.nn.layers import PACKED_SUFFIX
+from nuq_observers.nn.members import tensor_slots
+from nuq_observers.nn.names import join
+from nuq_observers.nn.packed_weight import PackedWeight
+from nuq_observers.observers.base import settings_of
+from nuq_observers.storage import checkpoint, files, loading
+
+JOB = ".nuq-job.safetensors"  # It exists for as long as the folder is unfinished.
+_JOB_VERSION = 2
+_PART_KEY = checkpoint.MANIFEST_KEY + "_part"
+_REQUIRED = "rotate or column_scales"
+_BATCHES = "number of batches within memory_budget"
+
+
+def unfinished_job(folder: Path) -> dict[str, Any] | None:
+    """What an earlier run recorded in `folder`. None if the folder is new or empty."""
+    if (path := folder / JOB).exists():
+        with loading.open_shard(path) as file, loading.reading(path):
+            job = json.loads(file.metadata()[_PART_KEY])
+            checks.version(job["version"], _JOB_VERSION)
+            return {"inputs": dict(job["inputs"]), "memory_budget": job["memory_budget"]}
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"cannot write to {folder}: it is a file")
+    if folder.exists() and any(not entry.name.startswith(".nuq-") for entry in folder.iterdir()):
+        raise FileExistsError(
+            f"cannot write to {folder}: it is not empty, and holds no unfinished run to resume"
+        )
+    return None
+
+
+def digest(items: Iterable[Any]) -> str:
+    """Of tensors and plain values, in any nesting."""
+    total = hashlib.sha256()
+    for item in items:
+        leaves, structure = pytree.tree_flatten(item)
+        total.update(str(structure).encode())
+        for leaf in leaves:
+            if isinstance(leaf, Tensor):
+                total.update(repr((leaf.dtype, leaf.shape)).encode())
+                total.update(leaf.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            else:
+                total.update(repr(leaf).encode())
+    return total.hexdigest()
+
+
+class ShardSink(Sink):
+    """Only the first rank writes. Layers outside the blocks, and tied ones, stay in memory.
+
+    Args:
+        inputs: by name, whatever must be the same for a run to resume.
+
+    Attributes:
+        stored: the file and the size of each tensor that has been written.
+    """
+
+    def __init__(self, folder: Path, inputs: dict[str, Any], job: Job) -> None:
+        super().__init__()
+        self.folder, self.inputs, self.job = folder, inputs, job
+        self.stored: dict[str, tuple[str, int]] = {}
+        self._members: dict[str, list[str]] = {}
+        self._file_of: dict[str, str] = {}
+        self._in_memory: list[PackedWeight] = []
+        self._last_read: dict[str, dict[str, PackedWeight]] = {}
+
+    def begin(self, prepared: nn.Module, chosen: dict[str, Any], batches: int) -> None:
+        self._model = prepared
+        inputs = self.inputs | {
+            "recipe": self.job.recipe.steps,
+            _REQUIRED: list(self.job.recipe.required),
+            "layers or their qconfig": digest((n, _settings(own)) for n, own in chosen.items()),
+            _BATCHES: ranks.gather("the number of batches", batches),
+        }
+        self._assign_files(sites.weights_by_layer(sites.of_layers(prepared, chosen)))
+        if (earlier := unfinished_job(self.folder)) is not None:
+            self._resume(earlier, inputs)
+        if len({tuple(done) for done in ranks.gather("finished layers", list(self.layers))}) > 1:
+            raise ValueError(f"the ranks see different files in {self.folder}: share one folder")
+        if earlier is None and ranks.place()[0] == 0:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            job = {
+                "version": _JOB_VERSION,
+                "inputs": inputs,
+                "memory_budget": self.job.memory_budget,
+            }
+            self.write(JOB, {}, {_PART_KEY: json.dumps(job)})
+
+    def put(self, name: str, weights: dict[str, PackedWeight]) -> None:
+        while self._in_memory:
+            self._in_memory.pop().to("meta")
+        self.layers[name] = weights
+        members = self._members.get(file := self._file_of.get(name, ""), [])
+        if members and all(member in self.layers for member in members):
+            own = {member: self.layers[member] for member in members}
+            entries = {name: checkpoint.describe_layer(w, False) for name, w in own.items()}
+            manifest = {"version": checkpoint.FORMAT_VERSION, "layers": entries}
+            manifest |= {"activations": {}, "aliases": {}}
+            self.write(file, _tensors(own), {_PART_KEY: json.dumps(manifest)})
+            self._in_memory = [weight for layer in own.values() for weight in layer.values()]
+
+    def read(self, name: str) -> dict[str, PackedWeight]:
+        if name not in self._last_read:
+            self._last_read = self._read(self._file_of[name])
+        return self._last_read.pop(name)
+
+    def write(self, file: str, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+        if ranks.place()[0] == 0:
+            try:
+                files.write(self.folder / file, {k: t.cpu() for k, t in tensors.items()}, metadata)
+            except OSError as error:
+                raise OSError(
+                    f"{error}. Finished blocks are kept: mend this, and make the same call again."
+                ) from error
+        self.stored |= {name: (file, tensor.nbytes) for name, tensor in tensors.items()}
+
+    def _assign_files(self, paths: Iterable[str]) -> None:
+        users = collections.Counter(id(p) for _, _, _, p in tensor_slots(self._model))
+        alone = {
+            layer
+            for layer in map(self._model.get_submodule, paths)
+            if all(users[id(getattr(layer, key))] == 1 for key in weight_names(layer))
+        }
+        for number, (prefix, block) in enumerate(blocks(self._model).items(), 1):
+            if names := [name for name, m in block.named_modules(prefix=prefix) if m in alone]:
+                self._members[file := f"packed-{number:05}.safetensors"] = names
+                self._file_of |= dict.fromkeys(names, file)
+
+    def _resume(self, earlier: dict[str, Any], inputs: dict[str, Any]) -> None:
+        theirs = earlier["inputs"]
+        if "recipe" not in theirs:
+            theirs |= {
+                "recipe": _steps_of_version_1(theirs, self.job.recipe),
+                _REQUIRED: inputs[_REQUIRED],
+            }
+        if changed := [key for key in inputs if inputs[key] != theirs.get(key)]:
+            budget = earlier["memory_budget"]
+            hint = f" It had {memory.gib(budget)}." if changed == [_BATCHES] and budget else ""
+            raise ValueError(
+                f"cannot resume in {self.folder}: the unfinished run there differs in its "
+                f"{' and its '.join(changed)}.{hint} Repeat that call, or use an empty folder."
+            )
+        for file in self._members:
+            if (self.folder / file).exists():
+                own = self._read(file)
+                self.stored |= {name: (file, t.nbytes) for name, t in _tensors(own).items()}
+                for name, weights in own.items():
+                    self.layers[name] = {key: w.to("meta") for key, w in weights.items()}
+
+    def _read(self, file: str) -> dict[str, dict[str, PackedWeight]]:
+        try:
+            with loading.open_shard(path := self.folder / file) as opened, loading.reading(path):
+                layers = loading.Reader([opened], _PART_KEY).plan(self._model).layers
+                if list(layers) != self._members[file]:
+                    raise ValueError("it holds another block")
+        except ValueError as error:
+            raise ValueError(f"{error}. Delete it, and its block is quantized again.") from error
+        return {name: planned.weights for name, planned in layers.items()}
+
+
+def _tensors(layers: dict[str, dict[str, PackedWeight]]) -> dict[str, Tensor]:
+    return {
+        part: tensor
+        for name, weights in layers.items()
+        for key, weight in weights.items()
+        for part, tensor in weight.named_buffers(join(name, key + PACKED_SUFFIX))
+    }
+
+
+def _settings(qconfig: Any) -> list[str]:
+    built = (None if half is None else half() for half in qconfig)
+    return [repr(settings_of(o) if (o := config.observer_of(each)) else each) for each in built]
+
+
+def _steps_of_version_1(inputs: dict[str, Any], now: Recipe) -> list[str]:
+    """It stored the keywords, and not what came of them."""
+    with checks.loading("the unfinished run"):
+        error_feedback, rotate = inputs["error_feedback or rotate"]
+        column_scales, name = inputs["column_scales or recipe"]
+        facts: Any = {
+            "has_data": CALIBRATION in now.steps,
+            "streams": OUTPUT_AWARE not in now.steps,
+        }
+        keywords = {"rotate": rotate, "column_scales": column_scales}
+        return Recipe.resolve(name, error_feedback=error_feedback, **facts, **keywords).steps

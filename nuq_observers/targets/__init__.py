@@ -1,0 +1,1 @@
+"""The runtimes. Each lists the formats that it holds, and writes them."""

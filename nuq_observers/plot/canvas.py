@@ -18,7 +18,12 @@ _HEAVY, _MOST_DECADES = 12, 5
 
 
 def axes(ax: Axes | None, height: float = 4) -> Axes:
-    return plt.subplots(figsize=(7, height), layout="constrained")[1] if ax is None else ax
+    if ax is None:
+        return plt.subplots(figsize=(7, height), layout="constrained")[1]
+    figure = ax.figure.figure  # That around a subfigure.
+    if figure.get_layout_engine() is None and figure.axes == [ax] and ax.get_subplotspec():
+        figure.set_layout_engine("constrained")  # Else a small figure would cut off the labels.
+    return ax
 
 
 def linear_reach(values: Distribution, log: bool | None) -> float | None:
@@ -38,7 +43,7 @@ def scale_axis(ax: Axes, which: str, linear: float | None) -> None:
     if linear is not None:
         # Unlike symlog it has no kink, which would show as a peak in a histogram.
         getattr(ax, f"set_{which}scale")("asinh", linear_width=linear / 2)
-    ticks.space(getattr(ax, f"{which}axis"), linear)
+    ticks.number(getattr(ax, f"{which}axis"), linear)
 
 
 def label(quantity: str, linear: float | None) -> str:
@@ -75,7 +80,7 @@ def scale_shares(ax: Axes, heights: np.ndarray, filled: float) -> float:
         ax.set_ylim(bottom, bottom * (top / bottom) ** (1 / filled))
     else:
         ax.set_ylim(0, top / filled)
-    ticks.space(ax.yaxis, most=6)
+    ticks.number(ax.yaxis)
     return bottom
 
 

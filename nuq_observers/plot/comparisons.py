@@ -21,9 +21,8 @@ from nuq_observers.model import config
 from nuq_observers.observers import fitter
 from nuq_observers.observers.base import quantizer_of
 from nuq_observers.observers.weights import as_matrix
-from nuq_observers.plot import canvas, fitting, pictures, ticks
+from nuq_observers.plot import canvas, heading, pictures, ticks
 from nuq_observers.plot.canvas import BLUE, GREY, ORANGE
-from nuq_observers.plot.rows import Rows
 from nuq_observers.qat import FakeQuantize
 
 _MOST_LAYERS = 40
@@ -62,24 +61,19 @@ def compare(
     linear, ax = canvas.linear_reach(data, log), canvas.axes(ax, 1.4 + 0.45 * len(results))
     canvas.scale_axis(ax, "x", linear)
     if data.low < data.high:
-        heights = np.sqrt(
-            canvas.shares(data, edges := canvas.evenly(ax, data.low, data.high, 121)).clip(0)
-        )
-        behind: Any = {
-            "fill": True,
-            "color": GREY,
-            "alpha": 0.35,
-            "transform": ax.get_xaxis_transform(),
-        }
-        ax.stairs(heights / heights.max(), edges, **behind)
+        edges = canvas.evenly(ax, data.low, data.high, 121)
+        heights = np.sqrt(canvas.shares(data, edges).clip(0))
+        behind: Any = {"color": GREY, "alpha": 0.35, "transform": ax.get_xaxis_transform()}
+        ax.stairs(heights / heights.max(), edges, fill=True, **behind)
     for row, (table, _) in enumerate(results):
         ax.vlines(table, row - 0.32, row + 0.32, color=BLUE, lw=1.3 if len(table) <= 32 else 0.4)
     right = ax.secondary_yaxis("right")
     right.tick_params(length=0)
     percents = [f"{100 * error:#.3g}".rstrip(".") + "%" for _, error in results]
-    rows = Rows(ax, list(map(str, methods)), 0.3, beside=(right, percents))
-    ax.set_xlabel(canvas.label("value", linear))
-    return fitting.finish(ax, "Levels and relative error", rows=rows)
+    ticks.name_rows(ax.yaxis, list(map(str, methods)), range(len(results)), share=0.4)
+    ticks.name_rows(right.yaxis, percents, range(len(results)))
+    ax.set(xlabel=canvas.label("value", linear), ylim=(len(results) - 0.5, -0.5))
+    return heading.add(ax, "Levels and relative error")
 
 
 def _try(quantizer: Any, x: Tensor) -> tuple[np.ndarray, float]:
@@ -124,18 +118,18 @@ def errors(report: Sequence[Mapping[str, Any]], *, ax: Axes | None = None) -> Ax
         raise ValueError("the report has no layer with an error to draw")
     measured = [r for r in report if any(r[key] is not None for key in keys)]
     worst = sorted(range(len(measured)), key=lambda i: -(measured[i][keys[0]] or 0))
-    kept = sorted(worst[:_MOST_LAYERS])
-    shown, dots = [measured[i] for i in kept], []
+    kept = sorted(worst := worst[:_MOST_LAYERS])
+    shown = [measured[i] for i in kept]
     ax = canvas.axes(ax, 1.4 + 0.2 * len(shown))
-    for key, colour, marker in (("weight_error", BLUE, "o"), ("output_error", ORANGE, "D")):
-        if key in keys:
+    for side, colour, marker in (("weight", BLUE, "o"), ("output", ORANGE, "D")):
+        if (key := f"{side}_error") in keys:
             values = [math.nan if r[key] is None else 100 * r[key] for r in shown]
-            style: Any = {"ms": 5, "mew": 0, "color": colour, "label": key.split("_")[0]}
-            dots += ax.plot(values, range(len(shown)), marker, **style)
-    names, ranking = [r["layer"] or "(the model)" for r in shown], worst[:_MOST_LAYERS]
-    rows = Rows(ax, names, 0.45, ranking=list(map(kept.index, ranking)), dots=dots)
-    title = f"The {len(shown)} worst of {len(measured)}" if shown != measured else "Error by layer"
-    ticks.space(ax.xaxis)
+            ax.plot(values, range(len(shown)), marker, ms=4, mew=0, color=colour, label=side)
+    names = [r["layer"] or "(the model)" for r in shown]
+    ticks.name_rows(ax.yaxis, names, [kept.index(i) for i in worst], share=0.6)
+    ticks.number(ax.xaxis)
     ax.set(xlabel="relative error, %", xlim=(0, 1.06 * max(ax.dataLim.x1, 0) or 1))
+    ax.set_ylim(len(shown) - 0.5, -0.5)
     ax.grid(alpha=0.25)
-    return fitting.finish(ax, title, legend=True, rows=rows)
+    title = f"The {len(shown)} worst of {len(measured)}" if shown != measured else "Error by layer"
+    return heading.add(ax, title, legend=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import textwrap
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,13 +14,12 @@ from torch import nn
 
 from nuq_observers._support import checks
 from nuq_observers.formats import code_bits
-from nuq_observers.plot import canvas, fitting, models, tables, ticks, words
+from nuq_observers.plot import canvas, heading, models, tables, words
 from nuq_observers.plot.pictures import Picture, bits_text
-from nuq_observers.plot.sheet import Sheet, Tile
 
-_LARGEST_TYPE = 8.0
+_LARGEST_TYPE, _GREY = 7.0, "#555555"
+_WIDE, _HIGH = 15.5, 13.0  # A panel with all its text, in units of the font's size.
 _FAR = 4  # Data that reaches this many times as far as its levels would crowd them.
-_MARKS = {"input": "in ", "output": "out "}
 
 
 def layers(
@@ -41,7 +41,7 @@ def layers(
         model: a converted, prepared or QAT model, from our flows or from torch.ao's.
         only: names and globs of the modules to draw, with all that they contain. None draws all.
         role: "weight" or "activation" draws those alone. None draws both.
-        columns: panels in a row. None takes as many as suit the figure, even after it is resized.
+        columns: panels in a row. None takes as many as suit the width.
         width: that of the figure, in inches. Its height follows from the number of rows.
         log: whether values go on a logarithmic axis. None does that for heavy tails.
         limit: the most panels to draw.
@@ -69,33 +69,57 @@ def layers(
             f"there are {len(found)} panels to draw, and limit={limit}. Choose layers with only=, "
             f"such as only={found[len(found) // 2].name!r}, or raise the limit."
         )
-    drawn = inventory.pictures(found)
+    return _grid(found, inventory.pictures(found), floats, columns, width, log)
 
-    figure, size = plt.figure(layout="none"), min(rcParams["font.size"], _LARGEST_TYPE)
-    has_activations = any(panel.side != "weight" for panel in found)
-    tiles, handles = [], dict[str, Any]()
-    for panel, picture in zip(found, drawn, strict=True):
-        ax = figure.add_axes((0, 0, 1, 1), label=panel.name)
+
+def _grid(
+    panels: list[models.Panel],
+    drawn: list[Picture | None],
+    floats: list[str],
+    columns: int | None,
+    width: float,
+    log: bool | None,
+) -> Figure:
+    size, page = min(rcParams["font.size"], _LARGEST_TYPE), 72 * width  # In points.
+    columns = min(columns or max(int((page - 2 * size) / (_WIDE * size)), 1), len(panels))
+    rows, wide = math.ceil(len(panels) / columns), (page - 3 * size) / columns
+    height = rows * max(_HIGH * size, min(0.6 * wide, 170)) + 5 * size
+    figure = plt.figure(figsize=(width, height / 72))
+    # The layout leaves no room for the width of titles, which may reach past their axes.
+    figure.set_layout_engine("constrained", rect=(0, 0, 1 - size / page, 1))
+    cells = figure.add_gridspec(rows, columns)
+
+    names = [words.plain(panel.name) or "(the model)" for panel in panels]
+    length = words.capacity(max(names, key=len), size, wide - size)
+    has_activations = any(panel.side != "weight" for panel in panels)
+    entries: dict[str, Any] = {}
+    for i, name in enumerate(words.shortened(names, length)):
+        panel, picture = panels[i], drawn[i]
+        ax = figure.add_subplot(cells[i], label=panel.name)
+        ax.set_title(name, loc="center", y=1, pad=5, fontsize=size, parse_math=False)
         ax.spines[["top", "right"]].set_visible(False)
-        ax.tick_params(length=2, pad=2.5)
+        ax.tick_params(length=2, pad=2.5, labelsize=size)
         if picture is None:
             ax.set(xticks=[], yticks=[])
         else:
-            handles |= _draw(ax, picture, _linear_reach(panel, picture, log))
-        name, mark = words.plain(panel.name) or "(the model)", _MARKS.get(panel.side, "")
+            entries |= _draw(ax, picture, _linear_reach(panel, picture, log))
+
+    units = {ax.get_xlabel() for ax in figure.axes} - {""}
+    shared = units.pop() if len(units) == 1 else ""
+    for ax, panel, picture in zip(figure.axes, panels, drawn, strict=True):
         note = ", ".join([panel.side] * has_activations + _facts(picture))
-        tiles.append(Tile(ax, name, mark, note, ax.get_xlabel()))
-    legend = None
-    if handles:
-        options = fitting.LEGEND | {"ncols": len(handles), "fontsize": size, "borderaxespad": 0}
-        legend = figure.legend(list(handles.values()), list(handles), loc="upper center", **options)
-    has_shares = any(p is not None and p.has_shares for p in drawn)
-    sheet = Sheet(
-        figure, tiles, legend, tables.SHARE * has_shares, _footnote(floats), columns, size
-    )
-    figure.set_size_inches(width, sheet.natural_height(72 * width) / 72)
-    figure.set_layout_engine(sheet)
-    sheet.execute(figure)
+        note = textwrap.fill(note, words.capacity(note, size, wide - size))
+        unit = "" if shared else ax.get_xlabel()
+        ax.set_xlabel(f"{unit}\n{note}".strip(), fontsize=size, color=_GREY, labelpad=2)
+    if any(picture is not None and picture.has_shares for picture in drawn):
+        figure.supylabel(tables.SHARE, fontsize=size)
+
+    # Constrained layout would put the legend on a suptitle or a supxlabel, so it holds their text.
+    lines = [shared, _footnote(floats, size, page - 2 * size)]
+    options = heading.LEGEND | {"ncols": 4, "fontsize": size, "title_fontsize": size}
+    legend = figure.legend(entries.values(), entries, loc="outside lower center", **options)
+    legend.set_title("\n".join(filter(None, lines)))
+    legend.get_title().set(parse_math=False, multialignment="center")
     return figure
 
 
@@ -112,15 +136,11 @@ def _draw(ax: Axes, picture: Picture, linear: float | None) -> dict[str, Any]:
     """Returns the entries that it needs in the legend."""
     canvas.scale_axis(ax, "x", linear)
     entries = tables.draw_levels(picture, ax, weight=0.65)
-    ticks.space(ax.xaxis, linear, most=5, overhang=1.4)
-    if picture.has_shares:
-        ticks.space(ax.yaxis, most=3)
     ax.set(xlabel=canvas.label(picture.label, linear), ylabel="")
     return entries
 
 
 def _facts(picture: Picture | None) -> list[str]:
-    """The most telling first, as a narrow panel has no room for the last."""
     if picture is None:
         return ["no data seen"]
     count = picture.tables.shape[1]
@@ -132,9 +152,10 @@ def _facts(picture: Picture | None) -> list[str]:
     return [size, *unused, f"entropy {picture.entropy:.2f}"]
 
 
-def _footnote(floats: list[str]) -> str:
-    """Its last clauses may be dropped, so it begins with the count."""
+def _footnote(floats: list[str], size: float, room: float) -> str:
     if not floats:
         return ""
     count = "1 float weight is" if len(floats) == 1 else f"{len(floats)} float weights are"
-    return f"{count} not drawn: " + ", ".join(words.plain(name) for name in floats)
+    whole = f"{count} not drawn: " + ", ".join(map(words.plain, floats))
+    length = words.capacity(whole[:200], size, room)
+    return textwrap.shorten(whole, length, placeholder=" " + words.GAP, break_long_words=False)

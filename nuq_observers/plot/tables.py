@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.formats import code_bits
-from nuq_observers.plot import canvas, fitting, pictures, ticks
+from nuq_observers.plot import canvas, heading, pictures, ticks
 from nuq_observers.plot.canvas import BLUE, GREY, ORANGE
 
 SHARE = "share of values"
@@ -41,7 +41,7 @@ def levels(source: Any, *, log: bool | None = None, ax: Axes | None = None) -> A
         bits = code_bits(len(picture.counts))
         title = f"{bits}-bit codes, entropy {picture.entropy:.2f} bits"
     ax.set_xlabel(canvas.label(picture.label, linear))
-    return fitting.finish(ax, title, legend=True)
+    return heading.add(ax, title, legend=True)
 
 
 def draw_levels(picture: pictures.Picture, ax: Axes, weight: float = 1.0) -> dict[str, Artist]:
@@ -136,7 +136,7 @@ def draw_mapping(picture: pictures.Picture, log: bool | None, ax: Axes | None) -
     ax.set_xlabel(canvas.label(picture.label, linear))
     ax.set_ylabel(canvas.label("output and error", linear))
     ax.grid(alpha=0.25)
-    return fitting.finish(ax, picture.title, legend=True)
+    return heading.add(ax, picture.title, legend=True)
 
 
 def history(
@@ -182,6 +182,6 @@ def history(
         line[: len(table)] = table
     style = {"lw": 1.2 if lines.shape[1] <= _FEW_LEVELS else 0.4, "marker": "." * (len(lines) == 1)}
     ax.plot(steps, lines, color=BLUE, drawstyle="steps-post", **style)  # type: ignore[arg-type]
-    ticks.space(ax.xaxis, integer=True)
+    ticks.number(ax.xaxis, integer=True)
     ax.set(xlabel="step", ylabel=canvas.label(label, linear))
-    return fitting.finish(ax, own.title)
+    return heading.add(ax, own.title)

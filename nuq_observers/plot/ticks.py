@@ -1,129 +1,98 @@
-"""Ticks whose labels stay apart at any size, and that need no offset beside the axis."""
+"""Locators and formatters whose labels stay apart on a short axis."""
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import rcParams, ticker
 from matplotlib.axis import Axis
-from matplotlib.ticker import Formatter, Locator, MaxNLocator, NullLocator
 
 from nuq_observers.plot import words
 
-_STEPS = [1, 2, 5, 10]
+
+def _apart(axis: Any, ticks: Sequence[float], gap: float) -> list[float]:
+    """Takes ticks in their order, but none whose label is within `gap` ems of one that it took."""
+    is_across, view = axis.axis_name == "x", sorted(axis.get_view_interval())
+    start, end, *places = axis.get_transform().transform([*view, *ticks])
+    points = (axis.axes.bbox.width if is_across else axis.axes.bbox.height) * 72 / axis.figure.dpi
+    em = axis.majorTicks[0].label1.get_fontsize() * (end - start) / points
+    taken: dict[float, tuple[float, float]] = {}
+    for tick, place in zip(ticks, places, strict=True):
+        characters = len(f"{-abs(tick):.10g}")  # With a sign, so that both sides get like ticks.
+        half = em * (gap + (0.62 * characters if is_across else 1)) / 2
+        is_free = all(abs(place - other) >= half + reach for other, reach in taken.values())
+        if is_free and start <= place <= end:
+            taken[tick] = place, half
+    return sorted(taken)
 
 
-def space(axis: Axis, linear: float | None = None, **options: Any) -> None:
-    """`linear` is how far from zero an asinh axis is linear. `options` are those of `Spaced`."""
-    axis.set_major_locator(Spaced(linear, **options))
-    axis.set_major_formatter(Numbers())
-    if axis.get_scale() != "linear":
-        axis.set_minor_locator(NullLocator())
+@functools.lru_cache(maxsize=4096)  # One drawing asks dozens of times.
+def _round_ticks(low: float, high: float, count: int, integer: bool) -> list[float]:
+    options: Any = {"integer": True, "min_n_ticks": 1} if integer else {}
+    ticks = ticker.MaxNLocator(count, steps=[1, 2, 5, 10], **options).tick_values(low, high)
+    return [0 if abs(t) < 1e-9 * (high - low) else t for t in ticks if low <= t <= high]
 
 
-class Numbers(Formatter):
-    """Each label is its whole value. An offset's text would stand where the legend does."""
-
-    def __call__(self, x: float, pos: int | None = None) -> str:
-        return self.format_ticks([x])[0]
-
-    def format_ticks(self, values: Sequence[float]) -> list[str]:
-        sizes = [abs(value) for value in values if value]
-        if not sizes or (min(sizes) > 0.99e-3 and max(sizes) < 1e5):
-            return [self.fix_minus(f"{value + 0.0:.10g}") for value in values]
-        return [_scientific(value) for value in values]
-
-    def format_data_short(self, value: float) -> str:
-        return f"{value:g}"
-
-
-def _scientific(value: float) -> str:
-    if not value:
-        return "0"
-    mantissa, exponent = f"{value:.9e}".split("e")
-    mantissa = mantissa.rstrip("0").rstrip(".")
-    factor = mantissa[:-1] if mantissa in ("1", "-1") else mantissa + r"{\times}"
-    return rf"$\mathdefault{{{factor}10^{{{int(exponent)}}}}}$"
-
-
-class Spaced(Locator):
-    """The densest round ticks whose labels have room.
-
-    Args:
-        most: the most intervals on a linear axis.
-        overhang: how far a label may reach past an end of the axis, in units of its font's size.
-    """
+class _Numbers(ticker.Locator):
+    """matplotlib's own locators take no account of how long a label is."""
 
     axis: Any
 
-    def __init__(
-        self, linear: float | None, most: int = 8, overhang: float = math.inf, integer: bool = False
-    ) -> None:
-        self._linear, self._most, self._overhang, self._integer = linear, most, overhang, integer
-        self._known: tuple[Any, list[float]] = None, []
+    def __init__(self, powers: Sequence[float], integer: bool) -> None:
+        self._powers, self._integer = powers, integer
 
-    def __call__(self) -> list[float]:
-        axis = self.axis
-        low, high = sorted(axis.get_view_interval())
-        box, font = axis.axes.bbox, axis.majorTicks[0].label1.get_fontproperties()
-        length = (box.width if axis.axis_name == "x" else box.height) * 72 / axis.figure.dpi
-        key = low, high, length, hash(font), axis.get_scale()
-        if key != self._known[0]:  # One drawing asks dozens of times.
-            self._known = key, self._choose(low, high, length, font)
-        return self._known[1]
+    def __call__(self) -> Sequence[float]:
+        if len(ticks := _apart(self.axis, self._powers, 0.5)) > 1:
+            return ticks
+        low, high = sorted(self.axis.get_view_interval())
+        choices = [_round_ticks(low, high, count, self._integer) for count in (8, 5, 3, 2)]
+        roomy = (t for t in choices if len(t) > 1 and t == _apart(self.axis, t, 0.5))
+        return next(roomy, choices[0][:1] + choices[0][1:][-1:])
 
-    def nonsingular(self, v0: float, v1: float) -> tuple[float, float]:
-        return MaxNLocator().nonsingular(v0, v1)
 
-    def _choose(self, low: float, high: float, length: float, font: Any) -> list[float]:
-        size, transform = font.get_size(), self.axis.get_transform()
-        start, end = transform.transform([low, high])
-        best: list[float] = []
-        for ticks in self._candidates(low, high):
-            slack = 1e-9 * (high - low) * (self.axis.get_scale() != "log")
-            ticks = ticks[(ticks >= low - slack) & (ticks <= high + slack)]
-            if not len(ticks):
-                continue
-            places = (transform.transform(ticks) - start) / (end - start) * length
-            halves = np.full(len(ticks), 0.6 * size)
-            if self.axis.axis_name == "x":
-                labels = Numbers().format_ticks(ticks.tolist())
-                halves = np.array([words.width(text, font, "$" in text) / 2 for text in labels])
-            inside = np.maximum(halves - places, places + halves - length) <= self._overhang * size
-            ticks, places, halves = ticks[inside], places[inside], halves[inside]
-            apart = (np.diff(places) - halves[1:] - halves[:-1] >= 0.6 * size).all()
-            if apart and len(ticks) > 1:
-                return ticks.tolist()
-            best = best or ticks[np.argsort(abs(ticks))[:1]].tolist()
-        return best
+def number(axis: Axis, linear: float | None = None, integer: bool = False) -> None:
+    """`linear` is how far from zero an asinh axis is linear."""
+    powers = [10.0**-decade for decade in range(9)] if axis.get_scale() == "log" else []
+    if linear is not None:
+        powers = [0, *(sign * linear * 10**up for up in range(7, -1, -1) for sign in (1, -1))]
+    axis.set_major_locator(_Numbers(powers, integer))
+    axis.set_minor_locator(ticker.NullLocator())
+    # Each label is its whole value, as an offset would stand where the legend does.
+    axis.set_major_formatter(ticker.StrMethodFormatter("{x:.10g}"))
 
-    def _candidates(self, low: float, high: float) -> Iterator[np.ndarray]:
-        scale, top = self.axis.get_scale(), math.floor(math.log10(max(-low, high, 1e-300)))
-        if scale == "log" and low > 0:
-            powers = 10.0 ** np.arange(top, math.ceil(math.log10(low)) - 1, -1)
-            yield from (powers[::stride][::-1] for stride in range(1, len(powers)))
-        elif scale != "linear" and self._linear is not None:
-            powers = 10.0 ** np.arange(top, round(math.log10(self._linear)) - 1, -1)
-            # The smallest powers may crowd zero, so each stride is also tried without them.
-            strides = range(1, len(powers) + 1)
-            for stride, left_out in itertools.product(strides, (0, 1)):
-                kept = powers[: len(powers) - left_out * stride : stride]
-                yield np.r_[-kept, 0, kept[::-1]]
-        steps = []
-        for count in range(self._most, 0, -1):
-            steps.append(ticks := self._round_ticks(low, high, count))
-            if len(ticks) > 2:
-                yield ticks
-        # Long labels have room only far apart. Any two still tell the axis's scale.
-        fine = self._round_ticks(low, high, 10)
-        yield from (np.array([-tick, 0, tick]) for tick in fine[::-1] if 0 < tick <= -low)
-        yield from (ticks for ticks in reversed(steps) if len(ticks) == 2)
-        pairs = sorted(itertools.combinations(fine, 2), key=lambda p: (0 not in p, p[0] - p[1]))
-        yield from map(np.array, [*pairs, *steps])
 
-    def _round_ticks(self, low: float, high: float, count: int) -> np.ndarray:
-        locator = MaxNLocator(count, steps=_STEPS, integer=self._integer, min_n_ticks=1)
-        ticks, slack = np.asarray(locator.tick_values(low, high)), 1e-9 * (high - low)
-        ticks = ticks[(ticks >= low - slack) & (ticks <= high + slack)]
-        return np.where(abs(ticks) < slack, 0, ticks)
+class _Rows(ticker.Locator):
+    def __init__(self, ranking: Sequence[int]) -> None:
+        self._ranking = ranking
+
+    def __call__(self) -> Any:
+        return np.asarray(_apart(self.axis, self._ranking, 0.15))
+
+
+class _Names(ticker.Formatter):
+    def __init__(self, names: Sequence[str], share: float) -> None:
+        self._names, self._share = list(map(words.plain, names)), share
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return self._names[round(x)] if 0 <= round(x) < len(self._names) else ""
+
+    def format_ticks(self, values: list[float]) -> list[str]:
+        axis: Any = self.axis
+        for tick in axis.get_major_ticks(len(values)):  # New ticks do not inherit this.
+            tick.label1.set_parse_math(False)
+        # The room is that before any layout, as it would else shrink with the names that fill it.
+        figure, spec = axis.figure, axis.axes.get_subplotspec()
+        cell = spec.get_position(figure) if spec else axis.axes.get_position()
+        room = self._share * cell.width * figure.bbox.width * 72 / figure.dpi
+        size = axis.majorTicks[0].label1.get_fontsize()
+        length = words.capacity(max(self._names, key=len), size, room)
+        short = dict(enumerate(words.shortened(self._names, length)))
+        return [short.get(round(value), "") for value in values]
+
+
+def name_rows(axis: Axis, names: Sequence[str], ranking: Sequence[int], share: float = 1) -> None:
+    """Where rows are close, the first of `ranking` are named. Names take `share` of the width."""
+    axis.set_major_locator(_Rows(ranking))
+    axis.set_major_formatter(_Names(names, share))
+    axis.set_tick_params(labelsize=min(rcParams["font.size"], 8 if len(names) <= 12 else 7))

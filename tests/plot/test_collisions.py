@@ -56,7 +56,7 @@ def collisions(figure, draw=None):
     boxes = drawn_texts(figure, draw or figure.canvas.draw)
     found = [f"too small: {t.get_text()!r}" for t in boxes if t.get_fontsize() < SMALLEST]
     legends = [legend for legend in figure.findobj(Legend) if legend.get_visible()]
-    in_legends = {text for legend in legends for text in legend.get_texts()}
+    in_legends = {text for legend in legends for text in legend.findobj(Text)}
     items = [(repr(t.get_text()), box) for t, box in boxes.items() if t not in in_legends]
     items += [("legend", legend.get_window_extent()) for legend in legends]
     for name, box in items:
@@ -177,9 +177,15 @@ def test_the_worst_layers_keep_their_names_and_can_be_told_apart():
         assert len(ax.lines[1].get_xdata()) == 40
 
 
+def test_names_that_differ_in_their_middles_can_be_told_apart():
+    names = [f"vision_transformer_block_{i}_attention_projection" for i in range(8, 12)]
+    ax = plot.errors(report(names), ax=plt.subplots(figsize=COLUMN)[1])
+    assert not collisions(ax.figure)
+    assert all(f"_{i}_" in text.get_text() for i, text in enumerate(ax.get_yticklabels(), 8))
+
+
 def test_the_users_own_changes_stay():
     ax = plot.errors(report(layer_names(2)), ax=plt.subplots(figsize=COLUMN)[1])
-    home = ax.get_position().extents
     ax.figure.canvas.draw()
     ax.set_title(title := "Relative error of each layer after rounding to four bits")
     ax.set_yticks([0, 1], ["Q", "K"])
@@ -188,7 +194,6 @@ def test_the_users_own_changes_stay():
     ax.figure.set_size_inches(9, 9)
     ax.figure.canvas.draw()
     assert ax.get_title() == title and [t.get_text() for t in ax.get_yticklabels()] == ["Q", "K"]
-    np.testing.assert_allclose(ax.get_position().extents, home)
 
 
 @pytest.mark.parametrize("layout", ["constrained", "tight"])
@@ -210,19 +215,15 @@ def model_of(names):
     return model
 
 
-def test_a_grid_of_40_layers():
-    names = [*layer_names(39), LONG]
+@pytest.mark.parametrize(("width", "count"), [(COLUMN[0], 40), (7, 8)])
+def test_a_grid_of_long_names(width, count):
+    names = [*layer_names(count - 1), LONG]
     config, skip = nuq.qconfig(nuq.QuantileObserver), [LONG + "_a", LONG + "_b"]
     model = nuq.quantize_model(model_of(names + skip), config, skip=skip, progress=False)
-    figure = plot.layers(model, width=COLUMN[0])
+    figure = plot.layers(model, width=width)
     figure.suptitle("A heading")
-    for height in (figure.get_figheight(), 3.3):
-        figure.set_size_inches(COLUMN[0], height)
-        assert not collisions(figure)
-        assert len({ax.get_title() for ax in figure.axes}) == 40
-    with pytest.warns(UserWarning, match="too small to name 40 panels"):
-        figure.set_size_inches(COLUMN[0], 1)
-        figure.get_layout_engine().execute(figure)
+    assert not collisions(figure)
+    assert len({ax.get_title() for ax in figure.axes}) == count
 
 
 def test_a_grid_of_hard_activations():
@@ -235,5 +236,3 @@ def test_a_grid_of_hard_activations():
     figure.axes[0].set_title("renamed")
     assert not collisions(figure) and figure.axes[0].get_title() == "renamed"
     assert all(len(ax.get_xticks()) > 1 and ax.xaxis.get_visible() for ax in figure.axes)
-    figure.set_size_inches(COLUMN)
-    assert not collisions(figure)

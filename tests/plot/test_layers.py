@@ -2,6 +2,7 @@
 
 import copy
 import io
+import re
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -18,9 +19,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:QConfig .*must specify")
 WEIGHTS = nuq.qconfig(nuq.QuantileObserver)
 
 
+def note(ax):
+    """What stands under a panel, less its unit."""
+    return re.sub(r"^value.*\n", "", ax.get_xlabel())
+
+
 def panels(figure):
     """The name of each, and the first word of its note."""
-    return [f"{ax.get_label()} {ax.texts[0].get_text().split(',')[0]}" for ax in figure.axes]
+    return [f"{ax.get_label()} {note(ax).split(',')[0]}" for ax in figure.axes]
 
 
 def drawn_levels(ax):
@@ -113,9 +119,10 @@ def test_nothing_is_left_out_in_silence(prepare):
     model[names[0]](torch.randn(9, 4))
     (figure := nuq.plot.layers(model)).savefig(io.BytesIO())
     assert [ax.get_title() for ax in figure.axes] == [names[0], names[0], "idle", "idle"]
-    assert figure.axes[2].texts[0].get_text() == "input, no data seen"
+    assert note(figure.axes[2]) == "input, no data seen"
     assert (len(figure.axes[3].collections) == 0) == (prepare is nuq.prepare_qat)
-    assert "1 float weight is not drawn: skipped" in [text.get_text() for text in figure.texts]
+    footnote = figure.legends[0].get_title().get_text().splitlines()[-1]
+    assert footnote == "1 float weight is not drawn: skipped"
 
 
 def test_choosing_layers():

@@ -74,6 +74,25 @@ def test_layer_names_stay_text():
     assert "oops_{$" in ax.get_title()
 
 
+def test_names_stay_text_on_rows_that_a_larger_figure_gains():
+    report = [{"layer": f"${i}_{{$", "weight_error": i, "output_error": None} for i in range(30)]
+    ax = nuq.plot.errors(report, ax=plt.subplots(figsize=(3.3, 2))[1])
+    for height in (2, 8):
+        ax.figure.set_figheight(height)
+        ax.figure.savefig(io.BytesIO())
+    assert [text.get_text() for text in ax.get_yticklabels()] == [row["layer"] for row in report]
+
+
+def test_only_a_lone_plot_without_a_layout_is_given_one():
+    settings = dict(plt.rcParams)
+    lone, tight, pair = plt.subplots(), plt.subplots(layout="tight"), plt.subplots(2)
+    engine = tight[0].get_layout_engine()
+    for figure, _ in (lone, tight, pair):
+        nuq.plot.levels(nuq.levels.nf4(), ax=figure.axes[0])
+    assert lone[0].get_constrained_layout() and tight[0].get_layout_engine() is engine
+    assert pair[0].get_layout_engine() is None and dict(plt.rcParams) == settings
+
+
 def test_errors():
     with pytest.raises(RuntimeError, match="no data"):
         nuq.plot.levels(nuq.OptimalObserver())
@@ -147,3 +166,4 @@ def test_levels_over_a_run():
     lines = np.array([line.get_xydata() for line in nuq.plot.history(snapshots, [0, 5, 9]).lines])
     assert lines[0, :, 0].tolist() == [0, 5, 9] and np.isnan(lines[2:, 0, 1]).all()
     np.testing.assert_allclose(lines[:, 2, 1], torch.mul(*snapshots[2]), rtol=1e-6)
+    assert list(nuq.plot.history(snapshots[:1]).get_xticks()) == [0]

@@ -4,7 +4,6 @@ import importlib.resources
 import math
 import re
 import string
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers.integer import operators as ops
-from nuq_observers.integer.operators import Codes, Operator, as_pair, as_planes, narrowed
-from nuq_observers.integer.tables import Table
+from nuq_observers.integer.operators import Graph, as_pair, as_planes, narrowed
 from nuq_observers.levels import binary_digits
 from nuq_observers.storage import files
 
@@ -27,14 +25,7 @@ _PER_LINE = 16
 
 
 def write(
-    folder: files.AnyPath,
-    name: str,
-    tensors: Sequence[Codes],
-    graph: Sequence[Operator],
-    tables: Sequence[Table],
-    shifts: bool,
-    inputs: Tensor,
-    outputs: Tensor,
+    folder: files.AnyPath, name: str, graph: Graph, shifts: bool, inputs: Tensor, outputs: Tensor
 ) -> None:
     if not isinstance(name, str) or not re.fullmatch(
         r"(?!nuq_|std(io|int|def)$|(string|features)$)[a-z]\w{0,40}", name, re.A | re.I
@@ -43,22 +34,19 @@ def write(
             f"name must be a C identifier that is not a standard header's, and does not begin with "
             f"nuq_, got {name!r}"
         )
-    places, size = _places(tensors, graph)
-    row = max((op.columns for op in graph if isinstance(op, ops.Product)), default=0)
-    words: dict[str, object] = {"name": name, "NAME": name.upper(), "ram": size + row}
-    for end, codes, table in zip(
-        ("input", "output"), (tensors[0], tensors[-1]), tables, strict=True
-    ):
+    source, ram = _source(name, graph, shifts)
+    words: dict[str, object] = {"name": name, "NAME": name.upper(), "ram": ram}
+    ends = graph.tensors[0], graph.tensors[-1]
+    for end, codes, table in zip(("input", "output"), ends, graph.tables, strict=True):
         words |= {f"{end}_shape": codes.shape, f"{end}_size": math.prod(codes.shape)}
         words |= {f"{end}_step": f"{table.step:.9g}", f"{end}_count": codes.levels}
-    vectors = _array("golden_inputs", inputs) + "\n" + _array("golden_outputs", outputs)
+    words["count"] = len(inputs)
+    words["vectors"] = _array("golden_inputs", inputs) + "\n" + _array("golden_outputs", outputs)
     texts = {
         "nuq_kernels.h": _resource("kernels.h"),
         f"{name}.h": string.Template(_resource("model.h.in")).substitute(words),
-        f"{name}.c": _source(name, tensors, graph, tables, shifts, places, size, row),
-        f"{name}_test.c": string.Template(_resource("test_bench.c.in")).substitute(
-            words, count=len(inputs), vectors=vectors
-        ),
+        f"{name}.c": source,
+        f"{name}_test.c": string.Template(_resource("test_bench.c.in")).substitute(words),
     }
     Path(folder).mkdir(parents=True, exist_ok=True)
     for file in texts:
@@ -78,22 +66,17 @@ def arrays_of(op: Any) -> dict[str, Tensor]:
     }
 
 
-def _source(
-    name: str,
-    tensors: Sequence[Codes],
-    graph: Sequence[Operator],
-    tables: Sequence[Table],
-    shifts: bool,
-    places: list[str],
-    size: int,
-    row: int,
-) -> str:
+def _source(name: str, graph: Graph, shifts: bool) -> tuple[str, int]:
+    """The text, and the bytes of RAM that it reserves."""
+    tensors, operators, tables = graph
+    places, size = _places(graph)
+    row = max((op.columns for op in operators if isinstance(op, ops.Product)), default=0)
     parts = [f'/* Written by nuq_observers. */\n\n#include "{name}.h"\n\n#include "nuq_kernels.h"']
     for end, table in zip(("input", "output"), tables, strict=True):
         parts.append(_array(f"{name}_{end}_levels", table.integers.int(), "const"))
     parts += [f"static uint8_t nuq_{key}[{n}];" for key, n in (("arena", size), ("row", row)) if n]
     calls = []
-    for number, op in enumerate(graph, 1):
+    for number, op in enumerate(operators, 1):
         given = [(places[index], tensors[index].shape) for index in op.inputs]
         layer = _Layer(identifier(number, op.name), op, given, places[number])
         calls += layer.calls(shifts)
@@ -101,12 +84,11 @@ def _source(
     if tensors[0].levels < 256:
         check = f"if (input[i] >= {tensors[0].levels}) return 1;"
         calls.insert(0, f"for (int32_t i = 0; i < {name.upper()}_INPUT_SIZE; ++i) {check}")
-    calls.append(
-        f"for (int32_t i = 0; i < {name.upper()}_OUTPUT_SIZE; ++i) output[i] = ({places[-1]})[i];"
-    )
+    copy = f"output[i] = ({places[-1]})[i];"
+    calls.append(f"for (int32_t i = 0; i < {name.upper()}_OUTPUT_SIZE; ++i) {copy}")
     body = "".join(f"    {line}\n" for line in (*calls, "return 0;"))
     parts.append(f"int {name}_run(const uint8_t *input, uint8_t *output) {{\n{body}}}\n")
-    return "\n\n".join(parts)
+    return "\n\n".join(parts), size + row
 
 
 def identifier(number: int, name: str) -> str:
@@ -140,13 +122,10 @@ class _Layer:
             levels = "&" + self.constant("nuq_array", "levels", self.array("tables0"))
             return [_call("nuq_average_pool", x, levels, planes, *spans, self.rounding_at(), out)]
         if isinstance(op, ops.MaxPool):
-            down, across = (
-                "&" + self.constant("nuq_window", f"along{i}", window)
-                for i, window in enumerate(self.windows())
-            )
-            return [
-                _call("nuq_max_pool", x, as_planes(shape, len(op.windows))[0], down, across, out)
-            ]
+            planes, (down, across) = as_planes(shape, len(op.windows))[0], self.windows()
+            down = "&" + self.constant("nuq_window", "along0", down)
+            across = "&" + self.constant("nuq_window", "along1", across)
+            return [_call("nuq_max_pool", x, planes, down, across, out)]
         if isinstance(op, ops.Lookup):
             return self.lookups()
         if isinstance(op, ops.Permute):
@@ -216,12 +195,13 @@ class _Layer:
         return "&" + self.constant(kind, key, _braces(*members))
 
 
-def _places(tensors: Sequence[Codes], graph: Sequence[Operator]) -> tuple[list[str], int]:
+def _places(graph: Graph) -> tuple[list[str], int]:
     """Where each tensor lies, and the size of the arena. Each takes the first gap that holds it."""
+    tensors, operators, _ = graph
     owners = [0]
-    for number, op in enumerate(graph, 1):
+    for number, op in enumerate(operators, 1):
         owners.append(owners[op.inputs[0]] if isinstance(op, ops.Reshape) else number)
-    last_use = {owners[i]: number for number, op in enumerate(graph, 1) for i in op.inputs}
+    last_use = {owners[i]: number for number, op in enumerate(operators, 1) for i in op.inputs}
     last_use[owners[-1]] = len(tensors)
     spans: dict[int, tuple[int, int]] = {}
     for number in sorted(set(owners) - {0}):

@@ -4,6 +4,7 @@ import functools
 import operator
 import re
 import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -112,10 +113,7 @@ def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None
     owners = [0]
     for number, stage in enumerate(stages, 1):
         owners.append(owners[stage.inputs[0]] if stage.moves_codes else number)
-    constructors = {
-        owner: _activation(rules, stages, layers, owners, owner, modules)
-        for owner in sorted(set(owners))
-    }
+    constructors = dict(_activations(rules, stages, layers, owners, modules))
     quantizers = {
         owner: _built(constructor, "activation", stages[owner - 1].name if owner else "input")
         for owner, constructor in constructors.items()
@@ -143,42 +141,39 @@ def _layer_config(rules: Rules, model: nn.Module, stage: Product) -> Any:
     return own
 
 
-def _activation(
-    rules: Rules,
-    stages: list[Stage],
-    layers: dict[int, Any],
-    owners: list[int],
-    tensor: int,
-    modules: list[str],
-) -> Any:
-    """The constructor of a tensor's observer."""
-    stage = stages[tensor - 1] if tensor else None
-    ends = ["input"] * (tensor == 0) + ["output"] * (tensor == owners[-1])
-    is_sum = isinstance(stage, Sum) and len(stage.inputs) > 1
-    names = [end for end in ends if end not in modules]  # A module's own name comes first.
-    chosen = _named(rules, names, None if isinstance(stage, Product) else stage, is_sum)
-    if not chosen and not ends and not is_sum:
-        chosen = [own for index, own in layers.items() if owners[stages[index].inputs[0]] == tensor]
-    given = [own.activation for own in chosen if _observer(own) is not None]
-    if given:
-        return _for_integers(max(given, key=lambda make: _observed(make).bits), offset=True)
-    momentums = (quantizer_of(o).spec.momentum for o in map(_observer, layers.values()) if o)
-    return FixedLevelsObserver.with_args(
-        levels=torch.arange(256, device="cpu"),
-        offset=True,
-        clip="max" if ends else "mse",
-        momentum=next(momentums, None),
-    )
+def _activations(
+    rules: Rules, stages: list[Stage], layers: dict[int, Any], owners: list[int], modules: list[str]
+) -> Iterator[tuple[int, Any]]:
+    """Each tensor that has codes of its own, and the constructor of its observer."""
+    for tensor in sorted(set(owners)):
+        stage = stages[tensor - 1] if tensor else None
+        ends = ["input"] * (tensor == 0) + ["output"] * (tensor == owners[-1])
+        names = [end for end in ends if end not in modules]  # A module's own name comes first.
+        if stage is not None and not isinstance(stage, Product):
+            names.append(stage.name)
+        is_sum = isinstance(stage, Sum) and len(stage.inputs) > 1
+        chosen = _named(rules, names, is_sum)
+        if not chosen and not ends and not is_sum:
+            chosen = [own for i, own in layers.items() if owners[stages[i].inputs[0]] == tensor]
+        if given := [own.activation for own in chosen if _observer(own) is not None]:
+            widest = max(given, key=lambda make: _observed(make).bits)
+            yield tensor, _for_integers(widest, offset=True)
+        else:
+            yield tensor, _uniform("max" if ends else "mse", layers.values())
 
 
-def _named(rules: Rules, names: list[str], stage: Stage | None, is_sum: bool) -> list[Any]:
+def _uniform(clip: str, qconfigs: Iterable[Any]) -> Any:
+    momentums = (quantizer_of(o).spec.momentum for o in map(_observer, qconfigs) if o)
+    levels, momentum = torch.arange(256, device="cpu"), next(momentums, None)
+    return FixedLevelsObserver.with_args(levels=levels, offset=True, clip=clip, momentum=momentum)
+
+
+def _named(rules: Rules, names: list[str], is_sum: bool) -> list[Any]:
     """The QConfig that a rule gives to this very tensor, if any."""
-    names = names + ([] if stage is None else [stage.name])
     found = [own for name, own in rules.paths.items() if name in names]
     if is_sum:
-        patterns, types = rules.patterns, rules.operations
-        found += [own for pattern, own in patterns.items() if re.fullmatch(pattern, names[-1])]
-        found += [types[add] for add in (operator.add, torch.add) if add in types]
+        found += [own for key, own in rules.patterns.items() if re.fullmatch(key, names[-1])]
+        found += [rules.operations[f] for f in (operator.add, torch.add) if f in rules.operations]
     return found[:1]
 
 
@@ -201,9 +196,8 @@ def _for_integers(constructor: Any, offset: bool) -> Any:
     if offset and quantizer_of(observer).spec.is_whole:
         defaults["offset"] = True
     settings = settings_of(observer)
-    return functools.partial(
-        constructor, **{k: v for k, v in defaults.items() if k not in settings}
-    )
+    left_open = {key: value for key, value in defaults.items() if key not in settings}
+    return functools.partial(constructor, **left_open)
 
 
 def _built(constructor: Any, role: str, name: str) -> Any:

@@ -1,5 +1,7 @@
-"""A model of integer operators."""
+"""A model of integer operators, and its safetensors file, which docs/format.md describes."""
 
+import dataclasses
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +13,16 @@ from nuq_observers import levels
 from nuq_observers._support import checks, extras
 from nuq_observers._support.records import Records
 from nuq_observers.formats import code_bits
-from nuq_observers.integer import c_export, operators, storage
-from nuq_observers.integer.operators import Accumulator, Codes, Operator, Product, require
+from nuq_observers.integer import c_export, operators
+from nuq_observers.integer.operators import Accumulator, Codes, Graph, Operator, Product, require
 from nuq_observers.integer.simulation import check_input, encode_input, walk
 from nuq_observers.integer.tables import Table
 from nuq_observers.model.conversion import ConvertsElsewhere
+from nuq_observers.storage import files, loading
 from nuq_observers.storage.files import AnyPath
 
+FORMAT_VERSION = 1
+_KEY = "nuq_observers_integer"
 _VALUES_AT_ONCE = 2**22  # `run` takes a large batch in parts, as a convolution unfolds its input.
 
 
@@ -101,12 +106,36 @@ class IntegerModel(ConvertsElsewhere):
 
     def save(self, path: AnyPath) -> None:
         """Writes one safetensors file, whole or not at all."""
-        storage.save(path, self.input_shape, self._tables, self._operators)
+        tensors: dict[str, Tensor] = {}
+        manifest = {
+            "version": FORMAT_VERSION,
+            "input_shape": self.input_shape,
+            "input": _described(self._tables[0], "input", tensors),
+            "output": _described(self._tables[1], "output", tensors),
+            "operators": [
+                {"type": type(op).__name__}
+                | {key: _described(own, f"{index}.{key}", tensors) for key, own in vars(op).items()}
+                for index, op in enumerate(self._operators)
+            ],
+        }
+        files.write(path, tensors, {_KEY: json.dumps(manifest, separators=(",", ":"))})
 
     @classmethod
     def load(cls, path: AnyPath) -> "IntegerModel":
         """Reads what `save` wrote, and checks all of it. It needs no float model."""
-        return storage.load(path, cls)
+        with loading.open_shard(path) as file, loading.reading(path):
+            if _KEY not in (file.metadata() or {}):
+                raise ValueError(
+                    "it is a safetensors file, but not one that IntegerModel.save wrote"
+                )
+            manifest = json.loads(file.metadata()[_KEY])
+            checks.version(manifest["version"], FORMAT_VERSION)
+            graph = [_stored_operator(entry, file) for entry in manifest["operators"]]
+            first, last = (Table(*_stored(manifest[end], end, file)) for end in ("input", "output"))
+            try:
+                return cls(manifest["input_shape"], first, graph, last)
+            except OverflowError as error:
+                raise ValueError(str(error)) from None
 
     def export_c(
         self,
@@ -128,17 +157,15 @@ class IntegerModel(ConvertsElsewhere):
         golden.append(torch.randint(count, (2, *shape), generator=generator, device="cpu"))
         golden += [] if examples is None else [self.encode(examples)]
         inputs = torch.cat(golden).byte()
-        graph = self._tensors, self._operators, self._tables
-        c_export.write(
-            folder, name, *graph, checks.flag("shifts", shifts), inputs, self.run(inputs)
-        )
+        graph = Graph(self._tensors, self._operators, self._tables)
+        c_export.write(folder, name, graph, checks.flag("shifts", shifts), inputs, self.run(inputs))
 
     def export_qonnx(self, path: AnyPath, *, batch_size: int = 1) -> None:
         """Writes a graph from codes to codes for the `qonnx` package. It needs `onnx`."""
         with extras.required("onnx"):
             from nuq_observers.integer import qonnx_export
         batch_size = checks.integer("batch_size", batch_size, 1)
-        qonnx_export.write(path, self._tensors, self._operators, self._tables, batch_size)
+        qonnx_export.write(path, Graph(self._tensors, self._operators, self._tables), batch_size)
 
     def __repr__(self) -> str:
         shapes = f"{self.input_shape} to {self.output_shape}"
@@ -208,3 +235,29 @@ def _record(op: Any, out: Codes) -> dict[str, Any]:
         record["multiplications"] = int(uses[op.weight_table != 0].sum())
         record["shifts_and_adds"] = int((uses * terms).sum())
     return record
+
+
+def _described(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """Its entry in the manifest. Its tensors join `tensors`."""
+    if isinstance(value, Tensor):
+        tensors[name] = operators.narrowed(value)
+        return {"tensor": name}
+    if isinstance(value, tuple):
+        return [_described(item, f"{name}.{index}", tensors) for index, item in enumerate(value)]
+    return value
+
+
+def _stored(entry: Any, key: str, file: Any) -> Any:
+    """What `_described` was given. Only the packed weights stay narrow."""
+    if isinstance(entry, dict):
+        if (tensor := file.get_tensor(entry["tensor"])).is_floating_point():
+            raise ValueError(f"{entry['tensor']} must hold integers, got {tensor.dtype}")
+        return tensor.clone() if key == "weights" else tensor.to(torch.int64, copy=True)
+    if key == "windows":
+        return tuple(operators.Window(*window) for window in entry)
+    return tuple(_stored(item, key, file) for item in entry) if isinstance(entry, list) else entry
+
+
+def _stored_operator(entry: dict[str, Any], file: Any) -> Operator:
+    cls = operators.OPERATORS[entry["type"]]
+    return cls(*(_stored(entry[f.name], f.name, file) for f in dataclasses.fields(cls)))

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from nuq_observers import ops
 from nuq_observers._support import checks
 from nuq_observers.formats import code_bits
+from nuq_observers.integer.tables import Table
 
 Shape = tuple[int, ...]
 MAX_ELEMENTS = 2**28  # Of one sample's tensor or of one weight, so that C's int can index them.
@@ -43,6 +44,14 @@ class Operator:
 
     def run(self, *codes: Tensor) -> Tensor:
         raise NotImplementedError
+
+
+class Graph(NamedTuple):
+    """A checked model. `tables` are those of its input and its output."""
+
+    tensors: Sequence[Codes]
+    operators: Sequence[Operator]
+    tables: Sequence[Table]
 
 
 class Reshape(Operator):
@@ -247,9 +256,8 @@ class AveragePool(Accumulator):
         return pooled(values[0], self.spans)
 
     def sum_range(self) -> tuple[Tensor, Tensor]:
-        count = math.prod(
-            int(((s[:, 1] - s[:, 0]) * s[:, 2].clamp(min=1)).max()) for s in self.spans
-        )
+        totals = ((s[:, 1] - s[:, 0]) * s[:, 2].clamp(min=1) for s in self.spans)
+        count = math.prod(int(total.max()) for total in totals)
         require(count < 2**40, "its windows are too large")
         low, high = _ends(self.tables[0]) * count
         return low, high
@@ -348,9 +356,8 @@ def narrowed(tensor: Tensor) -> Tensor:
     """In the narrowest type that holds its values."""
     low, high = int(tensor.min()), int(tensor.max())
     types = torch.uint8, torch.int8, torch.int16, torch.int32
-    return tensor.to(
-        next(t for t in types if torch.iinfo(t).min <= low <= high <= torch.iinfo(t).max)
-    )
+    holding = (t for t in types if torch.iinfo(t).min <= low <= high <= torch.iinfo(t).max)
+    return tensor.to(next(holding))
 
 
 def require(condition: bool, problem: str) -> None:

@@ -5,7 +5,6 @@ QONNX holds integers in float32 tensors, and annotates each with its true type.
 
 import json
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,7 @@ from torch import Tensor
 from nuq_observers.formats import code_bits
 from nuq_observers.integer import operators as ops
 from nuq_observers.integer.c_export import identifier
-from nuq_observers.integer.operators import Codes, Operator, Shape, as_pair, as_planes
-from nuq_observers.integer.tables import Table
+from nuq_observers.integer.operators import Graph, Shape, as_pair, as_planes
 from nuq_observers.storage import files
 
 _DOMAIN = "qonnx.custom_op.general"
@@ -25,15 +23,10 @@ _OPSET, _IR_VERSION = 13, 7
 _EXACT_BITS = 25  # float32 holds every integer of this width, sign included.
 
 
-def write(
-    path: files.AnyPath,
-    tensors: Sequence[Codes],
-    graph: Sequence[Operator],
-    tables: Sequence[Table],
-    batch: int,
-) -> None:
+def write(path: files.AnyPath, graph: Graph, batch: int) -> None:
+    tensors, operators, tables = graph
     files.check_target(path)
-    for op in graph:
+    for op in operators:
         if isinstance(op, ops.Accumulator) and op.bits() > _EXACT_BITS:
             raise OverflowError(
                 f"{op.name!r} needs an accumulator of {op.bits()} bits, and QONNX's float32 "
@@ -42,15 +35,14 @@ def write(
             )
     builder = _Builder(batch)
     names = [builder.declare("input", tensors[0].shape, _unsigned(tensors[0].levels))]
-    for number, (op, out) in enumerate(zip(graph, tensors[1:], strict=True), 1):
+    for number, (op, out) in enumerate(zip(operators, tensors[1:], strict=True), 1):
         builder.prefix = identifier(number, op.name)
         names.append(builder.operator(op, [names[i] for i in op.inputs], _unsigned(out.levels)))
     builder.nodes.append(helper.make_node("Identity", [names[-1]], ["output"], "output_codes"))
     builder.declare("output", tensors[-1].shape, _unsigned(tensors[-1].levels))
     first, *inner, last = builder.infos
-    body = helper.make_graph(
-        builder.nodes, "model", [first], [last], builder.constants, None, inner
-    )
+    body = helper.make_graph(builder.nodes, "model", [first], [last], builder.constants)
+    body.value_info.extend(inner)
     body.quantization_annotation.extend(builder.annotations)
     opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(_DOMAIN, 1)]
     model = helper.make_model(
@@ -90,10 +82,9 @@ class _Builder:
             return self.reshape(self.node("MaxPool", [x], shape, kind, **attributes), op.shape)
         if isinstance(op, ops.Lookup):
             parts = [self.look_up(t, x, kind) for t, x in zip(op.tables, inputs, strict=True)]
-            is_one = len(parts) == 1
-            return (
-                parts[0] if is_one else self.node("Concat", parts, op.shape, kind, axis=op.axis + 1)
-            )
+            if len(parts) == 1:
+                return parts[0]
+            return self.node("Concat", parts, op.shape, kind, axis=op.axis + 1)
         values = [self.look_up(t, x, _signed(t)) for t, x in zip(op.tables, inputs, strict=True)]
         return self.requantize(op, self.sums(op, values, f"INT{max(op.bits(), 2)}"), kind)
 
@@ -107,12 +98,9 @@ class _Builder:
             planes, height, width = as_planes(self.shapes[x], min(2, len(self.shapes[x])))
             down, across = map(ops.span_matrix, op.spans, (height, width))
             x = self.reshape(x, (planes, height, width))
-            x = self.node(
-                "MatMul", [x, self.integers(across.T)], (planes, height, len(across)), kind
-            )
-            x = self.node(
-                "MatMul", [self.integers(down), x], (planes, len(down), len(across)), kind
-            )
+            narrow, pooled = (planes, height, len(across)), (planes, len(down), len(across))
+            x = self.node("MatMul", [x, self.integers(across.T)], narrow, kind)
+            x = self.node("MatMul", [self.integers(down), x], pooled, kind)
             return self.reshape(x, op.shape)
         if not op.windows:
             return self.node("MatMul", [x, self.integers(op.matrix().T)], op.shape, kind)
@@ -135,9 +123,8 @@ class _Builder:
             x = self.node("Add", [x, self.integers(op.bias.view(along))], layout, self.types[x])
         options = {"out_dtype": kind, "data_layout": "NC" if len(layout) == 1 else "NCHW"}
         inputs = [x, self.integers(op.thresholds)]
-        x = self.reshape(
-            self.node("MultiThreshold", inputs, layout, kind, domain=_DOMAIN, **options), moved
-        )
+        x = self.node("MultiThreshold", inputs, layout, kind, domain=_DOMAIN, **options)
+        x = self.reshape(x, moved)
         back = [0, *(order.index(dim) + 1 for dim in range(len(order)))]
         return self.node("Transpose", [x], op.shape, kind, perm=back) if op.axis else x
 
@@ -159,9 +146,8 @@ class _Builder:
     def reshape(self, x: str, shape: Shape) -> str:
         if self.shapes[x] == shape:
             return x
-        return self.node(
-            "Reshape", [x, self.constant(np.array([self.batch, *shape]))], shape, self.types[x]
-        )
+        sizes = self.constant(np.array([self.batch, *shape]))
+        return self.node("Reshape", [x, sizes], shape, self.types[x])
 
     def node(
         self, op: str, inputs: list[str], shape: Shape, kind: str | None, **options: Any

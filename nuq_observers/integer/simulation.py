@@ -97,9 +97,7 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
             rules = Rules(paths=dict(zip(names, recipe.qconfigs.values(), strict=True)))
             options = {"error_feedback": recipe.error_feedback, "progress": progress}
             packed = quantize_model(plain, rules, recipe.batches, **options)
-            weights = {
-                Site(name, "weight"): stage.weight_quantizer for name, stage in names.items()
-            }
+            weights = {Site(name, "weight"): own.weight_quantizer for name, own in names.items()}
             warm_start.fill(plain, warm_start.plan(packed, plain, weights))
         for quantizer in _quantizers(self):
             quantizer.enable_fake_quant()
@@ -117,9 +115,8 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
             if stage.moves_codes:
                 return stage(*values), quantizers[0]
             if isinstance(stage, Accumulating) and quantizers[0] is not None:
-                return rounded(
-                    stage.quantizer, stage(*values, step=step_in_use(quantizers[0]).abs())
-                )
+                size = step_in_use(quantizers[0]).abs()
+                return rounded(stage.quantizer, stage(*values, step=size))
             return rounded(stage.quantizer, stage(*values))
 
         return walk(self.stages, rounded(self.quantizer, x), step)[0]

@@ -24,6 +24,7 @@ from nuq_observers.model.config import is_switched_off
 from nuq_observers.model.folding import gain_and_shift
 
 Tables = Sequence[Table]
+Place = tuple[str, tuple[int, ...], Shape]  # An operator's name, inputs and shape.
 _SUM_STEPS = 2**14  # The largest input of a sum becomes this, so that the sum of two has 17 bits.
 
 
@@ -36,9 +37,9 @@ class Stage(nn.Module):
 
     moves_codes = False
 
-    def __init__(self, name: str, inputs: Sequence[int], shape: Shape) -> None:
+    def __init__(self, place: Place) -> None:
         super().__init__()
-        self.name, self.inputs, self.shape = name, tuple(inputs), tuple(shape)
+        self.name, self.inputs, self.shape = place
         self.quantizer: Any = None
 
     def exact(self, codes: Sequence[Tensor], tables: Tables, out: Table) -> Tensor:
@@ -57,7 +58,7 @@ class Move(Stage):
     moves_codes = True
 
     def __init__(self, operator: operators.Operator, dropout: Any = None) -> None:
-        super().__init__(operator.name, operator.inputs, operator.shape)
+        super().__init__((operator.name, operator.inputs, operator.shape))
         self._operator, self.dropout = operator, dropout
 
     def forward(self, x: Tensor) -> Tensor:
@@ -101,10 +102,8 @@ def evaluate(call: Call, x: Tensor, known: dict[int, Tensor] | None = None) -> T
 class Function(Stage):
     """Any elementwise function of each input, joined along `axis`. It becomes tables."""
 
-    def __init__(
-        self, name: str, inputs: Sequence[int], shape: Shape, calls: Sequence[Call], axis: int = 0
-    ) -> None:
-        super().__init__(name, inputs, shape)
+    def __init__(self, place: Place, calls: Sequence[Call], axis: int = 0) -> None:
+        super().__init__(place)
         self.calls, self.axis = list(calls), axis
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -128,14 +127,6 @@ def _on_levels(name: str, call: Call, table: Table) -> Tensor:
     return values
 
 
-class Rescaling(NamedTuple):
-    """``(sign * sum + bias) * step`` is a channel's value. All are float64, and `bias` is whole."""
-
-    signs: Tensor
-    bias: Tensor
-    step: Tensor
-
-
 class Accumulating(Stage):
     """A sum of integers, and then a bias, a BatchNorm and a clamp such as ReLU.
 
@@ -147,8 +138,8 @@ class Accumulating(Stage):
     clamp = -math.inf, math.inf
     norm_rests = False
 
-    def __init__(self, name: str, inputs: Sequence[int], shape: Shape) -> None:
-        super().__init__(name, inputs, shape)
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
         self.norm: Any = None
 
     def train(self, mode: bool = True) -> "Accumulating":
@@ -196,11 +187,12 @@ class Accumulating(Stage):
     def _encode(self, accumulator: Tensor, step: Tensor, out: Table) -> Tensor:
         return out.encode((accumulator * step).clamp(*self.clamp))
 
-    def _rescaling(self, step: Tensor) -> Rescaling:
+    def _rescaling(self, step: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A channel's value is ``(sign * sum + bias) * size``. All are float64, the bias whole."""
         gain, shift = self._gain_and_shift()
         step, shift = torch.broadcast_tensors(step.to(gain.device).view(-1) * gain, shift)
         signs, size = signs_and_sizes(step)
-        return Rescaling(signs, (shift / size).round(), size)
+        return signs, (shift / size).round(), size
 
     def _gain_and_shift(self) -> tuple[Tensor, Tensor]:
         if self.norm is not None:
@@ -248,10 +240,8 @@ def _thresholds(
 class Sum(Accumulating):
     """Of any elementwise function of each input. With one input it only carries a BatchNorm."""
 
-    def __init__(
-        self, name: str, inputs: Sequence[int], shape: Shape, calls: Sequence[Call]
-    ) -> None:
-        super().__init__(name, inputs, shape)
+    def __init__(self, place: Place, calls: Sequence[Call]) -> None:
+        super().__init__(place)
         self.calls = list(calls)
 
     def _float_sums(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor | float | None]:
@@ -273,10 +263,8 @@ class Sum(Accumulating):
 
 
 class AveragePool(Accumulating):
-    def __init__(
-        self, name: str, inputs: Sequence[int], shape: Shape, spans: Sequence[Tensor], divisor: int
-    ) -> None:
-        super().__init__(name, inputs, shape)
+    def __init__(self, place: Place, spans: Sequence[Tensor], divisor: int) -> None:
+        super().__init__(place)
         self.spans, self.divisor = tuple(spans), divisor
 
     def _float_sums(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor | float | None]:
@@ -298,17 +286,11 @@ class Product(Accumulating):
     """`layer` is a plain Linear, Conv1d or Conv2d, and `module_name` where the model calls it."""
 
     def __init__(
-        self,
-        name: str,
-        inputs: Sequence[int],
-        shape: Shape,
-        layer: Any,
-        windows: Sequence[Window],
-        module_name: str,
+        self, place: Place, layer: Any, windows: Sequence[Window], module_name: str
     ) -> None:
-        super().__init__(name, inputs, shape)
+        super().__init__(place)
         self.layer, self.windows, self.module_name = layer, tuple(windows), module_name
-        self.axis = 0 if windows else len(shape) - 1
+        self.axis = 0 if windows else len(self.shape) - 1
         self.weight_quantizer: Any = None
 
     def _bias(self) -> Tensor:

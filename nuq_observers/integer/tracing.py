@@ -9,24 +9,11 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
-from nuq_observers.integer import operators, stages
-from nuq_observers.integer.nodes import (
-    BATCH,
-    RESHAPES,
-    UnsupportedError,
-    changes_a_view,
-    dtype_of,
-    kind_of,
-    name_of,
-    owner_of,
-    refusal,
-    shape_of,
-    writes,
-)
+from nuq_observers.integer import nodes, operators, stages
+from nuq_observers.integer.nodes import BATCH, UnsupportedError, dtype_of, name_of, owner_of
 from nuq_observers.integer.operators import Shape, Window
-from nuq_observers.integer.pooling import each, max_windows, spans_of
 from nuq_observers.integer.simulation import walk
-from nuq_observers.integer.stages import ARGUMENT, Call, Stage
+from nuq_observers.integer.stages import ARGUMENT, Call, Place, Stage
 
 _COPIES = {"contiguous", "clone", "detach", "alias", "lift_fresh_copy"}
 _DROPOUTS = {"dropout": nn.Dropout, "feature_dropout": nn.Dropout2d}
@@ -53,15 +40,11 @@ class _Value(NamedTuple):
     name: str = ""
 
 
-class Traced(NamedTuple):
-    """The last stage gives the output. `absorbed` names the parameters that can no longer train."""
+def trace(model: nn.Module, example: Tensor) -> tuple[list[Stage], list[str]]:
+    """The stages, and the names of the parameters that can no longer train.
 
-    stages: list[Stage]
-    absorbed: list[str]
-
-
-def trace(model: nn.Module, example: Tensor) -> Traced:
-    """The stages share nothing with `model`."""
+    The last stage gives the output. They share nothing with `model`.
+    """
     twin, batch = copy.deepcopy(model), example[:1].repeat_interleave(BATCH, 0)
     training = twin if twin.training else twin.train()
     resting = {name for name, m in training.named_modules(remove_duplicate=False) if not m.training}
@@ -78,7 +61,7 @@ def trace(model: nn.Module, example: Tensor) -> Traced:
     used = {node.name for node in program.graph.nodes if node.users}
     names = program.graph_signature.inputs_to_parameters
     state = {name: program.state_dict[name] for key, name in names.items() if key in used}
-    return Traced(found, [n for n, p in state.items() if p.requires_grad and id(p) not in kept])
+    return found, [name for name, p in state.items() if p.requires_grad and id(p) not in kept]
 
 
 @torch.no_grad()
@@ -116,14 +99,12 @@ class _Tracer:
                 self.values[node] = self.constants.get(node.name, _Value(0))
             elif node.op == "get_attr":  # A subgraph, whose operator will be refused.
                 self.values[node] = None
-            elif node.op == "call_function" and (node.users or writes(node)):
+            elif node.op == "call_function" and (node.users or nodes.writes(node)):
                 self.values[node] = self.visit(node)
-            elif node.op == "output":
-                outputs = [self.values.get(leaf) for leaf in pytree.tree_leaves(node.args)]
-                if len(outputs) != 1 or not isinstance(outputs[0], _Value):
-                    raise ValueError("the model must return one tensor, which its input decides")
-                return self.needed_for(self.tensor(outputs[0]))
-        raise AssertionError("a graph ends with its output")
+        returned = pytree.tree_leaves(self.graph.output_node().args)
+        if len(returned) != 1 or not isinstance(output := self.values.get(returned[0]), _Value):
+            raise ValueError("the model must return one tensor, which its input decides")
+        return self.needed_for(self.tensor(output))
 
     def needed_for(self, output: int) -> list[Stage]:
         needed = {0, output}
@@ -143,21 +124,21 @@ class _Tracer:
             return node.target(*args, **kwargs)  # type: ignore[operator]
         if node.target is operator.getitem:  # Of pooling that also gives indices.
             if args[1] != 0:
-                raise refusal(node.all_input_nodes[0], "its indices are used")
+                raise nodes.refusal(node.all_input_nodes[0], "its indices are used")
             return args[0]
         schema = getattr(node.target, "_schema", None)
         if schema is None or not schema.name.startswith("aten::"):
-            raise refusal(node)
+            raise nodes.refusal(node)
         given = {a.name: a.default_value for a in schema.arguments}
         given |= dict(zip(given, args, strict=False)) | kwargs
         try:
-            return self.operator(node, kind_of(node), given, args, kwargs)
+            return self.operator(node, nodes.kind_of(node), given, args, kwargs)
         except UnsupportedError as error:
-            raise refusal(node, str(error)) from None
+            raise nodes.refusal(node, str(error)) from None
 
     def operator(self, node: fx.Node, kind: str, given: Any, args: Any, kwargs: Any) -> Any:
         x, found = args[0], _values_in((args, kwargs))
-        if writes(node) and changes_a_view(node):
+        if nodes.writes(node) and nodes.changes_a_view(node):
             raise UnsupportedError("it writes in place to a tensor that has a view")
         if kind in _COPIES or (kind == "to" and dtype_of(node) is dtype_of(node.args[0])):
             return self.passed_on(node, x)
@@ -165,11 +146,8 @@ class _Tracer:
             return self.cat(node, x, given["dim"])
         if kind in _FILLS or kind == "full_like":
             return self.elementwise(node, "full_like", (x, _FILLS.get(kind, args[-1])), {}, [x])
-        if (
-            kind == "to"
-            and dtype_of(node.args[0]) is torch.bool
-            and dtype_of(node).is_floating_point
-        ):
+        casts_a_mask = kind == "to" and dtype_of(node.args[0]) is torch.bool
+        if casts_a_mask and dtype_of(node).is_floating_point:
             return _Value(x.tensor, Call("type_as", (x.call, ARGUMENT), {}), name_of(node))
         if kind in ("max", "min") and "other" in given:
             kind += "imum"
@@ -182,14 +160,14 @@ class _Tracer:
         if kind == "batch_norm":
             return self.batch_norm(node, x, given)
         if "avg_pool" in kind or kind == "mean":
-            spans = spans_of(kind, self.shapes[x.tensor], given)
-            return self.add(node, stages.AveragePool(*self.place(node, x), *spans))
+            spans = nodes.spans_of(kind, self.shapes[x.tensor], given)
+            return self.add(node, stages.AveragePool(self.place(node, x), *spans))
         return self.move(node, kind, x, given)
 
     # Building blocks
 
-    def place(self, node: fx.Node, *values: _Value) -> tuple[str, tuple[int, ...], Shape]:
-        return self.unique(name_of(node)), tuple(map(self.tensor, values)), shape_of(node)
+    def place(self, node: fx.Node, *values: _Value) -> Place:
+        return self.unique(name_of(node)), tuple(map(self.tensor, values)), nodes.shape_of(node)
 
     def unique(self, name: str) -> str:
         count, result = 1, name
@@ -209,10 +187,9 @@ class _Tracer:
         if not value.call.name:
             return value.tensor
         if id(value.call) not in self.tables:
-            place = self.unique(value.name), [value.tensor], self.shapes[value.tensor]
-            self.tables[id(value.call)] = self.add(
-                None, stages.Function(*place, [value.call])
-            ).tensor
+            place = self.unique(value.name), (value.tensor,), self.shapes[value.tensor]
+            stage = stages.Function(place, [value.call])
+            self.tables[id(value.call)] = self.add(None, stage).tensor
         return self.tables[id(value.call)]
 
     def summand(self, value: _Value) -> _Value:
@@ -222,7 +199,7 @@ class _Tracer:
     def open_stage(self, node: fx.Node) -> Any:
         """The stage of the node's input, if nothing else uses that and it has no clamp yet."""
         source: Any = node.args[0]
-        users = [user for user in source.users if user.users or writes(user)]
+        users = [user for user in source.users if user.users or nodes.writes(user)]
         is_open = source in self.open and users == [node]
         return self.stages[self.values[source].tensor - 1] if is_open else None
 
@@ -237,7 +214,7 @@ class _Tracer:
         if (clamp := _clamp(kind, args, kwargs)) and (stage := self.open_stage(node)) is not None:
             stage.clamp = clamp
             return args[0]
-        if any(self.shapes[value.tensor] != shape_of(node) for value in found):
+        if any(self.shapes[value.tensor] != nodes.shape_of(node) for value in found):
             raise UnsupportedError("it broadcasts a tensor")
         if len({value.tensor for value in found}) > 1:
             if kind not in ("add", "sub"):
@@ -246,27 +223,26 @@ class _Tracer:
             first, second = map(self.summand, args[:2])
             scaled = second.call if factor == 1 else Call("mul", (second.call, factor), {})
             place = self.place(node, _Value(first.tensor), _Value(second.tensor))
-            return self.add(node, stages.Sum(*place, [first.call, scaled]))
+            return self.add(node, stages.Sum(place, [first.call, scaled]))
 
         def plain(item: Any) -> Any:
-            if isinstance(item, Tensor) and item.numel() != 1:
-                raise UnsupportedError("its constant is not the same for all elements")
             if not isinstance(item, Tensor):
                 return getattr(item, "call", item)
-            return (
-                item.item() if kind == "prelu" else Call("full_like", (ARGUMENT, item.item()), {})
-            )
+            if item.numel() != 1:
+                raise UnsupportedError("its constant is not the same for all elements")
+            number = item.item()
+            return number if kind == "prelu" else Call("full_like", (ARGUMENT, number), {})
 
         args, kwargs = pytree.tree_map(plain, (args, kwargs), is_leaf=_is_value)
         call = Call("leaky_relu" if kind == "prelu" else kind, args, kwargs)
         return _Value(found[0].tensor, call, name_of(node))
 
     def cat(self, node: fx.Node, parts: Any, dim: int) -> _Value:
-        axis = dim % (len(shape_of(node)) + 1) - 1
+        axis = dim % (len(nodes.shape_of(node)) + 1) - 1
         if axis < 0 or not all(map(_is_value, parts)):
             raise UnsupportedError("it joins along the batch, or joins a constant")
         place = self.place(node, *(_Value(part.tensor) for part in parts))
-        return self.add(node, stages.Function(*place, [part.call for part in parts], axis))
+        return self.add(node, stages.Function(place, [part.call for part in parts], axis))
 
     def product(self, node: fx.Node, kind: str, x: _Value, given: Any) -> _Value:
         weight, bias, windows = given["weight"], given["bias"], []
@@ -277,20 +253,18 @@ class _Tracer:
             if len(self.shapes[x.tensor]) != dims + 1:
                 raise UnsupportedError("its input has no dimension for the batch")
             sizes = weight.shape[1] * groups, len(weight), tuple(weight.shape[2:])
-            stride, dilation = (each(given[key], dims) for key in ("stride", "dilation"))
-            before = [
-                d * (k - 1) // 2 * (padding == "same")
-                for k, d in zip(sizes[2], dilation, strict=True)
-            ]
-            if not isinstance(padding, str):
-                before = padding = each(padding, dims)
+            stride, dilation = (nodes.each(given[key], dims) for key in ("stride", "dilation"))
+            if isinstance(padding, str):
+                reaches = (d * (k - 1) for k, d in zip(sizes[2], dilation, strict=True))
+                before = [reach // 2 if padding == "same" else 0 for reach in reaches]
+            else:
+                before = padding = nodes.each(padding, dims)
             cls: Any = (nn.Conv1d, nn.Conv2d)[dims - 1]
             layer = cls(*sizes, stride, padding, dilation, groups, device="meta")
             windows = list(map(Window, sizes[2], stride, dilation, before))
         layer.weight, layer.bias = _parameter(weight), _parameter(bias)
-        return self.add(
-            node, stages.Product(*self.place(node, x), layer, windows, owner_of(node)[0])
-        )
+        stage = stages.Product(self.place(node, x), layer, windows, owner_of(node)[0])
+        return self.add(node, stage)
 
     def batch_norm(self, node: fx.Node, x: _Value, given: Any) -> _Value:
         if given["running_mean"] is None or given["training"]:
@@ -298,7 +272,7 @@ class _Tracer:
         stage = self.open_stage(node)
         if stage is None or stage.norm is not None or stage.axis != 0:
             x = self.summand(x)
-            stage = stages.Sum(*self.place(node, _Value(x.tensor)), [x.call])
+            stage = stages.Sum(self.place(node, _Value(x.tensor)), [x.call])
             x = self.add(node, stage)
         cls: Any = {3: nn.BatchNorm2d, 4: nn.BatchNorm3d}.get(len(stage.shape), nn.BatchNorm1d)
         device, owner = given["running_mean"].device, owner_of(node)[0]
@@ -313,27 +287,25 @@ class _Tracer:
 
     def move(self, node: fx.Node, kind: str, x: _Value, given: Any) -> _Value:
         shape, dropout = self.shapes[x.tensor], None
-        if kind in RESHAPES or kind in _DROPOUTS:
-            cls, details = operators.Reshape, ()
+        if kind in nodes.RESHAPES or kind in _DROPOUTS:
+            moved: operators.Operator = operators.Reshape(*self.place(node, x))
             if kind in _DROPOUTS and owner_of(node)[0] not in self.resting:
                 dropout = _DROPOUTS[kind](given["p"])
         elif kind in ("permute", "transpose"):
             order = list(range(len(shape) + 1))
             if kind == "transpose":
-                order[given["dim0"]], order[given["dim1"]] = (
-                    order[given["dim1"]],
-                    order[given["dim0"]],
-                )
+                first, second = given["dim0"], given["dim1"]
+                order[first], order[second] = order[second], order[first]
             order = [dim % len(order) for dim in given.get("dims", order)]
             if order[0] != 0:
                 raise UnsupportedError("it moves the batch")
-            cls, details = operators.Permute, (tuple(dim - 1 for dim in order[1:]),)  # type: ignore[assignment]
+            moved = operators.Permute(*self.place(node, x), tuple(dim - 1 for dim in order[1:]))
         elif "max_pool" in kind and "3d" not in kind:
-            cls, details = operators.MaxPool, (max_windows(kind, shape, given),)  # type: ignore[assignment]
+            windows = nodes.max_windows(kind, shape, given)
+            moved = operators.MaxPool(*self.place(node, x), windows)
         else:
             raise UnsupportedError("")
-        moved: Any = cls
-        return self.add(node, stages.Move(moved(*self.place(node, x), *details), dropout))
+        return self.add(node, stages.Move(moved, dropout))
 
 
 def _is_pointwise(kind: str) -> bool:

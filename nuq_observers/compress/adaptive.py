@@ -40,10 +40,8 @@ class Adaptive(buckets.BucketQuantizer):
         """Adds a tensor to what the next `refit` uses."""
         values, unusual = ordinary_values(x)
         if len(unusual) and not self.left_out:
-            message = (
-                f"{self.name} leaves {len(unusual)} NaN, infinite or mask values out of its fit"
-            )
-            warnings.warn(message, stacklevel=2)
+            left = f"{len(unusual)} NaN, infinite or mask values"
+            warnings.warn(f"{self.name} leaves {left} out of its fit", stacklevel=2)
         self.left_out += len(unusual)
         self._seen.merge(self._look_at(values))
 

@@ -43,13 +43,13 @@ class Compressor:
     @torch.no_grad()
     def compress(self, x: Tensor, generator: torch.Generator | None = None) -> Message:
         """`x` may have any shape and float dtype. Random choices come from `generator`."""
-        return self._compose(x, generator).finish(x.shape, x.dtype, self._settings)
+        return self._compose(x, generator).finish(self._settings)
 
     def _compose(self, x: Tensor, generator: torch.Generator | None) -> Writer:
         values, unusual = ordinary_values(x)
-        writer = start_message(x, unusual)
+        writer = Writer(x, unusual)
         if len(values):
-            self._write(writer, values, x.dtype, generator)
+            self._write(writer, values, generator)
         return writer
 
     def decompress(self, message: Message) -> Tensor:
@@ -63,9 +63,9 @@ class Compressor:
 
     def _decode(self, message: Message, dtype: torch.dtype) -> Tensor:
         reader, size = Reader(message, self._settings), message.shape.numel()
-        unusual = reader.positions(size)
+        unusual = reader.selection(size).positions()
         kept, count = reader.values(message.dtype, len(unusual)), size - len(unusual)
-        decode = self._read(reader, count, message.dtype) if count else kept[:0].clone
+        decode = self._read(reader, count) if count else kept[:0].clone
         reader.finish()
         values = decode()
         if values.dtype is not dtype:
@@ -110,12 +110,10 @@ class Compressor:
 
     # What a method provides. `values` is a finite vector in the compute dtype, and is not empty.
 
-    def _write(
-        self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
-    ) -> None:
+    def _write(self, writer: Writer, values: Tensor, generator: torch.Generator | None) -> None:
         raise NotImplementedError
 
-    def _read(self, reader: Reader, count: int, dtype: torch.dtype) -> Decoder:
+    def _read(self, reader: Reader, count: int) -> Decoder:
         raise NotImplementedError
 
     def _squared_error(self, values: Tensor) -> float:
@@ -155,15 +153,6 @@ def options_class(cls: type[Compressor]) -> Any:
 # What the methods share
 
 
-def start_message(x: Tensor, unusual: Tensor) -> Writer:
-    """With the values at these places, which travel as they are."""
-    writer = Writer(x.device)
-    writer.positions(unusual, x.numel())
-    if len(unusual):
-        writer.values(x.flatten()[unusual])
-    return writer
-
-
 def as_vector(x: Tensor) -> Tensor:
     checks.readable("x", x)
     return x.detach().resolve_neg().contiguous().view(-1)
@@ -171,9 +160,8 @@ def as_vector(x: Tensor) -> Tensor:
 
 def surely_usual(dtype: torch.dtype) -> float:
     """No value up to this magnitude travels as it is."""
-    return min(
-        torch.finfo(dtype).max / 64 * 63, torch.finfo(compute_dtype(dtype)).max / _HEADROOM / 2
-    )
+    largest, computable = torch.finfo(dtype).max, torch.finfo(compute_dtype(dtype)).max
+    return min(largest / 64 * 63, computable / _HEADROOM / 2)
 
 
 def ordinary_values(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -189,3 +177,25 @@ def ordinary_values(x: Tensor) -> tuple[Tensor, Tensor]:
 def _is_usual(x: Tensor) -> Tensor:
     wide = compute_dtype(x.dtype)
     return reference.is_ordinary(x) & (x.to(wide).abs() < torch.finfo(wide).max / _HEADROOM)
+
+
+def each_bucket(reduce: Callable[..., Tensor], size: int, *vectors: Tensor) -> Tensor:
+    """`reduce` takes a matrix of buckets from each vector. The last bucket may be short."""
+    count = len(vectors[0])
+    whole = count // size * size
+    parts = [reduce(*(vector[:whole].view(-1, size) for vector in vectors))] if whole else []
+    if whole < count:
+        parts.append(reduce(*(vector[None, whole:] for vector in vectors)))
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def l2_norms(rows: Tensor) -> Tensor:
+    """Each row's norm, at any magnitude."""
+    norms, limits = torch.linalg.vector_norm(rows, dim=1), torch.finfo(rows.dtype)
+    doubtful = ((norms < limits.tiny**0.4) | norms.isinf()).nonzero()[:, 0]
+    if len(doubtful):  # Their squares may have left the dtype's range.
+        rows = rows[doubtful]
+        reach = rows.abs().amax(1, keepdim=True)
+        scaled = torch.linalg.vector_norm(rows / reach.where(reach > 0, 1), dim=1)
+        norms[doubtful] = scaled * reach[:, 0]
+    return norms

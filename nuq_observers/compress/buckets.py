@@ -12,7 +12,7 @@ from nuq_observers import levels as tables
 from nuq_observers import ops, packed
 from nuq_observers._kernels import reference
 from nuq_observers._support import checks
-from nuq_observers.compress import base, norms
+from nuq_observers.compress import base
 from nuq_observers.compress.base import Compressor, Decoder
 from nuq_observers.compress.message import Reader, Writer, damaged
 from nuq_observers.compress.options import FamilyOptions
@@ -33,19 +33,20 @@ class BucketQuantizer(Compressor):
     def _compose(self, x: Tensor, generator: torch.Generator | None) -> Writer:
         """Unusual values are rare, so it packs first, and learns of them from that pass."""
         values = base.as_vector(x)
-        writer = base.start_message(x, values.new_empty(0, dtype=torch.int64))
+        writer = Writer(x, values.new_empty(0, dtype=torch.int64))
         if not len(values):
             return writer
         seed = ops.draw_seed(values, generator)
-        if self._pack(writer, values, x.dtype, seed):
+        if self._pack(writer, values, seed):
             values, unusual = base.ordinary_values(x)
-            writer = base.start_message(x, unusual)
+            writer = Writer(x, unusual)
             if len(values):
-                self._pack(writer, values, x.dtype, seed)
+                self._pack(writer, values, seed)
         return writer
 
-    def _pack(self, writer: Writer, values: Tensor, dtype: torch.dtype, seed: Tensor) -> bool:
+    def _pack(self, writer: Writer, values: Tensor, seed: Tensor) -> bool:
         """Returns whether any of the values may be unusual."""
+        dtype = writer.dtype
         levels, (end, size) = self._table_to(writer).to(values.device), self._cut(len(values))
         values, rest, limit = values[:end], values[end:], base.surely_usual(dtype)
         scale = self._scale(values.to(compute_dtype(dtype)), levels, size) if self._by_l2 else None
@@ -56,13 +57,11 @@ class BucketQuantizer(Compressor):
             writer.values(part)
         return bool(exceeded) or (len(rest) > 0 and not rest.abs().max() <= limit)
 
-    def _read(self, reader: Reader, count: int, dtype: torch.dtype) -> Decoder:
+    def _read(self, reader: Reader, count: int) -> Decoder:
         levels, (end, size) = self._table_from(reader), self._cut(count)
-        rounded = read_packed(reader, levels, end, size, dtype)
-        rest = reader.values(dtype, count - end)
-        return lambda: (
-            torch.cat([rounded.dequantize(), rest]) if len(rest) else rounded.dequantize()
-        )
+        decode = read_packed(reader, levels, end, size).dequantize
+        rest = reader.values(reader.dtype, count - end)
+        return lambda: torch.cat([decode(), rest]) if len(rest) else decode()
 
     def _squared_error(self, values: Tensor) -> float:
         levels, (end, size) = self._levels.to(values.device), self._cut(len(values))
@@ -83,7 +82,7 @@ class BucketQuantizer(Compressor):
         """Each bucket's norm, or more if the table would not reach its largest value."""
         if not len(values):
             return values
-        norm = norms.each_bucket(norms.l2, size, values) if self._by_l2 else None
+        norm = base.each_bucket(base.l2_norms, size, values) if self._by_l2 else None
         if norm is not None and self._levels[-1] == 1:
             return norm
         covering = ops.block_scale(values, levels, Granularity(None, size), torch.float32, True)
@@ -96,11 +95,9 @@ class BucketQuantizer(Compressor):
         return self._levels
 
 
-def read_packed(
-    reader: Reader, levels: Tensor, count: int, size: int, dtype: torch.dtype
-) -> packed.PackedTensor:
+def read_packed(reader: Reader, levels: Tensor, count: int, size: int) -> packed.PackedTensor:
     """A scale for each bucket, and then the codes."""
-    scale = reader.values(compute_dtype(dtype), -(-count // size))
+    scale = reader.values(reader.compute_dtype, -(-count // size))
     data = reader.packed(code_bits(len(levels)), count)
     shape, levels = torch.Size([count]), levels.to(data.device)
     result = packed.PackedTensor(data, levels, scale, shape, scale.dtype, None, size)

@@ -70,14 +70,13 @@ class HookState:
                 f"process_group must be None or this rank's group, got {process_group!r}"
             )
         checks.one_of("error_feedback", error_feedback, (None, True, False))
+        if error_feedback is None:
+            error_feedback = not compressor.unbiased
+        if refit_every is not None:
+            refit_every = checks.integer("refit_every", refit_every, 1)
         self.compressor, self.process_group = compressor, process_group
-        self.error_feedback = bool(
-            not compressor.unbiased if error_feedback is None else error_feedback
-        )
-        self._sender = for_error_feedback(compressor) if self.error_feedback else compressor
-        self.refit_every = (
-            None if refit_every is None else checks.integer("refit_every", refit_every, 1)
-        )
+        self.error_feedback, self.refit_every = bool(error_feedback), refit_every
+        self._sender = for_error_feedback(compressor) if error_feedback else compressor
         self._seed = torch.initial_seed() if seed is None else checks.integer("seed", seed)
         self.steps = self.bytes_sent = 0
         # By the segment's number: its parameters' sizes, and its residual.
@@ -142,10 +141,9 @@ class HookState:
             self._exchange, self._device = Exchange(self._sender, self.process_group), buffer.device
         if buffer.device != self._device:
             raise ValueError(f"the hook serves one device, got {self._device} and {buffer.device}")
-        future: Any = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
-        written = (
-            torch.cuda.current_stream(buffer.device).record_event() if buffer.is_cuda else None
-        )
+        is_cuda = buffer.is_cuda
+        future: Any = torch.futures.Future(devices=[buffer.device] if is_cuda else None)
+        written = torch.cuda.current_stream(buffer.device).record_event() if is_cuda else None
         contents = bucket.parameters(), bucket.gradients(), bucket.is_last()
         self._worker.submit(self._work, future, buffer, written, *contents)
         # DDP takes a failed future's error for its result, unless another future raises it.
@@ -188,7 +186,7 @@ class HookState:
         assert self._exchange is not None
         _check_sizes(segment, self._sizes)
         x, number, exchange = segment.gather(), segment.number, self._exchange
-        if isinstance(self.compressor, Adaptive) and self._refits():
+        if isinstance(self.compressor, Adaptive) and self._refits(self.compressor):
             step.seen[number] = look_at(self.compressor, x)
         # A parameter that no rank used gets no noise. DDP would drop its residual, so that waits.
         unused = (~exchange.anywhere(segment.nonzero(x))).nonzero()[:, 0].tolist()
@@ -210,10 +208,9 @@ class HookState:
         if step.is_finite and (step.residuals or step.seen):
             step.is_finite = reference.all_ordinary(mean)
 
-    def _refits(self) -> bool:
+    def _refits(self, compressor: Adaptive) -> bool:
         # Under GradScaler the first steps may all overflow.
-        assert isinstance(self.compressor, Adaptive)
-        return is_due(self.steps, self.refit_every) or not has_fit(self.compressor)
+        return is_due(self.steps, self.refit_every) or not has_fit(compressor)
 
     def _finish(self, step: _Step) -> None:
         if step.is_finite:

@@ -40,12 +40,8 @@ class Exchange:
         `x` and the results are in the compute dtype, and the messages in `dtype`.
         """
         # Between two ranks, shards would send as much, and round twice.
-        by_shards = is_reducible(self.compressor) and self.world > 2
-        return (self._by_shards if by_shards else self._whole)(x, dtype, generator, feedback)
-
-    def _whole(
-        self, x: Tensor, dtype: torch.dtype, generator: torch.Generator, feedback: bool
-    ) -> tuple[Tensor, Tensor | None]:
+        if is_reducible(self.compressor) and self.world > 2:
+            return self._by_shards(x, dtype, generator, feedback)
         own = self.compressor.compress(x.to(dtype), generator)
         mean, owed = torch.zeros_like(x), None
         for rank, message in enumerate(self._swap([own] * self.world, len(x))):
@@ -61,7 +57,7 @@ class Exchange:
         """Each rank averages one shard, and compresses that again for all."""
         step = _SHARD_STEP if len(x) >= 16 * _SHARD_STEP * self.world else 1
         edges = [len(x) * rank // self.world // step * step for rank in range(1, self.world)]
-        shards, owed = x.tensor_split(edges), []
+        shards = x.tensor_split(edges)
         sent = [
             None if rank == self.rank else self.compressor.compress(shard.to(dtype), generator)
             for rank, shard in enumerate(shards)
@@ -76,15 +72,16 @@ class Exchange:
             self._open(message, rank, len(shards[rank]), dtype)
             for rank, message in enumerate(self._swap([own] * self.world, len(x)))
         ]
-        if feedback:
-            # This rank's own shard was not rounded, which leaves its place to the mean's error.
-            for shard, message in zip(shards, sent, strict=True):
-                owed.append(
-                    (mean - means[self.rank]) * self.world
-                    if message is None
-                    else shard - decode(self.compressor, message, x.dtype)
-                )
-        return torch.cat(means), torch.cat(owed) if feedback else None
+        if not feedback:
+            return torch.cat(means), None
+        # This rank's own shard was not rounded, which leaves its place to the mean's error.
+        owed = [
+            (mean - means[self.rank]) * self.world
+            if message is None
+            else shard - decode(self.compressor, message, x.dtype)
+            for shard, message in zip(shards, sent, strict=True)
+        ]
+        return torch.cat(means), torch.cat(owed)
 
     def _swap(self, messages: list[Any], count: int) -> list[Any]:
         """Sends each rank its message, and returns theirs. Lengths go first, as they may vary."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from nuq_observers import ops
 from nuq_observers._kernels.abi import DTYPES
 from nuq_observers.compress.selection import Marks, Positions
-from nuq_observers.formats import packed_size
+from nuq_observers.formats import compute_dtype, packed_size
 
 FORMAT_VERSION = 1
 _MAGIC = b"NQ"
@@ -83,11 +83,17 @@ def damaged(reason: str) -> ValueError:
 
 
 class Writer:
-    """Collects the parts of a message. A `Reader` takes them in the same order."""
+    """Collects the parts of the message for `x`. A `Reader` takes them in the same order.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    It starts with the values at the places `unusual`, which travel as they are.
+    """
+
+    def __init__(self, x: Tensor, unusual: Tensor) -> None:
+        self._shape, self.dtype, self._device = x.shape, x.dtype, x.device
         self._parts: list[Tensor] = []
+        self.positions(unusual, x.numel())
+        if len(unusual):
+            self.values(x.flatten()[unusual])
 
     def values(self, values: Tensor) -> None:
         if values.numel():
@@ -125,7 +131,8 @@ class Writer:
         else:
             self.positions(marks.positions(), marks.size)
 
-    def finish(self, shape: Sequence[int], dtype: torch.dtype, settings: bytes) -> Message:
+    def finish(self, settings: bytes) -> Message:
+        shape, dtype = self._shape, self.dtype
         if len(shape) > _MOST_DIMENSIONS:
             raise ValueError(f"a message holds {_MOST_DIMENSIONS} dimensions, got {len(shape)}")
         length = _header_size(len(shape)) + sum(map(len, self._parts))
@@ -151,6 +158,7 @@ class Reader:
                 "or its header is damaged"
             )
         self._data, self._position = message._data, _header_size(len(message.shape))
+        self.dtype, self.compute_dtype = message.dtype, compute_dtype(message.dtype)
         self._least_length = message.shape.numel() // _MOST_VALUES_PER_BYTE
 
     def values(self, dtype: torch.dtype, count: int) -> Tensor:
@@ -162,8 +170,8 @@ class Reader:
             return part.new_empty(0, dtype=dtype)
         return part if dtype is torch.uint8 else part.clone().view(dtype)  # A copy is aligned.
 
-    def finite(self, dtype: torch.dtype, count: int) -> Tensor:
-        values = self.values(dtype, count)
+    def finite(self, count: int) -> Tensor:
+        values = self.values(self.compute_dtype, count)
         if not values.isfinite().all():
             raise damaged("one of its scales or levels is not finite")
         return values
@@ -185,9 +193,6 @@ class Reader:
         for byte, plane in enumerate(higher, 1):
             codes = codes | plane.int() << 8 * byte
         return codes
-
-    def positions(self, size: int) -> Tensor:
-        return self.selection(size).positions()
 
     def selection(self, size: int) -> Marks | Positions:
         if not (count := self.count(size)):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers._kernels import reference
-from nuq_observers.compress.norms import each_bucket
+from nuq_observers.compress.base import each_bucket
 from nuq_observers.fit.channels import add_rows
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.formats import Blocks
@@ -35,10 +35,8 @@ class Mixture:
         """If `pooled`, all buckets make one component. Otherwise each weighs as its scale."""
 
         def moments(rows: Tensor) -> Tensor:
-            mean = rows.mean(1)
-            return torch.stack(
-                [torch.full_like(mean, rows.shape[1]), mean, rows.square().mean(1)], 1
-            )
+            mean, square = rows.mean(1), rows.square().mean(1)
+            return torch.stack([torch.full_like(mean, rows.shape[1]), mean, square], 1)
 
         scaled = reference.divide(values, scale, Blocks(values.shape, None, size))
         length, mean, square = each_bucket(moments, size, scaled)[scale > 0].cpu().double().T

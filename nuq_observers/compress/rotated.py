@@ -9,8 +9,7 @@ from torch import Tensor
 from nuq_observers import ops
 from nuq_observers._kernels.loader import kernels_for
 from nuq_observers._kernels.reference import LEAST_ROTATED
-from nuq_observers.compress import norms
-from nuq_observers.compress.base import Compressor, Decoder
+from nuq_observers.compress.base import Compressor, Decoder, each_bucket, l2_norms
 from nuq_observers.compress.buckets import read_packed
 from nuq_observers.compress.message import Reader, Writer
 from nuq_observers.compress.options import SizeOptions
@@ -37,36 +36,33 @@ class Rotated(Compressor):
         """The table, in units of a bucket's root mean square."""
         return self._levels.clone()
 
-    def _write(
-        self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
-    ) -> None:
+    def _write(self, writer: Writer, values: Tensor, generator: torch.Generator | None) -> None:
         end, size = self._cut(len(values))
-        writer.values(values[end:].to(dtype))
+        writer.values(values[end:].to(writer.dtype))
         if not end:
             return
         seed, levels = ops.draw_seed(values, generator), self._levels.to(values.device)
-        kernels_for(values.device).rotate(
-            values[:end], size, seed, False, y := values.new_empty(end)
-        )
+        y = values.new_empty(end)
+        kernels_for(values.device).rotate(values[:end], size, seed, False, y)
         lengths = values.new_full((-(-end // size),), size)
         lengths[-1] = (end - 1) % size + 1
-        spread = norms.each_bucket(norms.l2, size, y) / lengths.sqrt()
+        spread = each_bucket(l2_norms, size, y) / lengths.sqrt()
         buckets = Granularity(None, size)
         data, *_ = ops.quantize(y, levels, spread, buckets, y.dtype, None, torch.finfo(y.dtype).max)
         # Divided by the length, the sums stay near the size of the values, and cannot overflow.
         q = ops.dequantize(data, levels, 1 / lengths, buckets, (end,), y.dtype)
-        overlap = norms.each_bucket(lambda a, b: a.mul_(b).sum(1), size, q, y)
+        overlap = each_bucket(lambda a, b: a.mul_(b).sum(1), size, q, y)
         scale = (spread * (spread / overlap)).nan_to_num(0)
         for part in (seed, scale, data):
             writer.values(part)
 
-    def _read(self, reader: Reader, count: int, dtype: torch.dtype) -> Decoder:
+    def _read(self, reader: Reader, count: int) -> Decoder:
         end, size = self._cut(count)
-        rest = reader.values(dtype, count - end)
+        rest = reader.values(reader.dtype, count - end)
         if not end:
             return rest.clone
         seed = reader.values(torch.int64, 1)[0]
-        rounded = read_packed(reader, self._levels, end, size, dtype)
+        rounded = read_packed(reader, self._levels, end, size)
 
         def decode() -> Tensor:
             values = rounded.dequantize()

@@ -18,13 +18,11 @@ from nuq_observers.formats import code_bits, compute_dtype
 class Uncompressed(Compressor):
     _Options = FamilyOptions
 
-    def _write(
-        self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
-    ) -> None:
-        writer.values(values.to(dtype))
+    def _write(self, writer: Writer, values: Tensor, generator: torch.Generator | None) -> None:
+        writer.values(values.to(writer.dtype))
 
-    def _read(self, reader: Reader, count: int, dtype: torch.dtype) -> Decoder:
-        values = reader.values(dtype, count)
+    def _read(self, reader: Reader, count: int) -> Decoder:
+        values = reader.values(reader.dtype, count)
         return lambda: values
 
 
@@ -40,9 +38,7 @@ class OneBit(Compressor):
         def __post_init__(self) -> None:
             checks.one_of("scale", self.scale, (None, "max", "mean"))
 
-    def _write(
-        self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
-    ) -> None:
+    def _write(self, writer: Writer, values: Tensor, generator: torch.Generator | None) -> None:
         sizes = values.abs()
         scale = sizes.max()
         if self._options.scale == "mean" and scale > 0:
@@ -50,8 +46,8 @@ class OneBit(Compressor):
         writer.values(scale)
         writer.codes((values >= 0).view(torch.uint8), 1)
 
-    def _read(self, reader: Reader, count: int, dtype: torch.dtype) -> Decoder:
-        return read_packed(reader, tables.uniform(1), count, count, dtype).dequantize
+    def _read(self, reader: Reader, count: int) -> Decoder:
+        return read_packed(reader, tables.uniform(1), count, count).dequantize
 
     def _for_error_feedback(self) -> Compressor:
         if self._options.scale == "max":
@@ -79,18 +75,15 @@ class BucketUniform(Compressor):
         values = ordinary_values(x)[0]
         if not len(values):
             raise ValueError("an empty tensor has no bins")
-        low, high = values.aminmax()
-        shares = torch.linspace(
-            0, 1, self._options.num_levels + 1, dtype=low.dtype, device=x.device
-        )
+        (low, high), count = values.aminmax(), self._options.num_levels
+        shares = torch.linspace(0, 1, count + 1, dtype=low.dtype, device=x.device)
         return low * (1 - shares) + high * shares
 
     def cost(self, x: Tensor) -> int:
         """The bits of the codes and of the range. A message adds its header."""
         checks.float_tensor("x", x)
-        return (
-            x.numel() * code_bits(self._options.num_levels) + 16 * compute_dtype(x.dtype).itemsize
-        )
+        range_bits = 16 * compute_dtype(x.dtype).itemsize
+        return x.numel() * code_bits(self._options.num_levels) + range_bits
 
     def error(self, x: Tensor) -> float:
         """The mean squared error."""
@@ -98,9 +91,7 @@ class BucketUniform(Compressor):
         difference = in_float64(self.decompress(self.compress(values))) - in_float64(values)
         return float(difference.square().sum()) / max(len(values), 1)
 
-    def _write(
-        self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
-    ) -> None:
+    def _write(self, writer: Writer, values: Tensor, generator: torch.Generator | None) -> None:
         count, ends = self._options.num_levels, torch.stack(values.aminmax())
         low, high = ends
         shares = (values - low).div_((high - low).where(high > low, 1))
@@ -108,8 +99,8 @@ class BucketUniform(Compressor):
         codes = shares.mul_(count).clamp_(max=count - 1)
         writer.codes(codes.to(torch.uint8 if count <= 256 else torch.int32), code_bits(count))
 
-    def _read(self, reader: Reader, count: int, dtype: torch.dtype) -> Decoder:
-        bins, ends = self._options.num_levels, reader.finite(compute_dtype(dtype), 2)
+    def _read(self, reader: Reader, count: int) -> Decoder:
+        bins, ends = self._options.num_levels, reader.finite(2)
         low, high = ends
         if bins == 1:
             return lambda: ((low + high) / 2).repeat(count)

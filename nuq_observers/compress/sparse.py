@@ -14,7 +14,7 @@ from nuq_observers.compress.base import Compressor, Decoder
 from nuq_observers.compress.message import Reader, Writer, damaged
 from nuq_observers.compress.selection import Marks
 from nuq_observers.fit.record import strided_sample
-from nuq_observers.formats import WHOLE, compute_dtype
+from nuq_observers.formats import WHOLE
 
 _SAMPLE = 2**14  # Values from which a threshold is guessed. A poor guess only costs time.
 _SETTLED = 1e-6
@@ -32,9 +32,7 @@ class TopK(Compressor):
         def __post_init__(self) -> None:
             self.k = checks.share("k", self.k)
 
-    def _write(
-        self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
-    ) -> None:
+    def _write(self, writer: Writer, values: Tensor, generator: torch.Generator | None) -> None:
         count = self._kept(len(values))
         positions, candidates = _candidates(values, count)
         sizes = candidates.abs()
@@ -43,14 +41,14 @@ class TopK(Compressor):
         is_kept[ties[: count - int(is_kept.sum())]] = True
         kept = Marks(ops.pack(is_kept.view(torch.uint8), 1), count, len(sizes))
         writer.positions(kept.take(positions), len(values))
-        writer.values(kept.take(candidates).to(dtype))
+        writer.values(kept.take(candidates).to(writer.dtype))
 
-    def _read(self, reader: Reader, count: int, dtype: torch.dtype) -> Decoder:
+    def _read(self, reader: Reader, count: int) -> Decoder:
         places = reader.selection(count)
         if places.length != self._kept(count):
             raise damaged(f"it keeps {places.length} values, not {self._kept(count)}")
-        kept = reader.values(dtype, places.length)
-        return lambda: places.put(kept, kept.new_zeros(count, dtype=compute_dtype(dtype)))
+        kept = reader.values(reader.dtype, places.length)
+        return lambda: places.put(kept, kept.new_zeros(count, dtype=reader.compute_dtype))
 
     def _kept(self, count: int) -> int:
         # The float 0.07 is a little more than 7 / 100.
@@ -73,23 +71,21 @@ class Sparse(Compressor):
         def __post_init__(self) -> None:
             self.p = checks.share("p", self.p)
 
-    def _write(
-        self, writer: Writer, values: Tensor, dtype: torch.dtype, generator: torch.Generator | None
-    ) -> None:
+    def _write(self, writer: Writer, values: Tensor, generator: torch.Generator | None) -> None:
         (threshold, large), seed = self._threshold(values), ops.draw_seed(values, generator)
         codes = ops.encode(values, tables.ternary().to(values.device), threshold, WHOLE, seed)
         # Of the three codes, only that of zero is odd.
         small = Marks.counted(ops.pack(codes, 1) | large.bitmap, len(values)).others()
         writer.values(threshold)
         writer.marks(large)
-        writer.values(large.take(values).to(dtype))
+        writer.values(large.take(values).to(writer.dtype))
         writer.marks(small)
         writer.codes(small.take(codes) >> 1, 1)
 
-    def _read(self, reader: Reader, count: int, dtype: torch.dtype) -> Decoder:
-        threshold = reader.finite(compute_dtype(dtype), 1)
+    def _read(self, reader: Reader, count: int) -> Decoder:
+        threshold = reader.finite(1)
         large = reader.selection(count)
-        kept = reader.values(dtype, large.length)
+        kept = reader.values(reader.dtype, large.length)
         small = reader.selection(count)
         signs = reader.codes(1, small.length)
 

@@ -25,6 +25,7 @@ _MIXINS: dict[type, type] = {
     **dict.fromkeys((nn.RNN, nn.GRU, nn.LSTM), recurrent.Recurrent),
     **dict.fromkeys((nn.RNNCell, nn.GRUCell, nn.LSTMCell), recurrent.Cell),
 }
+_MULTIPLY_NOTHING = nn.Embedding, parametrize.ParametrizationList
 _PUBLIC: dict[type, type] = {nn.Linear: layers.BFPLinear, nn.Conv2d: layers.BFPConv2d}
 
 
@@ -67,9 +68,7 @@ def apply(
                     "Set it after bfp.apply, or name the layer in skip=."
                 )
             chosen.append(own[0])
-        elif holds_a_matrix(module) and not isinstance(
-            module, nn.Embedding | parametrize.ParametrizationList
-        ):
+        elif holds_a_matrix(module) and not isinstance(module, _MULTIPLY_NOTHING):
             unsupported.append(own[0])
     if not chosen:
         raise ValueError("no layer was selected: there is no Linear, convolution or recurrent one")

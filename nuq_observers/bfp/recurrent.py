@@ -15,9 +15,8 @@ State = tuple[Tensor, ...]
 def _advance(mode: str, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
     if mode == "GRU":
         size = state[0].shape[-1]
-        (gates, new), (more_gates, more) = (
-            t.split(2 * size, -1) for t in (from_input, from_hidden)
-        )
+        gates, new = from_input.split(2 * size, -1)
+        more_gates, more = from_hidden.split(2 * size, -1)
         reset, keep = (gates + more_gates).sigmoid().chunk(2, -1)
         return ((1 - keep) * (new + reset * more).tanh() + keep * state[0],)
     total = from_input + from_hidden
@@ -119,8 +118,7 @@ class Recurrent(BFPLayer):
                 active = product("hr", active[0]), active[1]
             outputs.append(active[0])
             if count < sizes[0]:
-                active = tuple(
-                    torch.cat([a, s[count:]]) for a, s in zip(active, state, strict=True)
-                )
+                pairs = zip(active, state, strict=True)
+                active = tuple(torch.cat([new, old[count:]]) for new, old in pairs)
             state = active
         return torch.cat(outputs[::direction]), state

@@ -62,10 +62,9 @@ class RoundedOptimizer(Optimizer):
         given = mant_bits, weight_mant_bits, tile, rounding, num_format, levels, scale, axis
         options = dict(zip(OPTIONS, (*given, group_size), strict=True))
         self._seed, self._steps = checks.integer("seed", seed), 0
-        completed = [
-            _completed(group, optimizer.defaults, options) for group in optimizer.param_groups
-        ]
-        for group, own in zip(optimizer.param_groups, completed, strict=True):
+        groups = optimizer.param_groups
+        completed = [_completed(group, optimizer.defaults, options) for group in groups]
+        for group, own in zip(groups, completed, strict=True):
             group.update(own)
         self.optimizer, self._options = optimizer, options
         self._wide: dict[Tensor, WideCopy] = {}
@@ -101,8 +100,8 @@ class RoundedOptimizer(Optimizer):
             loss = None if closure is None else closure()
         with torch.no_grad():
             work = self._work(formats)
-            with self._undone_if_refused(), self._on_wide_copies():
-                again = () if closure is None else (self._repeating(closure, loss, work),)
+            with self._undone_if_refused(), self._on_wide_copies() as others:
+                again = () if closure is None else (self._repeating(closure, loss, work, others),)
                 result = self.optimizer.step(*again)
             for parameter, weight_format, (wide_seed, seed) in work:
                 if (wide := self._wide.get(parameter)) is None:
@@ -132,15 +131,13 @@ class RoundedOptimizer(Optimizer):
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, dict(state_dict)) or state_dict
         with checks.loading("the optimizer's state"):
-            sizes = [
-                [len(g["params"]) for g in own]
-                for own in (state_dict["param_groups"], self.param_groups)
-            ]
-            if sizes[0] != sizes[1]:
-                raise ValueError(f"its groups have {sizes[0]} parameters, and these {sizes[1]}")
+            saved = state_dict["param_groups"]
+            found, sizes = ([len(g["params"]) for g in own] for own in (saved, self.param_groups))
+            if found != sizes:
+                raise ValueError(f"its groups have {found} parameters, and these {sizes}")
             groups = [
                 {name: group[name] for name in OPTIONS} | other
-                for group, other in zip(self.param_groups, state_dict["param_groups"], strict=True)
+                for group, other in zip(self.param_groups, saved, strict=True)
             ]
             for group in groups:
                 own = group.pop(_OWN, {"version": 1, "seed": self._seed, "steps": 0})
@@ -170,9 +167,8 @@ class RoundedOptimizer(Optimizer):
 
     def _work(self, formats: list[WeightFormat]) -> list[tuple[Tensor, WeightFormat, Tensor]]:
         """The parameters to round, each with two seeds. Their wide copies are updated."""
-        pairs = [
-            (p, f) for g, f in zip(self.param_groups, formats, strict=True) for p in g["params"]
-        ]
+        groups = zip(self.param_groups, formats, strict=True)
+        pairs = [(parameter, own) for group, own in groups for parameter in group["params"]]
         generator = ops.keyed_generator("cpu", self._seed, self._steps)
         drawn = torch.randint(2**62, (len(pairs), 2), generator=generator, device="cpu")
         seeds, work = functools.cache(drawn.to), []
@@ -191,8 +187,9 @@ class RoundedOptimizer(Optimizer):
                 self._wide[parameter].adopt_changes()
         return work
 
-    def _stand_ins(self) -> dict[Tensor, Tensor]:
-        """What the wrapped optimizer steps in place of each parameter, with its gradient."""
+    @contextlib.contextmanager
+    def _on_wide_copies(self) -> Iterator[dict[Tensor, Tensor]]:
+        """Yields what the wrapped optimizer steps in place of each parameter, with its gradient."""
         stand_ins = {parameter: wide.values for parameter, wide in self._wide.items()}
         for group in self.param_groups:
             # torch's foreach SGD then adds to the gradient in place.
@@ -202,21 +199,15 @@ class RoundedOptimizer(Optimizer):
                     stand_ins[parameter] = parameter.detach()
                 if (other := stand_ins.get(parameter)) is not None and parameter.grad is not None:
                     other.grad = parameter.grad.to(other.dtype, copy=bool(spoils))
-        return stand_ins
-
-    @contextlib.contextmanager
-    def _on_wide_copies(self) -> Iterator[None]:
-        self._current = self._stand_ins()
         try:
-            with _standing_in(self.optimizer, self._current):
-                yield
+            with _standing_in(self.optimizer, stand_ins):
+                yield stand_ins
         finally:
-            for other in self._current.values():
+            for other in stand_ins.values():
                 other.grad = None
-            del self._current
 
     def _repeating(
-        self, closure: Callable[[], Any], loss: Any, work: list[Any]
+        self, closure: Callable[[], Any], loss: Any, work: list[Any], others: dict[Tensor, Tensor]
     ) -> Callable[[], Any]:
         """A closure whose first call has already been made. L-BFGS makes more."""
         first = [loss]
@@ -228,9 +219,9 @@ class RoundedOptimizer(Optimizer):
                 for parameter, weight_format, (_, seed) in work:
                     if parameter in self._wide:
                         self._wide[parameter].publish(weight_format, seed)
-            with _standing_in(self.optimizer, {b: a for a, b in self._current.items()}):
+            with _standing_in(self.optimizer, {b: a for a, b in others.items()}):
                 result = closure()
-            for parameter, other in self._current.items():
+            for parameter, other in others.items():
                 other.grad = None if parameter.grad is None else parameter.grad.to(other.dtype)
             return result
 

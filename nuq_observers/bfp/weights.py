@@ -73,9 +73,8 @@ class WeightFormat:
 
     def round_wide(self, wide: Tensor, seed: Tensor) -> None:
         assert self.weight_mant_bits is not None
-        ops.block_float_into(
-            wide, wide, self.weight_mant_bits, self.tile, self._if_stochastic(seed)
-        )
+        key = self._if_stochastic(seed)
+        ops.block_float_into(wide, wide, self.weight_mant_bits, self.tile, key)
 
     def round_into(self, out: Tensor, x: Tensor, seed: Tensor) -> None:
         key = self._if_stochastic(seed)

@@ -159,7 +159,7 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
         Returns:
             ``(levels, scale)``, to pass to `fake_quantize` with this observer's `axis` and
             `group_size`. The scale is None for an activation's groups, whose scales are computed on
-            each call.
+            each call. A named format's minima are not among them: they come from the values.
         """
         return self._quantizer.observed_grid()[:2]
 
@@ -193,12 +193,9 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
 
     # The quantizer
 
-    def _start(self, role: str | None, device: torch.device | str = "cpu") -> None:
-        with statistics_mode():
-            for name in BUFFERS:
-                self.register_buffer(name, torch.zeros(0, dtype=torch.float32, device=device))
+    def _start(self, role: str | None) -> None:
+        """Buffers that came from a pickle stay, since other objects or processes may share them."""
         stored = StoredFit(members.buffers(self), 2 ** min(self.bits, checks.MAX_BITS))
-        stored.reshape((), ())
         self._quantizer, self._ticket = self._new_quantizer(role, stored), tickets.issue(self)
 
     def _new_quantizer(self, role: str | None, stored: StoredFit) -> Quantizer:
@@ -232,7 +229,8 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        with statistics_mode():
+            twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
@@ -241,17 +239,15 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
         super().__setstate__(attributes)
         if isinstance(own, Quantizer) and not is_older:  # A deep copy.
             self._quantizer, self._ticket = own, tickets.issue(self)
-            own.belong_to(self)
+            if own.observer is None:  # Copies of shallow copies share one.
+                own.belong_to(self)
             own.move(own.stored.device)
             return
         self._options = vars(self._options) if is_older else self._options
-        buffers = {name: t for name, t in self.named_buffers(recurse=False) if name in BUFFERS}
-        self._start(getattr(own, "role", None), buffers["levels"].device if buffers else "cpu")
+        self._start(getattr(own, "role", None))
         self._quantizer.layer = layer
         with statistics_mode():
-            if buffers:  # Without a fit, only they tell the shapes.
-                self._quantizer.stored.replace([buffers[name] for name in BUFFERS])
-            self._restore(state.from_pickle(own, self._quantizer, buffers))
+            self._restore(state.from_pickle(own, self._quantizer))
 
     # Devices
 

@@ -41,6 +41,8 @@ class Factory:
 
 
 def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, str) != isinstance(b, str):  # A format's name, against a table.
+        return False
     if isinstance(a, Tensor) or isinstance(b, Tensor) or hasattr(a, "__array__"):
         return torch.equal(torch.as_tensor(a).cpu(), torch.as_tensor(b).cpu())
     return bool(a == b)

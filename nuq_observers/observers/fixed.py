@@ -59,6 +59,8 @@ def _is_lopsided(table: np.ndarray) -> bool:
 def _options_of(name: str, given: dict[str, Any]) -> dict[str, Any]:
     format = FORMATS[name]
     own = {**format.granularity._asdict(), "scale_dtype": format.scales.dtype}
+    if given.get("scale_dtype") is None:
+        given = given | {"scale_dtype": format.scales.dtype}
     fixed = own | {"per_channel_levels": False, "rounding": "nearest", "level_bits": None}
     for key in (key for key in fixed if given.get(key, fixed[key]) != fixed[key]):
         format.require_native(f"{key}={given[key]!r}")

@@ -11,6 +11,7 @@ from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.fit.channels import stack_tables
 from nuq_observers.formats import compute_dtype
 
+Shape = tuple[int, ...]
 BUFFERS = "levels", "scale", "absmax", "status"
 # A weight's scales follow its absmax; stay as they are; or stay until a weight gives that absmax.
 FOLLOWING, PINNED, UNANCHORED = range(3)
@@ -73,10 +74,14 @@ class StoredFit:
 
     def __init__(self, buffers: dict[str, Tensor], capacity: int) -> None:
         self.buffers, self.capacity = buffers, capacity
+        with statistics_mode():
+            for name, shape in zip(BUFFERS, self._shapes((), ()), strict=True):
+                empty = torch.zeros(shape, dtype=torch.float32, device="cpu")
+                buffers[name] = _ordinary(buffers.get(name, empty))
         self.status, self.is_averaged = Status(), False
         self.aside: tuple[Tensor, Tensor, Tensor] | None = None
         self._as_read = Status()
-        self._tensor_read, self._version = buffers["status"], -1
+        self._tensor_read, self._version = buffers["status"], buffers["status"]._version
 
     @property
     def exists(self) -> bool:
@@ -177,9 +182,9 @@ class StoredFit:
         shrinkage = abs(found.stretch) / found.stretch_size if found.stretch else 1
         return Fit(torch.from_numpy(stacked), scale / shrinkage, absmax, self.status.stretch)
 
-    def reshape(self, tables: tuple[int, ...], scale: tuple[int, ...]) -> None:
+    def reshape(self, tables: Shape, scale: Shape) -> None:
         """Gives the buffers their final shapes, if there is no fit yet."""
-        shapes = (*tables, self.capacity), scale, scale, (len(Status()),)
+        shapes = self._shapes(tables, scale)
         if not self.exists and shapes != tuple(self.buffers[name].shape for name in BUFFERS):
             pairs = zip(map(self.buffers.__getitem__, BUFFERS), shapes, strict=True)
             self.replace([torch.zeros(shape, dtype=t.dtype, device="cpu") for t, shape in pairs])
@@ -199,6 +204,9 @@ class StoredFit:
             if self.aside is not None:
                 levels, scale, absmax = (tensor.to(device) for tensor in self.aside)
                 self.aside = levels, scale, absmax
+
+    def _shapes(self, tables: Shape, scale: Shape) -> tuple[Shape, ...]:
+        return (*tables, self.capacity), scale, scale, (len(Status()),)
 
     def _describe(self, fit: Fit) -> Status:
         sizes = {"stretch": fit.stretch, "stretch_size": abs(fit.stretch)}

@@ -225,10 +225,13 @@ class Quantizer:
     def _measured_scale(self, x: Tensor, job: Step) -> Tensor:
         format, blocks = self.spec.format, self.spec.granularity.of(x.shape)
         ranges = ops.block_range(ops.above_minima(x.detach(), format), format.granularity)
-        if format.scales.bits is not None:
-            return format.scales.round(step.measured_scale(job, *ranges, job.levels, blocks))
-        job = job._replace(scale_dtype=format.scales.dtype)
-        return step.measured_scale(job, *ranges, job.levels, blocks)
+        if format.scales.bits is None:
+            job = job._replace(scale_dtype=format.scales.dtype)
+            return step.measured_scale(job, *ranges, job.levels, blocks)
+        assert job.scale is not None and job.absmax is not None
+        # A scale that was rounded to the integer zero could not follow its block as that grows.
+        job = job._replace(absmax=job.absmax.where(job.scale != 0, 0))
+        return format.scales.round(step.measured_scale(job, *ranges, job.levels, blocks))
 
     def absmax_of(self, x: Tensor) -> Tensor:
         rest = ops.above_minima(x.detach(), self.spec.format)

@@ -216,9 +216,12 @@ def _read_2(tensors: dict[str, Tensor], own: Quantizer) -> Saved:
 
 
 def _with_infinities(ends: Tensor) -> Tensor:
-    """An empty range is (inf, -inf), and was stored as the largest finite numbers."""
-    is_empty = ends[0] > ends[1]
-    return ends.where(~is_empty, ends * math.inf)
+    """An empty range is (inf, -inf), and was stored as the largest finite numbers.
+
+    One end is finite if it alone was assigned, as `min_val` or `max_val`.
+    """
+    is_missing = (ends[0] > ends[1]) & (ends.abs() > 2.0**127)
+    return ends.where(~is_missing, ends * math.inf)
 
 
 def _checked_buffers(buffers: list[Tensor], own: Quantizer) -> list[Tensor] | None:
@@ -277,12 +280,14 @@ def _read_1(header: dict[str, Any], tensors: dict[str, Tensor], own: Quantizer) 
 
 
 def to_pickle(quantizer: Quantizer, settings: dict[str, Any]) -> dict[str, Any]:
+    quantizer.refresh()  # A fit that was copied into the buffers outdates some of the rest.
     notes = {key: value for key, value in vars(quantizer).items() if key in _NOTES}
     return {"tensors": to_tensors(quantizer, settings, pads=False), "notes": notes}
 
 
-def from_pickle(pickled: Any, own: Quantizer, buffers: Mapping[str, Tensor]) -> Saved:
+def from_pickle(pickled: Any, own: Quantizer) -> Saved:
     """Releases 0.1 and 0.2 pickled objects of their own, of which only the attributes are read."""
+    buffers = own.stored.buffers
     if isinstance(pickled, dict):
         tensors = {**pickled["tensors"], **buffers}
         saved = from_tensors(tensors, own, _header(tensors)["settings"])

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 
@@ -66,3 +68,12 @@ def test_the_best_clip_on_gaussian_data():
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("end", ["min_val", "max_val"])
+def test_one_assigned_end_is_stored(end):
+    observer, loaded = nuq.APoTObserver(), nuq.APoTObserver()
+    setattr(observer, end, 0.5)
+    loaded.load_state_dict(observer.state_dict())
+    for twin in (loaded, pickle.loads(pickle.dumps(observer))):
+        assert twin.min_val.equal(observer.min_val) and twin.max_val.equal(observer.max_val)

@@ -292,3 +292,17 @@ def test_factories_compare_pickle_and_draw_no_random_numbers():
     assert pickle.loads(pickle.dumps(factory)) == factory != factory.with_args(axis=1)
     assert factory.__name__ == "FixedLevelsObserver" and factory(factory_kwargs=None).axis == 0
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_formats_name_compares_with_a_table_and_sets_the_default_dtype():
+    named = nuq.FixedLevelsObserver.with_args(levels="nf4")
+    for table in (nuq.levels.nf4(), nuq.levels.nf4().numpy()):
+        assert named != named.with_args(levels=table) != named
+    for name, dtype in {"mxfp4": torch.float8_e8m0fnu, "q4_k": torch.float16}.items():
+        assert nuq.FixedLevelsObserver(name, scale_dtype=None).scale_dtype is dtype
+
+
+def test_a_deep_copy_outlives_that_of_a_shallow_copy():
+    (observer := nuq.OptimalObserver())(torch.randn(100))
+    twin = copy.deepcopy([observer, copy.copy(observer)])[0]
+    assert_same_levels(twin, observer)

@@ -214,3 +214,13 @@ def test_values_left_out_between_refits_are_reported_at_the_next():
     with pytest.warns(UserWarning, match="left 1 NaN"):
         module(torch.randn(64))
     assert module.activation_post_process.left_out == 1
+
+
+@pytest.mark.parametrize("name", ["q4_k", "q6_k", "iq4_xs"])
+def test_an_integer_scale_of_zero_follows_its_block_between_refits(name):
+    observer = nuq.FixedLevelsObserver.with_args(levels=name)
+    quantizer = nuq.FakeQuantize(observer, role="weight", refit_every=100)
+    weight = torch.randn(4, 256)
+    quantizer(weight * torch.where(torch.arange(256) < 32, 1e-4, 1))
+    assert not quantizer.calculate_levels()[1][:, 0].any()
+    assert relative_error(quantizer(weight)[:, :32], weight[:, :32]) < 0.05

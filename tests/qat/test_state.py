@@ -1,5 +1,8 @@
 """The shapes and the size of a quantizer's state."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 import torch.ao.quantization as ao
@@ -86,3 +89,36 @@ def test_damaged_state_is_refused_and_changes_nothing(key, damage, message):
     with pytest.raises(RuntimeError, match=message):
         module.load_state_dict(state | {key: damage(state[key])})
     torch.testing.assert_close(module.state_dict(), state, rtol=0, atol=0)
+
+
+def pickled(module):
+    return pickle.loads(pickle.dumps(module))
+
+
+@pytest.mark.parametrize("role", ["weight", "activation"])
+def test_a_pickle_takes_note_of_a_fit_that_was_copied_into_the_buffers(role):
+    live, follower = (nuq.FakeQuantize(axis=0, role=role) for _ in range(2))
+    live(x := torch.randn(8, 64))
+    follower.eval()(x * 5)
+    if role == "activation":  # It then has statistics that wait for a fit.
+        follower.activation_post_process(x * 3)
+    torch._foreach_copy_(list(follower.buffers()), list(live.buffers()))
+    torch.testing.assert_close(
+        pickled(follower).calculate_levels(), follower.calculate_levels(), rtol=0, atol=0
+    )
+
+
+def test_buffers_stay_shared_through_a_pickle():
+    (module := nuq.FakeQuantize())(torch.randn(100))
+    twin, buffers = pickled((module, list(module.buffers())))
+    assert all(a is b for a, b in zip(twin.buffers(), buffers, strict=True))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_copy_made_under_inference_mode_trains_on(duplicate):
+    module, batches = nuq.FakeQuantize(), torch.randn(10, 100)
+    for batch in batches[:4]:
+        module(batch)
+    with torch.inference_mode():
+        twin = duplicate(module)
+    assert all(twin(batch).equal(module(batch)) for batch in batches[4:])

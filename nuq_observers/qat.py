@@ -93,11 +93,15 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
             quantizer_of(built).spec.format.require_native("learn_scale or learn_levels")
         # torch.ao finds observer state by this name.
         self.activation_post_process = built
-        self.refit_every = (
-            None if refit_every is None else checks.integer("refit_every", refit_every, 1)
-        )
+        if refit_every is not None:
+            refit_every = checks.integer("refit_every", refit_every, 1)
+        self.refit_every = refit_every
         self.normalize = checks.flag("normalize", normalize)
-        self._add_parameters(learn_scale, learn_levels)
+        # Both are logarithms of factors on the fit. So they exist before any data does, weight
+        # decay pulls them back to the fit, and no step can reorder the levels.
+        gain, gaps = torch.zeros(1), torch.zeros(2**built.bits - 1)
+        self.log_gain = nn.Parameter(gain) if checks.flag("learn_scale", learn_scale) else None
+        self.log_gaps = nn.Parameter(gaps) if checks.flag("learn_levels", learn_levels) else None
         self._make_switches_float()
         # Mirrors of the base class's buffers: a branch on a tensor cannot be compiled.
         self._observing = self._quantizing = True
@@ -170,25 +174,14 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
     def _grid(self) -> Grid:
         return quantizer_of(self.activation_post_process).grid(self._learned())
 
-    def _add_parameters(self, learn_scale: bool, learn_levels: bool) -> None:
-        """Both are logarithms of factors on the fit.
-
-        So they exist before any data does, weight decay pulls them back to the fit, and no step can
-        reorder the levels.
-        """
-        gain, gaps = torch.zeros(1), torch.zeros(2**self.activation_post_process.bits - 1)
-        self.log_gain = nn.Parameter(gain) if checks.flag("learn_scale", learn_scale) else None
-        self.log_gaps = nn.Parameter(gaps) if checks.flag("learn_levels", learn_levels) else None
-
     def _learned(self, device: torch.device | None = None) -> Learned:
         if not (parameters := members.parameters(self)):
             return NOTHING_LEARNED
         gain, gaps = parameters.get("log_gain"), parameters.get("log_gaps")
         if gain is None and gaps is None:
             return NOTHING_LEARNED
-        return Learned(
-            *[p if p is None or p.device == device else p.to(device) for p in (gain, gaps)]
-        )
+        moved = [p if p is None or p.device == device else p.to(device) for p in (gain, gaps)]
+        return Learned(*moved)
 
     def _size_parameters(self) -> None:
         """Gives the parameters their shapes in place, as an optimizer may already hold them."""
@@ -337,9 +330,9 @@ def shipped(module: FakeQuantize, weight: Tensor) -> tuple[Tensor, Grid]:
 
 def grid_of(module: FakeQuantize | NonUniformObserverBase) -> Grid:
     """What `module.calculate_levels()` returns, with all that goes with it."""
-    return (
-        module._grid() if isinstance(module, FakeQuantize) else quantizer_of(module).observed_grid()
-    )
+    if isinstance(module, FakeQuantize):
+        return module._grid()
+    return quantizer_of(module).observed_grid()
 
 
 def _normalised(weight: Tensor) -> Tensor:

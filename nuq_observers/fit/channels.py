@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from nuq_observers._kernels import reference
-from nuq_observers._kernels.reference import bin_indices
 from nuq_observers._support.devices import float64_home
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.fit.record import block_weights
@@ -47,7 +46,7 @@ def add_values(
     rows: Tensor | None, channels: Tensor, values: Tensor, weights: Tensor, faded: float = 1.0
 ) -> Tensor:
     """`rows`, with their weights multiplied by `faded`, and these values added."""
-    keys = channels * _BINS + bin_indices(values, 0, _MANTISSA_BITS)
+    keys = channels * _BINS + reference.bin_indices(values, 0, _MANTISSA_BITS)
     new = torch.stack([keys.double(), weights, weights * values], 1).cpu()
     if rows is None:
         return add_rows(new)
@@ -89,8 +88,7 @@ def stack_tables(tables: list[np.ndarray], count: int | None = None) -> np.ndarr
             i = np.diff(table).argmax()
             middle = table[i] / 2 + table[i + 1] / 2
             fits = table[i] < middle < table[i + 1]
-            table = np.sort(
-                np.r_[table, middle if fits else np.nextafter(table[-1], np.float32(np.inf))]
-            )
+            added = middle if fits else np.nextafter(table[-1], np.float32(np.inf))
+            table = np.sort(np.r_[table, added])
         tables[channel] = table.astype(np.float32)
     return np.stack(tables)

@@ -29,9 +29,8 @@ def block_unit(
     if isinstance(clip, float) and x.numel():
         sizes = blocks.gather(x.abs().masked_fill(~reference.is_ordinary(x), math.nan), math.nan)
         counts = (~sizes.isnan()).sum(-1, keepdim=True)
-        rank = (
-            ((counts - 1).clamp(min=0) * (clip / 100)).ceil().long().clamp(max=sizes.shape[-1] - 1)
-        )
+        rank = ((counts - 1).clamp(min=0) * (clip / 100)).ceil().long()
+        rank = rank.clamp(max=sizes.shape[-1] - 1)
         percentile = sizes.sort().values.gather(-1, rank).squeeze(-1).to(unit.dtype)
         unit = torch.where(percentile > 0, percentile, unit)
     return torch.where(-low > high, -unit, unit) if flip else unit

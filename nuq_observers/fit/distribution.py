@@ -69,9 +69,8 @@ class Distribution:
         """
         if len(self.points) <= count:
             return self
-        cells = (self.level_shares() * count).astype(np.int64) * 3 + np.sign(self.points).astype(
-            int
-        )
+        signs = np.sign(self.points).astype(int)
+        cells = (self.level_shares() * count).astype(np.int64) * 3 + signs
         cells -= cells[0]
         mass, totals = (np.bincount(cells, w) for w in (self.weights, self.weights * self.points))
         means = (totals[mass > 0] / mass[mass > 0]).clip(self.low, self.high)

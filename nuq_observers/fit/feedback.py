@@ -36,8 +36,9 @@ class Hessian:
         # With few samples the correlations are mostly chance, and count for less.
         scarcity = diagonal.shape[-1] / max(samples, 1)
         diagonal.copy_(damped(diagonal, scarcity / 4))
-        self.in_given_order, self.matrix = moments, self._reorder(moments)
-        self.drift = drift
+        self.in_given_order, self.drift = moments, drift
+        groups = torch.arange(len(moments), device=moments.device)[:, None, None]
+        self.matrix = moments[groups, self.order[..., None], self.order[:, None]]
         self.drift_share = _DRIFT_SHARE / (1 + scarcity)
 
     @functools.cached_property
@@ -63,10 +64,6 @@ class Hessian:
 
     def restore(self, matrix: Tensor) -> Tensor:
         return torch.empty_like(matrix).scatter_(2, self.order[:, None].expand_as(matrix), matrix)
-
-    def _reorder(self, square: Tensor) -> Tensor:
-        groups = torch.arange(len(square), device=square.device)[:, None, None]
-        return square[groups, self.order[..., None], self.order[:, None]]
 
 
 def damped(energy: Tensor, more: Tensor | float = 0.0) -> Tensor:
@@ -160,9 +157,8 @@ class _Solver:
             best = torch.where(old == 0, old, best)
             step = ((best - old) / self.unit).expand(blocks.shape[0], -1)
             by_group = *error.shape[:2], end - first, -1
-            error[..., own].view(by_group).addcmul_(
-                levels.view(by_group), step.view(by_group), value=-1
-            )
+            remaining = error[..., own].view(by_group)
+            remaining.addcmul_(levels.view(by_group), step.view(by_group), value=-1)
             old.copy_(best)
         self._spread_scale()
 
@@ -195,8 +191,7 @@ def _scale_moves(levels: Tensor, pull: Tensor, square: Tensor, is_free: Tensor) 
     if count == 1:
         return (gain / curvature[:, 0]).nan_to_num(0, 0, 0)
     is_free = is_free & (curvature.diagonal(0, 1, 2) > 0)
-    curvature = curvature.where(
-        is_free[..., None], torch.eye(count, dtype=gain.dtype, device=gain.device)
-    )
+    identity = torch.eye(count, dtype=gain.dtype, device=gain.device)
+    curvature = curvature.where(is_free[..., None], identity)
     moves = torch.linalg.solve_triangular(curvature, (gain * is_free)[..., None], upper=False)
     return moves[..., 0].nan_to_num(0, 0, 0)

@@ -62,9 +62,8 @@ def best_stretch(
     stretches = _CLIP_SHARES * (data.reach or 1) / abs(table).max()
     errors = data.error(stretches[:, None] * table, stochastic)
     if refine:
-        stretches = np.r_[
-            stretches[0], stretches[errors.argmin()] * 2 ** np.linspace(-0.5, 0.5, 129)
-        ]
+        near_best = stretches[errors.argmin()] * 2 ** np.linspace(-0.5, 0.5, 129)
+        stretches = np.r_[stretches[0], near_best]
         errors = data.error(stretches[:, None] * table, stochastic)
     # Covering the data exactly wins a tie, so that constants come back as they were.
     best = 0 if errors[0] <= errors.min() + 1e-12 * abs(errors).max() else errors.argmin()

@@ -119,9 +119,8 @@ class Summary:
         """
         indices, moments = self.filled()
         if most is not None and len(indices) > most:
-            sizes = (indices % (256 << self.mantissa_bits)).where(
-                indices < len(self.bins) - 1, 2**31
-            )
+            is_zero = indices == len(self.bins) - 1
+            sizes = (indices % (256 << self.mantissa_bits)).masked_fill(is_zero, 2**31)
             order, surplus = sizes.argsort(stable=True), len(indices) - most
             moments[order[surplus]] += moments[order[:surplus]].sum(0)
             indices, moments = indices[order[surplus:]], moments[order[surplus:]]

@@ -87,16 +87,15 @@ class InputQuantizer(Quantizer):
     @contextlib.contextmanager
     def recalibrating(self) -> Iterator[None]:
         """Calls in this context calibrate from nothing. Without `keep`, it is all undone."""
-        before = self.statistics, self.sample, self.is_stale, self.is_provisional, self.left_out
+        names = "statistics", "sample", "is_stale", "is_provisional", "left_out"
+        before = {name: getattr(self, name) for name in names}
         self.statistics, self.sample = Statistics.empty(self.spec), None
         self.is_recalibrating = True
         try:
             yield
         finally:
             if self.is_recalibrating:
-                self.statistics, self.sample, self.is_stale, self.is_provisional, self.left_out = (
-                    before
-                )
+                vars(self).update(before)
                 self.is_recalibrating = False
                 self.stored.release()
 
@@ -113,10 +112,8 @@ class InputQuantizer(Quantizer):
         """Each rank keeps its own statistics, so that no batch counts twice."""
         own = self.statistics
         if self.sample is not None and int(self.sample.counts[0]):
-            own, pending = (
-                copy.deepcopy(own),
-                Sample(self.sample.values, self.sample.counts.clone()),
-            )
+            own = copy.deepcopy(own)
+            pending = Sample(self.sample.values, self.sample.counts.clone())
             drain(pending, self.spec, own, self.stored.padded()[1].dtype)
         if not ranks.are_several():
             return own

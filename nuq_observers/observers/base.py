@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from nuq_observers._support import ao, checks
 from nuq_observers._support.tracing import statistics_mode
+from nuq_observers.fit.clipping import checked_clip
+from nuq_observers.formats import Granularity
 from nuq_observers.nn import members
 from nuq_observers.nn.layers import shallow_copy
-from nuq_observers.observers import options, state, tickets
+from nuq_observers.observers import state, tickets
 from nuq_observers.observers.activations import InputQuantizer
 from nuq_observers.observers.factory import StockFlowMember
 from nuq_observers.observers.grid import BUFFERS, StoredFit
+from nuq_observers.observers.options import OPTIONAL, Spec
 from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.weights import WeightQuantizer, as_matrix
 
@@ -107,19 +110,35 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
     ) -> None:
         super().__init__(dtype or ao.ACTIVATION_TAG)
         checks.one_of("role", role, (None, "weight", "activation"))
-        self._options = options.checked(
-            bits=checks.integer("bits", bits, 1, self._max_bits),
-            signed=signed,
-            axis=axis,
-            group_size=group_size,
-            per_channel_levels=per_channel_levels,
-            scale_dtype=scale_dtype,
-            clip=clip,
-            rounding=rounding,
-            momentum=momentum,
-            offset=offset,
-            level_bits=level_bits,
-        )
+        bits = checks.integer("bits", bits, 1, self._max_bits)
+        checks.one_of("signed", signed, (None, True, False))
+        checks.one_of("rounding", rounding, checks.ROUNDINGS)
+        axis, group_size = Granularity.checked(axis, group_size)
+        if checks.flag("per_channel_levels", per_channel_levels) and axis is None:
+            axis = 0
+        if scale_dtype is None:
+            scale_dtype = torch.float32 if group_size is None else torch.bfloat16
+        checks.one_of("scale_dtype", scale_dtype, checks.SCALE_DTYPES)
+        is_whole = axis is None and group_size is None
+        if offset is not None and checks.flag("offset", offset) and not is_whole:
+            raise ValueError(
+                "offset=True needs one scale for the tensor: no axis and no group_size"
+            )
+        if level_bits is not None:
+            level_bits = checks.integer("level_bits", level_bits, 2, 16)
+        self._options: dict[str, Any] = {
+            "bits": bits,
+            "signed": None if signed is None else bool(signed),
+            "axis": axis,
+            "group_size": group_size,
+            "per_channel_levels": bool(per_channel_levels),
+            "scale_dtype": scale_dtype,
+            "clip": checked_clip(clip),
+            "rounding": rounding,
+            "momentum": None if momentum is None else checks.share("momentum", momentum),
+            "offset": offset,
+            "level_bits": level_bits,
+        }
         self._dtype_given = dtype is not None
         self._start(role)
 
@@ -185,9 +204,7 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
 
     def _settings(self) -> dict[str, Any]:
         """What saved state must agree on."""
-        used = {
-            k: v for k, v in self._options.items() if v is not None or k not in options.OPTIONAL
-        }
+        used = {k: v for k, v in self._options.items() if v is not None or k not in OPTIONAL}
         scale_dtype = checks.dtype_name(self.scale_dtype)
         return {"observer": type(self).__name__, **used, "scale_dtype": scale_dtype}
 
@@ -202,10 +219,9 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
         is_weight = role == "weight"
         if is_weight and not self._dtype_given:
             self.dtype = ao.WEIGHT_TAG
-        format = options.format_of(self._options, self._fits_freely)
+        spec = Spec(self._options, is_weight, self._fits_freely, self._gains_from_sign)
         if role == "activation":
-            format.require_native("activations")
-        spec = options.Spec.of(format, self._options, is_weight, self._gains_from_sign)
+            spec.format.require_native("activations")
         return (WeightQuantizer if is_weight else InputQuantizer)(self, spec, role, stored)
 
     def _assume_role(self, role: str) -> None:

@@ -10,7 +10,7 @@ from nuq_observers._support.tracing import is_exporting, is_tracing, is_transfor
 from nuq_observers.formats import Granularity
 from nuq_observers.observers import tickets
 from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of, ticket_of
-from nuq_observers.observers.gains import lsq_count
+from nuq_observers.observers.fitter import lsq_count
 from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase
 from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.weights import WeightQuantizer
@@ -65,12 +65,8 @@ def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     if not masks and gaps is None:
         return gradient, None, None
     x, *grid = ctx.saved_tensors
-    wanted: Any = (
-        masks,
-        0 if gain is None else gain.numel(),
-        gaps is not None,
-        lsq_count(x, is_weight),
-    )
+    gain_count = 0 if gain is None else gain.numel()
+    wanted: Any = masks, gain_count, gaps is not None, lsq_count(x, is_weight)
     blocks: Any = *grid, granularity
     only_the_mask: Any = True, 0, False, 1
     with torch.no_grad():
@@ -95,11 +91,9 @@ def _run_by_ticket(
 ) -> tuple[Tensor, Tensor, Tensor]:
     *switches, is_weight = others[:-3]
     quantizer = quantizer_of(tickets.holder(ticket), "weight" if is_weight else "activation")
-    learned = Learned(log_gain, log_gaps)
+    learned = NOTHING_LEARNED if log_gain is log_gaps else Learned(log_gain, log_gaps)
     with torch.no_grad():
-        result = quantizer.step(
-            x, Mode(*switches), NOTHING_LEARNED if log_gain is log_gaps else learned, seed
-        )
+        result = quantizer.step(x, Mode(*switches), learned, seed)
     return result or _results(x, ticket, log_gain, log_gaps, seed, *others)
 
 

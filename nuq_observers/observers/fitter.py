@@ -1,13 +1,13 @@
 """From statistics to levels and scales. Nothing here keeps state."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nuq_observers import ops
+from nuq_observers._kernels import step
 from nuq_observers.fit import channels, clipping, integers
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.formats import Blocks, scales
@@ -21,11 +21,6 @@ _NEARLY_ALL = 0.99
 _TOP_OF_OCTAVE = 1.75
 
 
-class Outcome(NamedTuple):
-    fit: Fit
-    is_collapsed: bool  # Nearly all values are on one level.
-
-
 def fit(
     spec: Spec,
     known: Statistics,
@@ -33,10 +28,11 @@ def fit(
     previous: Fit | None = None,
     weight: Tensor | None = None,
     importance: Tensor | None = None,
-) -> Outcome:
-    """With `previous`, the fit is a quick one that starts there.
+) -> tuple[Fit, bool]:
+    """The fit, and whether it puts nearly all values on one level.
 
     Args:
+        previous: makes the fit a quick one that starts there.
         weight: what was recorded, if it was a weight.
         importance: how much each of its values' errors counts.
     """
@@ -48,22 +44,20 @@ def fit(
         levels, stretch, source = _place(spec, recorded, signed, hook, starts)
         is_collapsed = _is_collapsed(recorded, levels * np.float64(stretch))
     else:
+        distributions = channels.distributions(known.channels, known.range.shape[1])
         each = [
             _place(spec, data, signed, hook, None if starts is None else starts[channel])
-            for channel, data in enumerate(
-                channels.distributions(known.channels, known.range.shape[1])
-            )
+            for channel, data in enumerate(distributions)
         ]
-        tables = [
-            np.unique((t * np.float64(factor or 1)).astype(np.float32)) for t, factor, _ in each
-        ]
+        stretched = (table * np.float64(factor or 1) for table, factor, _ in each)
+        tables = [np.unique(table.astype(np.float32)) for table in stretched]
         levels, stretch, source = channels.stack_tables(tables), 1.0, each[0].source
     if spec.format.scales.dtype is scales.E8M0 and source is not FIXED and not spec.is_whole:
         levels, stretch = levels * np.float32(_TOP_OF_OCTAVE), stretch / _TOP_OF_OCTAVE
     table = torch.from_numpy(levels).to(known.range.device)
     if weight is None:
         scale = None if spec.has_groups else _static_scale(spec, known, table, stretch, source)
-        return Outcome(Fit(table, scale, None, stretch), is_collapsed)
+        return Fit(table, scale, None, stretch), is_collapsed
 
     low, high = ops.block_range(weight, spec.granularity)
     if spec.is_whole:
@@ -75,7 +69,7 @@ def fit(
         scale = spec.format.scales.round(unit * stretch)
     else:
         scale = scale_for(spec, weight, table, known.flips(spec), spec.stochastic, importance)
-    return Outcome(Fit(table, scale, scales.magnitude(low, high), stretch), is_collapsed)
+    return Fit(table, scale, scales.magnitude(low, high), stretch), is_collapsed
 
 
 def scale_for(
@@ -86,6 +80,27 @@ def scale_for(
     return clipping.choose_scale(
         x, levels, spec.format, spec.clip, importance=importance, **options
     )
+
+
+def learned_scale(
+    spec: Spec, x: Tensor | None, levels: Tensor, scale: Tensor, log_gain: Tensor
+) -> Tensor:
+    """`scale` times the gain, in plain operators, with the gradient that the fused step gives it.
+
+    `x` is what it will round, if that is known.
+    """
+    if x is not None and log_gain.requires_grad and torch.is_grad_enabled():
+        fixed, blocks = log_gain.detach(), spec.granularity.of(x.shape)
+        used = spec.format.scales.round(step.gained(scale, fixed))
+        each = lsq_count(x, spec.is_weight) / fixed.numel()
+        factor = step.lsq_factor(levels, used, blocks, fixed.numel(), each)
+        log_gain = fixed + (log_gain - fixed) * factor.float()
+    return spec.format.scales.round_through(step.gained(scale, log_gain))
+
+
+def lsq_count(x: Tensor, is_weight: bool) -> int:
+    """LSQ counts the values of a weight, or the features of one sample."""
+    return x.numel() if is_weight or x.dim() < 2 else x.numel() // x.shape[0]
 
 
 def placed_again(spec: Spec, mean: Fit, hook: Hook) -> Fit:
@@ -120,10 +135,8 @@ def _static_scale(
 ) -> Tensor:
     low, high = known.reachable_range(spec)
     if spec.clip == "max" and (source is FIXED or (source is FITTED and not spec.is_whole)):
-        blocks = Blocks(low.shape, 0 if low.dim() else None)
-        return scales.scale_from_range(
-            low, high, levels, blocks, spec.format.scales.dtype, spec.stochastic
-        )
+        blocks, dtype = Blocks(low.shape, 0 if low.dim() else None), spec.format.scales.dtype
+        return scales.scale_from_range(low, high, levels, blocks, dtype, spec.stochastic)
     unit = torch.ones_like(low) if known.unit is None else known.unit.to(low)
     return spec.format.scales.round(unit * stretch)
 
@@ -135,6 +148,5 @@ def _is_collapsed(data: Distribution, levels: np.ndarray) -> bool:
     levels = np.sort(levels)
     cells = np.searchsorted((levels[:-1] + levels[1:]) / 2, data.points[counted])
     mass = np.bincount(cells, data.weights[counted], len(levels))
-    return bool(
-        mass.max() > _NEARLY_ALL * mass.sum() and (cells == mass.argmax()).sum() > len(levels)
-    )
+    points_on_fullest = (cells == mass.argmax()).sum()
+    return bool(mass.max() > _NEARLY_ALL * mass.sum() and points_on_fullest > len(levels))

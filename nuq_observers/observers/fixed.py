@@ -1,5 +1,6 @@
 """Observers that stretch a fixed table over the data."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,8 @@ class FixedLevelsObserver(NonUniformObserverBase):
         needed = code_bits(len(table))
         if bits is not None and checks.bits(bits) < needed:
             raise ValueError(f"{len(table)} levels need bits of at least {needed}, got {bits}")
-        self._gains_from_sign = _is_lopsided(table)
-        super().__init__(needed, **options)
         self._table = table
+        super().__init__(needed, **options)
         if name is not None and not FORMATS[name].is_native:  # No option can say these.
             self._options["format"] = name
             self._start(self._quantizer.role)
@@ -48,12 +48,10 @@ class FixedLevelsObserver(NonUniformObserverBase):
     def extra_repr(self) -> str:
         return super().extra_repr().partition(", levels=")[0]
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        super().__setstate__({"_gains_from_sign": _is_lopsided(attributes["_table"]), **attributes})
-
-
-def _is_lopsided(table: np.ndarray) -> bool:
-    return bool(table[0] < 0 < table[-1]) and not np.array_equal(table, -table[::-1])
+    @functools.cached_property
+    def _gains_from_sign(self) -> bool:  # type: ignore[override]
+        table = self._table
+        return bool(table[0] < 0 < table[-1]) and not np.array_equal(table, -table[::-1])
 
 
 def _options_of(name: str, given: dict[str, Any]) -> dict[str, Any]:

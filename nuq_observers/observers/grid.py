@@ -12,6 +12,7 @@ from nuq_observers.fit.channels import stack_tables
 from nuq_observers.formats import compute_dtype
 
 Shape = tuple[int, ...]
+Padded = tuple[Tensor, Tensor, Tensor]  # Levels with their last repeated, scale and absmax.
 BUFFERS = "levels", "scale", "absmax", "status"
 # A weight's scales follow its absmax; stay as they are; or stay until a weight gives that absmax.
 FOLLOWING, PINNED, UNANCHORED = range(3)
@@ -79,7 +80,7 @@ class StoredFit:
                 empty = torch.zeros(shape, dtype=torch.float32, device="cpu")
                 buffers[name] = _ordinary(buffers.get(name, empty))
         self.status, self.is_averaged = Status(), False
-        self.aside: tuple[Tensor, Tensor, Tensor] | None = None
+        self.aside: Padded | None = None
         self._as_read = Status()
         self._tensor_read, self._version = buffers["status"], buffers["status"]._version
 
@@ -100,7 +101,10 @@ class StoredFit:
         """An exporter can ask this too, though it puts fake tensors in the buffers' place."""
         return self._tensor_read._version != self._version
 
-    def padded(self) -> tuple[Tensor, Tensor, Tensor]:
+    def tensors(self) -> list[Tensor]:
+        return [self.buffers[name] for name in BUFFERS]
+
+    def padded(self) -> Padded:
         buffers = self.buffers
         return self.aside or (buffers["levels"], buffers["scale"], buffers["absmax"])
 
@@ -137,9 +141,8 @@ class StoredFit:
         levels, scale, absmax = self._padded(fit)
         checksum = 0
         for tensor in (levels, scale, absmax):
-            checksum = zlib.crc32(
-                tensor.detach().flatten()[:_STAMPS].cpu().numpy().tobytes(), checksum
-            )
+            head = tensor.detach().flatten()[:_STAMPS]
+            checksum = zlib.crc32(head.cpu().numpy().tobytes(), checksum)
         a, b = checksum % _STAMPS, checksum // _STAMPS % _STAMPS
         stamps = {"stamp": a, "square": a * a, "second_stamp": b, "second_square": b * b}
         described = self._describe(fit)._replace(**stamps, **status)
@@ -162,7 +165,7 @@ class StoredFit:
                 if (buffers[name].shape, buffers[name].dtype) != (tensor.shape, tensor.dtype):
                     buffers[name] = buffers[name].new_zeros(tensor.shape, dtype=tensor.dtype)
             self._version = -1
-            torch._foreach_copy_([buffers[name] for name in BUFFERS], tensors)
+            torch._foreach_copy_(self.tensors(), tensors)
         self.is_averaged, self._as_read = found.is_averaged, found
         self._tensor_read, self._version = buffers["status"], buffers["status"]._version
         self.release()
@@ -185,8 +188,8 @@ class StoredFit:
     def reshape(self, tables: Shape, scale: Shape) -> None:
         """Gives the buffers their final shapes, if there is no fit yet."""
         shapes = self._shapes(tables, scale)
-        if not self.exists and shapes != tuple(self.buffers[name].shape for name in BUFFERS):
-            pairs = zip(map(self.buffers.__getitem__, BUFFERS), shapes, strict=True)
+        if not self.exists and shapes != tuple(tensor.shape for tensor in self.tensors()):
+            pairs = zip(self.tensors(), shapes, strict=True)
             self.replace([torch.zeros(shape, dtype=t.dtype, device="cpu") for t, shape in pairs])
 
     def expect_dtype(self, dtype: torch.dtype) -> None:
@@ -198,9 +201,8 @@ class StoredFit:
 
     def move(self, device: torch.device) -> None:
         with statistics_mode():
-            self.buffers.update(
-                {name: _ordinary(self.buffers[name].to(device)) for name in BUFFERS}
-            )
+            for name in BUFFERS:
+                self.buffers[name] = _ordinary(self.buffers[name].to(device))
             if self.aside is not None:
                 levels, scale, absmax = (tensor.to(device) for tensor in self.aside)
                 self.aside = levels, scale, absmax
@@ -212,7 +214,7 @@ class StoredFit:
         sizes = {"stretch": fit.stretch, "stretch_size": abs(fit.stretch)}
         return self.status._replace(mass=1, level_count=fit.levels.shape[-1], **sizes)
 
-    def _padded(self, fit: Fit) -> tuple[Tensor, Tensor, Tensor]:
+    def _padded(self, fit: Fit) -> Padded:
         scale = fit.levels.new_zeros(()) if fit.scale is None else fit.scale
         absmax = torch.zeros_like(scale) if fit.absmax is None else fit.absmax.to(scale)
         return padded(fit.levels, self.capacity), scale, absmax

@@ -98,9 +98,8 @@ class Request:
         spec, data = self.spec, self.data
         if spec.offset and data.low < 0:
             moved = table if unsigned is None else unsigned().numpy()
-            table = integers.with_best_offset(
-                data, table, moved, spec.clip == "mse", spec.stochastic
-            )
+            clips = spec.clip == "mse"
+            table = integers.with_best_offset(data, table, moved, clips, spec.stochastic)
         stretch = data.reach / float(abs(table).max())
         if spec.clip == "mse":
             stretch, error = methods.best_stretch(data, table, spec.stochastic)

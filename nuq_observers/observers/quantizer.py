@@ -16,8 +16,8 @@ from nuq_observers._support import checks
 from nuq_observers._support.tracing import is_capturing, is_recomputing, statistics_mode
 from nuq_observers.fit.schedule import is_due
 from nuq_observers.formats import Grid, compute_dtype, scales
-from nuq_observers.observers import fitter, gains, teams
-from nuq_observers.observers.grid import BUFFERS, NARROW_DTYPES, Fit, StoredFit, narrowness
+from nuq_observers.observers import fitter, teams
+from nuq_observers.observers.grid import NARROW_DTYPES, Fit, Padded, StoredFit, narrowness
 from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase
 from nuq_observers.observers.options import Spec
 from nuq_observers.observers.sample import Sample
@@ -47,7 +47,7 @@ class Quantizer:
         self.is_stale = self.is_recalibrating = self.warned_of_collapse = False
         self.proposal: Any = None
         self._was_training: bool | None = None
-        self._superseded: tuple[Tensor, Tensor, Tensor] | None = None
+        self._superseded: Padded | None = None
         self._step = ops.RepeatedStep()
         self.belong_to(observer)
 
@@ -181,7 +181,7 @@ class Quantizer:
         learned: Learned,
         seed: Tensor | None,
         sample: Sample | None,
-        fit: tuple[Tensor, Tensor, Tensor] | None = None,
+        fit: Padded | None = None,
     ) -> tuple[Tensor, Tensor, Tensor] | None:
         if not mode.quantizing:
             return None
@@ -189,12 +189,10 @@ class Quantizer:
             self._refit_if_stale()
         if not self.stored.exists:
             raise self.too_early()
-        if learned is not NOTHING_LEARNED:  # What was learned belongs to the fit that is replaced.
-            learned = (
-                NOTHING_LEARNED
-                if self.is_recalibrating
-                else self._as_trained(learned, mode.training)
-            )
+        if self.is_recalibrating:  # What was learned belongs to the fit that is replaced.
+            learned = NOTHING_LEARNED
+        elif learned is not NOTHING_LEARNED:
+            learned = self._as_trained(learned, mode.training)
         x, spec = self._before_rounding(x, mode, learned), self.spec
         (levels, scale, absmax), real = fit or self.stored.padded(), compute_dtype(x.dtype)
         rule, given = self._scale_rule(x, mode, learned)
@@ -216,9 +214,8 @@ class Quantizer:
     def _round_around_kernel(self, x: Tensor, job: Step, mode: Mode) -> Any:
         """For minima and integer scales, which a native step does not know. Nothing is learned."""
         scale: Any = job.scale if job.rule == step.GIVEN else self._measured_scale(x, job)
-        out = ops.round_onto(
-            x, Grid(self.stored.fit().levels, scale, self.spec.format), None, False
-        )
+        grid = Grid(self.stored.fit().levels, scale, self.spec.format)
+        out = ops.round_onto(x, grid, None, False)
         self._after_rounding(scale, mode)
         return out, torch.stack([job.levels, torch.zeros_like(job.levels)]), scale.clone()
 
@@ -292,7 +289,7 @@ class Quantizer:
             scale = self._measured_scale(x, Step(levels.detach(), scale, absmax, rule=rule))
         elif log_gain is not None:
             log_gain = log_gain.to(scale.device)
-            scale = gains.learned_scale(spec, x, levels.detach(), scale, log_gain)
+            scale = fitter.learned_scale(spec, x, levels.detach(), scale, log_gain)
             stretch = stretch if x is not None else stretch * float(log_gain.median().exp())
         is_dynamic = rule != step.GIVEN and x is None
         return Grid(levels, None if is_dynamic else scale, spec.format, stretch)
@@ -307,7 +304,7 @@ class Quantizer:
     def follow(self, counts: tuple[int, int], buffers: list[Tensor]) -> None:
         """Takes over the fit and the place in the schedule of another rank."""
         self.steps, self.passes = counts
-        pairs = zip(buffers, map(self.stored.buffers.__getitem__, BUFFERS), strict=True)
+        pairs = zip(buffers, self.stored.tensors(), strict=True)
         if not all(theirs.equal(own.cpu()) for theirs, own in pairs):
             self.stored.replace(buffers)
             self._forget_own_fit()
@@ -330,13 +327,10 @@ class Quantizer:
     def _fit(self, known: Statistics, quick: bool = False, **weight: Any) -> Fit:
         if known.is_empty:
             raise self.too_early(known)
-        stored = self.stored
-        previous = (
-            stored.fit() if quick and stored.status.trained and stored.aside is None else None
-        )
-        fit, is_collapsed = fitter.fit(
-            self.spec, known, self.observer.place_levels, previous, **weight
-        )
+        stored, hook = self.stored, self.observer.place_levels
+        goes_on = quick and stored.status.trained and stored.aside is None
+        previous = stored.fit() if goes_on else None
+        fit, is_collapsed = fitter.fit(self.spec, known, hook, previous, **weight)
         if is_collapsed and not self.warned_of_collapse:
             self.warned_of_collapse = True
             self.warn(

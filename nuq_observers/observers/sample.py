@@ -73,9 +73,8 @@ def drain(sample: Sample, spec: Spec, into: Statistics, dtype: torch.dtype) -> i
     kept = min(batches, len(sample.values))
     ring = np.roll(sample.values[:kept].cpu().numpy(), -batches % kept - kept, 0)
     sample.counts.zero_()
-    low, high, own_low, own_high, length, share = np.moveaxis(
-        ring[..., : step.SAMPLE_HEADER], -1, 0
-    )
+    header = ring[..., : step.SAMPLE_HEADER]
+    low, high, own_low, own_high, length, share = np.moveaxis(header, -1, 0)
     if not spec.is_per_channel:
         low, high = low.min(1), high.max(1)
     if dtype is torch.float64 and (low <= high).any():
@@ -97,11 +96,8 @@ def drain(sample: Sample, spec: Spec, into: Statistics, dtype: torch.dtype) -> i
     if unit is not None:
         divisor = np.where(unit == 0, 1, unit).astype(np.float32)
         with np.errstate(over="ignore"):
-            values, own_low, own_high = (
-                values / divisor[..., None],
-                own_low / divisor,
-                own_high / divisor,
-            )
+            values = values / divisor[..., None]
+            own_low, own_high = own_low / divisor, own_high / divisor
         weights *= block_weights(torch.from_numpy(unit)).numpy()[..., None]
     summary = into.summary.to(torch.device("cpu"))
     ends = _running_range(summary.ends, own_low.min(1), own_high.max(1), momentum)

@@ -16,10 +16,9 @@ from torch import Tensor
 
 from nuq_observers._support import checks
 from nuq_observers._support.devices import in_float64
-from nuq_observers.observers import options
 from nuq_observers.observers.activations import InputQuantizer
 from nuq_observers.observers.grid import BUFFERS, UNANCHORED, Fit, Status, padded
-from nuq_observers.observers.options import Spec
+from nuq_observers.observers.options import OPTIONAL, Spec
 from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.sample import Sample, can_sample
 from nuq_observers.observers.statistics import Statistics
@@ -70,8 +69,7 @@ class Saved:
 
     def restore(self, quantizer: Quantizer) -> None:
         stored = quantizer.stored
-        empty = [torch.zeros_like(stored.buffers[name]) for name in BUFFERS]
-        stored.replace(self.buffers or empty)
+        stored.replace(self.buffers or [torch.zeros_like(tensor) for tensor in stored.tensors()])
         quantizer.steps, quantizer.passes = self.steps, self.passes
         quantizer.left_out = self.left_out
         quantizer.statistics, quantizer.proposal = self.statistics, None
@@ -108,11 +106,9 @@ def to_tensors(
     channels = channels if known.range is None else known.range.shape[1:]
     rows = 0 if spec.is_weight else math.prod(channels) * spec.bins_per_channel
     sample = _sample(quantizer, math.prod(channels), pads)
-    own_bins = (
-        torch.zeros(0, 3, device="cpu").double() if known.channels is None else known.channels
-    )
     header = json.dumps({"version": FORMAT_VERSION, "settings": settings}).encode()
     with torch.device("cpu"):
+        own_bins = torch.zeros(0, 3).double() if known.channels is None else known.channels
         return {
             "header": torch.tensor(list(header), dtype=torch.float32),
             "counters": torch.tensor(counters, dtype=torch.float64),
@@ -129,20 +125,18 @@ def to_tensors(
 
 
 def _sample(quantizer: Quantizer, channels: int, pads: bool) -> Sample:
-    if (
-        isinstance(quantizer, InputQuantizer)
-        and quantizer.will_train
-        and (pads or quantizer.sample)
-    ):
-        spec, device = quantizer.spec, quantizer.stored.device
-        return quantizer.sample or Sample.between_refits(spec, channels, device)
+    if isinstance(quantizer, InputQuantizer) and quantizer.will_train:
+        if quantizer.sample is not None:
+            return quantizer.sample
+        if pads:
+            return Sample.between_refits(quantizer.spec, channels, quantizer.stored.device)
     return Sample(torch.zeros(0, device="cpu"), torch.zeros(2, dtype=torch.int64, device="cpu"))
 
 
 def _copy(tensor: Tensor | None, shape: tuple[int, ...]) -> Tensor:
-    return (
-        torch.zeros(shape, dtype=torch.float32) if tensor is None else tensor.detach().nan_to_num()
-    )
+    if tensor is None:
+        return torch.zeros(shape, dtype=torch.float32)
+    return tensor.detach().nan_to_num()
 
 
 def _with_rows(tensor: Tensor, count: int | None) -> Tensor:
@@ -164,7 +158,7 @@ def _header(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
 def from_tensors(tensors: Mapping[str, Tensor], own: Quantizer, settings: dict[str, Any]) -> Saved:
     """An observer with the same settings must have saved them."""
     header = _header(tensors)
-    for name in dict.fromkeys(options.OPTIONAL) | header["settings"]:
+    for name in dict.fromkeys(OPTIONAL) | header["settings"]:
         if (value := header["settings"].get(name)) != settings.get(name):
             raise ValueError(
                 f"it has {name}={value!r}, but the observer has {settings.get(name)!r}"
@@ -189,13 +183,10 @@ def _read_2(tensors: dict[str, Tensor], own: Quantizer) -> Saved:
         return saved  # A mean of histograms is of no use. The fit survives.
     filled = tensors["moments"][:, 0] > 0
     present = counters.has_range > 0.5, counters.has_unit > 0.5, bool(tensors["channels"].any())
-    tensors["bins"], tensors["moments"] = (
-        tensors["bins"][filled].round(),
-        tensors["moments"][filled],
-    )
-    tensors["range"], tensors["limits"][1:] = map(
-        _with_infinities, (tensors["range"], tensors["limits"][1:])
-    )
+    tensors["bins"] = tensors["bins"][filled].round()
+    tensors["moments"] = tensors["moments"][filled]
+    tensors["range"] = _with_infinities(tensors["range"])
+    tensors["limits"][1:] = _with_infinities(tensors["limits"][1:])
     tensors["channels"] = tensors["channels"][tensors["channels"][:, 1] > 0]
     tensors["channels"][:, 0].round_()
     absent = [name for name, there in zip(_STATISTICS, present, strict=True) if not there]
@@ -287,9 +278,8 @@ def to_pickle(quantizer: Quantizer, settings: dict[str, Any]) -> dict[str, Any]:
 
 def from_pickle(pickled: Any, own: Quantizer) -> Saved:
     """Releases 0.1 and 0.2 pickled objects of their own, of which only the attributes are read."""
-    buffers = own.stored.buffers
     if isinstance(pickled, dict):
-        tensors = {**pickled["tensors"], **buffers}
+        tensors = {**pickled["tensors"], **own.stored.buffers}
         saved = from_tensors(tensors, own, _header(tensors)["settings"])
         return dataclasses.replace(saved, notes=pickled["notes"])
     members = vars(pickled)
@@ -299,4 +289,4 @@ def from_pickle(pickled: Any, own: Quantizer) -> Saved:
         return _read_1({**members, "absent": absent}, tensors | members["summary"].state(), own)
     known = {f.name: members[f.name] for f in dataclasses.fields(Saved) if f.name in members}
     notes = {key: members[key] for key in _NOTES if key in members}
-    return Saved(**known, buffers=[buffers[name] for name in BUFFERS], notes=notes)
+    return Saved(**known, buffers=own.stored.tensors(), notes=notes)

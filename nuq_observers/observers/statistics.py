@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,12 +79,11 @@ class Statistics:
             if spec.is_per_channel:
                 unit = self._merged_unit(spec, unit, x.numel())
                 self.unit = unit if self.unit is None else self.unit.to(unit).copy_(unit)
-        options = {"weight": importance, "momentum": spec.momentum}
-        record(self.summary, x, blocks=blocks, unit=unit, ranges=ranges, wait=wait, **options)  # type: ignore[arg-type]
+        options: Any = {"weight": importance, "momentum": spec.momentum}
+        record(self.summary, x, blocks=blocks, unit=unit, ranges=ranges, wait=wait, **options)
         if spec.per_channel_levels and unit is not None:
-            self.keep_channels(
-                spec, record_channels(self.channels, x, blocks, unit, importance, spec.momentum)
-            )
+            rows = record_channels(self.channels, x, blocks, unit, importance, spec.momentum)
+            self.keep_channels(spec, rows)
         self.seen += x.numel()
 
     def keep_channels(self, spec: Spec, rows: Tensor) -> None:

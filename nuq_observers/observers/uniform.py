@@ -42,8 +42,7 @@ def _grid(module: Any) -> tuple[Tensor, Tensor, Tensor]:
     least = getattr(observer, "min_val", torch.zeros(1))
     if not least.numel() or not least.isfinite().all():
         raise NoDataError(f"its {type(observer).__name__} has seen no data")
-    scale, zero_point = (
-        (module.scale, module.zero_point) if is_trained else module.calculate_qparams()
-    )
+    qparams = (module.scale, module.zero_point) if is_trained else module.calculate_qparams()
+    scale, zero_point = (tensor.detach() for tensor in qparams)
     steps = torch.arange(observer.quant_min, observer.quant_max + 1, device=scale.device)
-    return steps, scale.detach(), zero_point.detach()
+    return steps, scale, zero_point

@@ -227,7 +227,8 @@ class Quantizer:
             return step.measured_scale(job, *ranges, job.levels, blocks)
         assert job.scale is not None and job.absmax is not None
         # A scale that was rounded to the integer zero could not follow its block as that grows.
-        job = job._replace(absmax=job.absmax.where(job.scale != 0, 0))
+        starts_afresh = (job.scale == 0) & (scales.magnitude(*ranges) > job.absmax)
+        job = job._replace(absmax=job.absmax.masked_fill(starts_afresh, 0))
         return format.scales.round(step.measured_scale(job, *ranges, job.levels, blocks))
 
     def absmax_of(self, x: Tensor) -> Tensor:

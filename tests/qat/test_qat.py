@@ -224,3 +224,12 @@ def test_an_integer_scale_of_zero_follows_its_block_between_refits(name):
     quantizer(weight * torch.where(torch.arange(256) < 32, 1e-4, 1))
     assert not quantizer.calculate_levels()[1][:, 0].any()
     assert relative_error(quantizer(weight)[:, :32], weight[:, :32]) < 0.05
+
+
+def test_integer_scales_of_zero_stay_while_a_start_is_unchanged():
+    layer, x = torch.nn.Linear(256, 256), torch.randn(512, 256)
+    layer.weight.data *= torch.logspace(-3, 0, 16).repeat_interleave(16)
+    qconfig = nuq.qconfig(nuq.FixedLevelsObserver.with_args(levels="q3_k"))
+    start = nuq.quantize_model(layer, qconfig, [x], progress=False)
+    prepared = nuq.prepare_qat(layer, qconfig, start=start).eval()
+    assert nuq.convert(prepared).weight.equal(start.weight)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from nuq_observers import ops
 from nuq_observers._support import checks
-from nuq_observers.formats import Blocks, Format, Grid, ScaleRule, code_bits, compute_dtype, scales
+from nuq_observers.formats import Format, Grid, ScaleRule, scales
+from nuq_observers.formats.blocks import Blocks, Granularity, code_bits, compute_dtype
 
 _STORED_SCALES = (*checks.FLOAT_DTYPES, torch.uint8, scales.E4M3)
 # The attribute that holds each of a format's parts.
@@ -36,7 +37,7 @@ class PackedTensor:
         super_scale: where the stored scales are packed integers, their factor for several groups.
         stored_minimum: the minima in their storage dtype. `minimum` gives their values.
         super_minimum: as `super_scale`, for the minima.
-        format: how all this is stored. By default the tensors tell.
+        format: how all this is stored. Without minima and integer scales, the tensors tell.
     """
 
     data: Tensor
@@ -56,6 +57,9 @@ class PackedTensor:
     def __post_init__(self) -> None:
         if self.format is None:
             vars(self)["format"] = Format.read(vars(self), self.levels, self.stored_scale)
+        elif self.format.granularity != (self.axis, self.group_size):  # `dataclasses.replace`
+            granularity = Granularity.checked(self.axis, self.group_size)
+            vars(self)["format"] = self.format._replace(granularity=granularity)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "format": self.format.describe()}
@@ -96,9 +100,8 @@ class PackedTensor:
         """What `fake_quantize` gives for the same arguments, bit for bit."""
         real, minimum = compute_dtype(self.dtype), self.minimum
         grid = self.levels, self.scale.to(real), self.format.granularity
-        values = ops.dequantize(
-            self.data, *grid, self.shape, self.dtype if minimum is None else real
-        )
+        dtype = self.dtype if minimum is None else real
+        values = ops.dequantize(self.data, *grid, self.shape, dtype)
         return ops.with_minima(values, self.format, minimum, self.dtype)
 
     def __repr__(self) -> str:
@@ -137,10 +140,8 @@ def pack(x: Tensor, grid: Grid, seed: Tensor | None = None) -> PackedTensor:
     """The grid's scale, if it has one, is rounded already."""
     levels, scale, format, _ = grid
     rest = ops.above(x, format, minimum := ops.minima_of(x, format))
-    rule = format.granularity, format.scales.dtype
-    data, computed, non_finite = ops.quantize(
-        rest, levels, scale, *rule, seed, torch.finfo(rest.dtype).max
-    )
+    rule, limit = (format.granularity, format.scales.dtype), torch.finfo(rest.dtype).max
+    data, computed, non_finite = ops.quantize(rest, levels, scale, *rule, seed, limit)
     if not x.is_meta and non_finite:
         _require_finite("x", x)
     scale = computed if scale is None else scale
@@ -155,16 +156,17 @@ def from_codes(
     levels, scale, format, _ = grid
     parts = {"codes": data, "levels": levels}
     parts |= _split("scale", format.scales, scale) | _split("minimum", format.minima, minimum)
-    codebook = format.codebook._replace(bits=code_bits(levels.shape[-1]))  # A fit may need fewer.
-    return from_parts(parts, format._replace(codebook=codebook), shape, dtype)
+    if (bits := code_bits(levels.shape[-1])) != format.codebook.bits:  # A fit may need fewer.
+        format = format._replace(codebook=format.codebook._replace(bits=bits))
+    return from_parts(parts, format, shape, dtype)
 
 
 def from_parts(
     parts: Mapping[str, Any], format: Format, shape: Sequence[int], dtype: torch.dtype
 ) -> PackedTensor:
-    tensors: Any = {attribute: parts.get(name) for name, attribute in PARTS.items()}
-    layout: Any = {"axis": format.granularity.axis, "group_size": format.granularity.group_size}
-    return PackedTensor(**tensors, **layout, shape=torch.Size(shape), dtype=dtype, format=format)
+    fields: Any = {attribute: parts.get(name) for name, attribute in PARTS.items()}
+    fields["axis"], fields["group_size"] = format.granularity
+    return PackedTensor(**fields, shape=torch.Size(shape), dtype=dtype, format=format)
 
 
 def parts_of(packed: PackedTensor) -> dict[str, Tensor]:
@@ -206,11 +208,8 @@ def validate(packed: PackedTensor) -> None:
     ops.check_packed(packed.data, packed.bits, math.prod(packed.shape))
     _require_finite("scale", packed.scale)
     count = packed.levels.shape[-1]
-    if (
-        count < 2**packed.bits
-        and packed.data.numel()
-        and (top := int(packed.codes().max())) >= count
-    ):
+    has_spare_codes = count < 2**packed.bits
+    if has_spare_codes and packed.data.numel() and (top := int(packed.codes().max())) >= count:
         raise ValueError(f"the code {top} has no level in a table of {count}")
 
 
@@ -222,10 +221,8 @@ def _validate_groups(packed: PackedTensor, blocks: Blocks) -> None:
             continue
         forms = {name: (rule.dtype, (*rows, count // rule.span))}
         if rule.bits is not None:
-            forms = {
-                f"super_{name}": forms[name],
-                name: (torch.uint8, (*rows, count * rule.bits // 8)),
-            }
+            forms[f"super_{name}"] = forms[name]
+            forms[name] = torch.uint8, (*rows, count * rule.bits // 8)
         for key, form in forms.items():
             if (found := (parts[key].dtype, tuple(parts[key].shape))) != form:
                 raise ValueError(f"{key} must have the type and shape {form}, got {found}")

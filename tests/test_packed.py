@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -70,3 +71,9 @@ def test_a_short_stream_never_reaches_a_kernel():
     for read in (short.dequantize, short.codes):
         with pytest.raises(ValueError, match="need 50 bytes"):
             read()
+
+
+def test_a_copy_with_other_blocks_is_read_by_those():
+    packed = nuq.quantize(torch.randn(4, 64), levels := nuq.levels.nf4(), group_size=32)
+    by_rows = dataclasses.replace(packed, axis=0, group_size=None, stored_scale=torch.ones(4))
+    assert_same_bits(by_rows.dequantize(), levels[packed.codes().long()])

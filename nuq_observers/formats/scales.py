@@ -56,11 +56,18 @@ class ScaleRule(NamedTuple):
     def factors(self, scale: Tensor) -> tuple[Tensor, Tensor]:
         """The integers as (spans, `span`), and each span's float16 as (spans, 1)."""
         spans, most = scale.float().reshape(-1, self.span), self.least + 2 ** (self.bits or 0) - 1
-        exact = spans.gather(1, spans.abs().argmax(1, keepdim=True)) / (self.least or most)
+        largest, last = spans.gather(1, spans.abs().argmax(1, keepdim=True)), self.least or most
+        exact = largest / last
         # Rounded towards zero, it leaves the largest on the last integer, where it is found again.
         nearest = round_scale(exact.abs(), self.dtype).to(self.dtype)
         below = nearest.nextafter(torch.zeros_like(nearest))
         size = torch.where(nearest > exact.abs(), below, nearest).clamp(min=_LEAST_HALF)
+        # Subnormals lie so far apart that this could halve the largest. The next one serves
+        # instead, if the largest then rounds to more than this one reaches.
+        larger = size.float() + _LEAST_HALF
+        reaches = (largest.abs() / larger).round() * larger > size.float() * abs(last)
+        clips = (size < torch.finfo(self.dtype).tiny) & (size < exact.abs())
+        size = torch.where(clips & reaches, larger.to(self.dtype), size)
         wide = torch.where(exact < 0, -size, size)
         return (spans / wide).round().clamp(self.least, most), wide
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nuq_observers._kernels.reference import narrow
+from nuq_observers._kernels.reference import is_ordinary, narrow
 from nuq_observers.formats import Format, Grid, compute_dtype
 from nuq_observers.ops.operators import block_range, block_scale, round_to_grid
 
@@ -25,7 +25,12 @@ def above(x: Tensor, format: Format, minimum: Tensor | None) -> Tensor:
 
 
 def above_minima(x: Tensor, format: Format) -> Tensor:
-    return above(x, format, minima_of(x, format))
+    """What scales are measured on."""
+    rest = above(x, format, minima_of(x, format))
+    if format.minima is None or x.dtype is not torch.float16:
+        return rest
+    # In float32, an attention mask of float16 would pass for an ordinary value.
+    return rest.masked_fill(x.isfinite() & ~is_ordinary(x), torch.finfo(rest.dtype).min)
 
 
 def with_minima(x: Tensor, format: Format, minimum: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -80,6 +80,32 @@ def test_values_of_any_size_are_packed_as_they_were_rounded(name, dtype):
         assert torch.autograd.grad(rounded.sum(), values)[0].eq(1).all()
 
 
+@pytest.mark.parametrize("name", ["q6_k", "iq4_xs"])
+def test_a_subnormal_factor_does_not_clip_the_largest_scales(name):
+    x, sizes = torch.randn(8, 256), torch.logspace(-4.5, -3, 16)
+    errors = [relative_error(nuq.fake_quantize(x * size, name), x * size) for size in sizes]
+    assert max(errors) < 1.5 * relative_error(nuq.fake_quantize(x, name), x)
+
+
+@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q6_k"])
+@pytest.mark.parametrize("least", [0, -1])
+def test_rounding_integer_scales_again_changes_nothing(name, least):
+    rule, sizes = FORMATS[name].scales, torch.logspace(-9, 8, 50_000)[:, None]
+    rounded = rule.round(torch.empty(len(sizes), rule.span).uniform_(least, 1) * sizes)
+    assert_same_bits(rule.round(rounded), rounded)
+
+
+@pytest.mark.parametrize("name", ["q4_k", "q5_1"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_an_attention_mask_counts_in_no_scale_or_minimum(name, dtype):
+    x, is_masked = weights().to(dtype), torch.arange(512) % 7 == 0
+    masked, missing = (
+        nuq.fake_quantize(x.masked_fill(is_masked, value), name)[:, ~is_masked]
+        for value in (torch.finfo(dtype).min, torch.nan)
+    )
+    assert_same_bits(masked, missing)
+
+
 def test_minima_serve_values_that_are_far_from_zero():
     x = weights() + weights().abs().amax(1, keepdim=True) * -4
     errors = [relative_error(nuq.fake_quantize(x, name), x) for name in ("q5_1", "q5_0")]

@@ -133,6 +133,5 @@ def step_layout(blocks: Blocks, dtype: torch.dtype, table: tuple[int, ...]) -> S
         partial_ranges = -(-size // (columns * _SLAB_LINES)) * columns
     parts = -(-size // (math.prod(table[:-1]) * _TABLE_PART))
     sizes = _sizes(blocks, dtype, table, (row, run, scale_count))
-    return StepLayout(
-        sizes, blocks.scale_shape, partial_ranges, run_count, parts * math.prod(table)
-    )
+    level_sums = parts * math.prod(table)
+    return StepLayout(sizes, blocks.scale_shape, partial_ranges, run_count, level_sums)

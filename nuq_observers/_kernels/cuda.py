@@ -12,10 +12,10 @@ from torch import Tensor
 
 from nuq_observers._kernels import abi
 from nuq_observers._kernels.native import Native
-from nuq_observers._kernels.reference_product import ProductForm, slab_operands
+from nuq_observers._kernels.reference_product import Matrix, ProductForm
 from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers._support import torch_c
-from nuq_observers.formats import Blocks, code_bits
+from nuq_observers.formats import code_bits
 
 TENSOR_CORE_PRODUCT = "linear_on_tensor_cores"
 _TENSOR_CORE_ROWS, _CHUNK = 64, 64
@@ -52,49 +52,37 @@ class Cuda(Native):
     def fused_rows(self, bits: int, has_one_table: bool) -> int:
         return 0 if "linear" in self.disabled else 8
 
-    def linear(
-        self,
-        x: Tensor,
-        packed: Tensor,
-        levels: Tensor,
-        scale: Tensor,
-        blocks: Blocks,
-        dtype: torch.dtype,
-        bias: Tensor | None,
-    ) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         if (
-            dtype is torch.float64
+            weight.dtype is torch.float64
             or TENSOR_CORE_PRODUCT in self.disabled
-            or not _suits_tensor_cores(x, packed, levels, blocks)
+            or not _suits_tensor_cores(x, weight)
             or not self.has_tensor_cores
         ):
-            return super().linear(x, packed, levels, scale, blocks, dtype, bias)
+            return super().linear(x, weight, bias)
         if x.data_ptr() % 16:
             x = x.clone(memory_format=torch.contiguous_format)
-        function = self._library.nuq_linear_on_tensor_cores
-        form = ProductForm.of(x, levels, scale, blocks, dtype)
-        return self._product(function, form)(x, packed, levels, scale, bias)
+        run = self._product(self._library.nuq_linear_on_tensor_cores, ProductForm.of(x, weight))
+        return run(x, weight.packed, weight.levels, weight.scale, bias)
 
     def accumulate_repeatably(self, *arguments: Any) -> None:
         """The kernel adds floats atomically, so the order, and with it the last bits, may vary."""
         Kernels.accumulate(self, *arguments)
 
-    def _slabs(
-        self, packed: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, dtype: torch.dtype
-    ) -> Iterator[tuple[slice, Tensor]]:
+    def _slabs(self, weight: Matrix) -> Iterator[tuple[slice, Tensor]]:
         """Each slab overwrites the last.
 
         The buffer belongs to one call, so torch's allocator keeps streams and CUDA graphs apart.
         """
         if "dequantize" in self.disabled:
-            yield from super()._slabs(packed, levels, scale, blocks, dtype)
+            yield from super()._slabs(weight)
             return
         buffer = None
-        for rows, part in slab_operands(packed, levels, scale, blocks, _SLAB_SIZE):
-            shape = part[-1].shape
+        for rows, (packed, levels, scale, blocks, dtype) in weight.slabs(_SLAB_SIZE):
             if buffer is None:
-                buffer = packed.new_empty(shape, dtype=dtype)
-            yield rows, self._dequantize_into(buffer[: shape[0]], *part)
+                buffer = packed.new_empty(blocks.shape, dtype=dtype)
+            out = buffer[: blocks.shape[0]]
+            yield rows, self._dequantize_into(out, packed, levels, scale, blocks)
 
     def _call(self, function: Any, *arguments: Any) -> int:
         # The library makes its device current, and the guard undoes that.
@@ -103,7 +91,8 @@ class Cuda(Native):
             return function(abi.TARGET.pack(self._index, stream), *arguments)
 
 
-def _suits_tensor_cores(x: Tensor, packed: Tensor, levels: Tensor, blocks: Blocks) -> bool:
+def _suits_tensor_cores(x: Tensor, weight: Matrix) -> bool:
+    packed, levels, _, blocks, _ = weight
     columns = blocks.shape[1]
     return (
         x.element_size() == 2

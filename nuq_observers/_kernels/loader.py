@@ -107,10 +107,8 @@ def _fall_back(device: torch.device, reason: Exception, remedy: str) -> Kernels:
 
 def _find(file_name: str) -> Path | None:
     # An editable install extends the package's path, and a source checkout hides an installed copy.
-    folders = [
-        *sys.modules[_PACKAGE].__path__,
-        *(f"{entry or '.'}/{_PACKAGE}" for entry in sys.path),
-    ]
+    on_path = (f"{entry or '.'}/{_PACKAGE}" for entry in sys.path)
+    folders = [*sys.modules[_PACKAGE].__path__, *on_path]
     return next((path for f in folders if (path := Path(f, file_name)).is_file()), None)
 
 

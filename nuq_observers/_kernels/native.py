@@ -9,18 +9,13 @@ import torch
 from torch import Tensor
 
 from nuq_observers._kernels import abi, step
-from nuq_observers._kernels.reference_product import Product, ProductForm
+from nuq_observers._kernels.reference import Seed
+from nuq_observers._kernels.reference_product import Matrix, Product, ProductForm
 from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers._kernels.step import Prepared, Step
 from nuq_observers._support import checks
-from nuq_observers.formats import (
-    Blocks,
-    code_bits,
-    compute_dtype,
-    matrix_shape,
-    packed_size,
-    scales,
-)
+from nuq_observers.formats import scales
+from nuq_observers.formats.blocks import Blocks, code_bits, compute_dtype, matrix_shape, packed_size
 
 _NO_SAMPLE = 0, 0, step.SAMPLE_HEADER
 
@@ -55,7 +50,7 @@ class Native(Kernels):
         raise RuntimeError(f"a native kernel refused its arguments (status {status})")
 
     def fake_quantize(
-        self, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, seed: Tensor | None
+        self, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, seed: Seed
     ) -> Tensor:
         out, grid = torch.empty_like(x), abi.grid(blocks, x.dtype, levels, scale, seed)
         status = self._call(self._library.nuq_fake_quantize, grid, x.data_ptr(), out.data_ptr())
@@ -63,12 +58,7 @@ class Native(Kernels):
         return out
 
     def scale_and_round(
-        self,
-        x: Tensor,
-        levels: Tensor,
-        blocks: Blocks,
-        scale_dtype: torch.dtype,
-        seed: Tensor | None,
+        self, x: Tensor, levels: Tensor, blocks: Blocks, scale_dtype: torch.dtype, seed: Seed
     ) -> Tensor:
         if not self._scales_in_passing(blocks, scale_dtype):
             return super().scale_and_round(x, levels, blocks, scale_dtype, seed)
@@ -99,7 +89,7 @@ class Native(Kernels):
         return scale
 
     def encode(
-        self, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, seed: Tensor | None
+        self, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, seed: Seed
     ) -> Tensor:
         out = x.new_empty(x.shape, dtype=torch.uint8)
         grid = abi.grid(blocks, x.dtype, levels, scale, seed)
@@ -114,7 +104,7 @@ class Native(Kernels):
         scale: Tensor | None,
         blocks: Blocks,
         scale_dtype: torch.dtype,
-        seed: Tensor | None,
+        seed: Seed,
         limit: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
         rule = 0, 0
@@ -147,20 +137,12 @@ class Native(Kernels):
         self._check(status, levels)
         return out
 
-    def linear(
-        self,
-        x: Tensor,
-        packed: Tensor,
-        levels: Tensor,
-        scale: Tensor,
-        blocks: Blocks,
-        dtype: torch.dtype,
-        bias: Tensor | None,
-    ) -> Tensor:
-        form = ProductForm.of(x, levels, scale, blocks, dtype)
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        form = ProductForm.of(x, weight)
         if not self._fuses(form):
-            return super().linear(x, packed, levels, scale, blocks, dtype, bias)
-        return self._product(self._library.nuq_linear, form)(x, packed, levels, scale, bias)
+            return super().linear(x, weight, bias)
+        run = self._product(self._library.nuq_linear, form)
+        return run(x, weight.packed, weight.levels, weight.scale, bias)
 
     def _fuses(self, form: ProductForm) -> bool:
         blocks, table = form.blocks, form.table
@@ -231,9 +213,8 @@ class Native(Kernels):
         value_weight: Tensor | None,
     ) -> None:
         binning = bins.data_ptr(), len(bins).bit_length() - 10, pivot
-        into = abi.HISTOGRAM.pack(
-            *binning, *map(abi.address, (scale_weight, value_weight, left_out))
-        )
+        addresses = map(abi.address, (scale_weight, value_weight, left_out))
+        into = abi.HISTOGRAM.pack(*binning, *addresses)
         grid = abi.grid(blocks, x.dtype, None, scale)
         self._check(self._call(self._library.nuq_accumulate, grid, x.data_ptr(), into))
 
@@ -254,7 +235,7 @@ class Native(Kernels):
         )
         device, table, function = levels.device, (2, *levels.shape), self._library.nuq_step_forward
 
-        def run(x: Tensor, seed: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        def run(x: Tensor, seed: Seed) -> tuple[Tensor, Tensor, Tensor]:
             out = torch.empty_like(x) if rounds else x.new_empty(0)
             tables = torch.empty(table, dtype=torch.float32, device=device)
             scale = torch.empty(layout.scale_shape, dtype=real, device=device)
@@ -268,7 +249,7 @@ class Native(Kernels):
         return run
 
     def _step_with_8_bit_scales(
-        self, blocks: Blocks, job: Step, x: Tensor, seed: Tensor | None
+        self, blocks: Blocks, job: Step, x: Tensor, seed: Seed
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Their rules run in PyTorch, on native ranges."""
         scale = self.step_scale(x, blocks, job)
@@ -282,7 +263,7 @@ class Native(Kernels):
         blocks: Blocks,
         tables: Tensor,
         scale: Tensor,
-        seed: Tensor | None,
+        seed: Seed,
         masks: bool,
         gain_count: int,
         of_gaps: bool,
@@ -321,9 +302,7 @@ class Native(Kernels):
         job = abi.ROTATION.pack(*sizes, inverse, seed.data_ptr())
         self._check(self._call(self._library.nuq_rotate, job, x.data_ptr(), out.data_ptr()))
 
-    def block_float(
-        self, x: Tensor, mant_bits: int, tile: int, seed: Tensor | None, out: Tensor
-    ) -> None:
+    def block_float(self, x: Tensor, mant_bits: int, tile: int, seed: Seed, out: Tensor) -> None:
         (rows, columns), reach = matrix_shape(x.shape), None
         if not tile or tile >= max(rows, columns):
             rows, columns, tile = 1, x.numel(), self.longest_run

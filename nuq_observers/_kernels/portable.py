@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nuq_observers._kernels import reference
+from nuq_observers._kernels.reference import Seed
 from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers.formats import Blocks, code_bits
 
@@ -17,7 +18,7 @@ class Portable(Kernels):
     name = "onnx"
 
     def fake_quantize(
-        self, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, seed: Tensor | None
+        self, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, seed: Seed
     ) -> Tensor:
         if seed is not None:
             raise RuntimeError("stochastic rounding cannot be exported to ONNX: call eval() first")
@@ -29,9 +30,8 @@ class Portable(Kernels):
             higher = (codes + 2**step).clamp(max=last)
             middle, up = (reference.look_up(t, higher - 1, blocks) for t in (middles, ties_go_up))
             codes = torch.where((scaled > middle) | ((scaled == middle) & up), higher, codes)
-        return torch.where(
-            scaled.isnan(), x, reference.decode(codes, levels, scale, blocks, x.dtype)
-        )
+        values = reference.decode(codes, levels, scale, blocks, x.dtype)
+        return torch.where(scaled.isnan(), x, values)
 
     def dequantize(
         self, packed: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, dtype: torch.dtype

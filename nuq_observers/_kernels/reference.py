@@ -3,21 +3,17 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from nuq_observers._kernels import reference_optimal
 from nuq_observers._support import checks
-from nuq_observers.formats import (
-    Blocks,
-    code_bits,
-    compute_dtype,
-    matrix_shape,
-    packed_size,
-    scales,
-)
+from nuq_observers._support.devices import widest_dtype
+from nuq_observers.formats import scales
+from nuq_observers.formats.blocks import Blocks, code_bits, compute_dtype, matrix_shape, packed_size
+
+Seed = Tensor | None  # Of stochastic rounding. None rounds to nearest.
 
 _WORD = 0xFFFFFFFF
 LEAST_ROTATED, _LEAST_FOR_TWO_ROUNDS = 32, 512
@@ -37,7 +33,7 @@ def all_ordinary(x: Tensor) -> bool:
 
 def bin_indices(values: Tensor, pivot: float, mantissa_bits: int) -> Tensor:
     """The bin of each value. The last bin is that of exact zeros."""
-    bits = (values - pivot).float().view(torch.int32).long() & 0xFFFFFFFF
+    bits = (values - pivot).float().view(torch.int32).long() & _WORD
     return torch.where(values == 0, 512 << mantissa_bits, bits >> (23 - mantissa_bits))
 
 
@@ -91,9 +87,8 @@ def flat_codes(levels: Tensor, codes: Tensor, blocks: Blocks) -> Tensor:
     """Codes as indices into ``levels.flatten()``."""
     if levels.dim() == 1:
         return codes.long()
-    return (
-        codes + blocks.along_axis(torch.arange(len(levels), device=codes.device)) * levels.shape[1]
-    )
+    channels = blocks.along_axis(torch.arange(len(levels), device=codes.device))
+    return codes + channels * levels.shape[1]
 
 
 def _count_below(thresholds: Tensor, scaled: Tensor, blocks: Blocks) -> Tensor:
@@ -111,7 +106,7 @@ def _check_if_on_host(levels: Tensor) -> None:
         checks.table_values(levels)
 
 
-def _choose(scaled: Tensor, levels: Tensor, blocks: Blocks, seed: Tensor | None) -> Tensor:
+def _choose(scaled: Tensor, levels: Tensor, blocks: Blocks, seed: Seed) -> Tensor:
     _check_if_on_host(levels)
     levels = levels.to(scaled.dtype)
     if seed is None:
@@ -149,21 +144,17 @@ class Reference:
     """The kernels. Inputs are contiguous and not empty, and scales are in the compute dtype."""
 
     name = "reference"
+    optimal_levels = staticmethod(reference_optimal.optimal_levels)
 
     def fake_quantize(
-        self, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, seed: Tensor | None
+        self, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, seed: Seed
     ) -> Tensor:
         scaled = divide(x, scale, blocks)
         values = decode(_choose(scaled, levels, blocks, seed), levels, scale, blocks, x.dtype)
         return torch.empty_like(x).copy_(values.masked_fill(scaled.isnan(), math.nan))
 
     def scale_and_round(
-        self,
-        x: Tensor,
-        levels: Tensor,
-        blocks: Blocks,
-        scale_dtype: torch.dtype,
-        seed: Tensor | None,
+        self, x: Tensor, levels: Tensor, blocks: Blocks, scale_dtype: torch.dtype, seed: Seed
     ) -> Tensor:
         scale = self.block_scale(x, levels, blocks, scale_dtype, seed is not None)
         return self.fake_quantize(x, levels, scale, blocks, seed)
@@ -175,7 +166,7 @@ class Reference:
         return scales.scale_from_range(low, high, levels, blocks, scale_dtype, cover)
 
     def encode(
-        self, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, seed: Tensor | None
+        self, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, seed: Seed
     ) -> Tensor:
         return _choose(divide(x, scale, blocks), levels, blocks, seed).byte().contiguous()
 
@@ -186,7 +177,7 @@ class Reference:
         scale: Tensor | None,
         blocks: Blocks,
         scale_dtype: torch.dtype,
-        seed: Tensor | None,
+        seed: Seed,
         limit: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The packed codes, the scale, and whether a value is NaN or beyond `limit` in magnitude.
@@ -204,9 +195,8 @@ class Reference:
         _check_if_on_host(levels)
         count = levels.shape[-1]
         codes = self.unpack(packed, code_bits(count), math.prod(blocks.shape))
-        return decode(
-            codes.clamp(max=count - 1).reshape(blocks.shape), levels, scale, blocks, dtype
-        )
+        codes = codes.clamp(max=count - 1).reshape(blocks.shape)
+        return decode(codes, levels, scale, blocks, dtype)
 
     def mask_gradient(
         self, gradient: Tensor, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks
@@ -286,9 +276,7 @@ class Reference:
                     hadamard(part, width) * signs if inverse else hadamard(part * signs, width)
                 )
 
-    def block_float(
-        self, x: Tensor, mant_bits: int, tile: int, seed: Tensor | None, out: Tensor
-    ) -> None:
+    def block_float(self, x: Tensor, mant_bits: int, tile: int, seed: Seed, out: Tensor) -> None:
         """Writes `x` in block floating point, but for what is not ordinary. `out` may be `x`."""
         rows, columns = matrix_shape(x.shape)
         height, width = (min(tile or side, side) for side in (rows, columns))
@@ -326,15 +314,25 @@ class Reference:
             target[..., j + 1 :] += change[..., own] * coupling[:, own, j + 1 :]
         return codes, change
 
-    def optimal_levels(
-        self,
-        points: np.ndarray,
-        weights: np.ndarray,
-        pinned: np.ndarray,
-        count: int,
-        stochastic: bool,
-    ) -> np.ndarray:
-        return reference_optimal.optimal_levels(points, weights, pinned, count, stochastic)
+    def mark_above(self, x: Tensor, threshold: float) -> tuple[Tensor, int, float]:
+        """Where a finite vector has ``|x| > threshold``, as one packed bit for each position.
+
+        With it come the number of those, and the sum of the other magnitudes over ``len(x)``.
+        """
+        marks = (sizes := x.abs()) > threshold
+        rest = sizes.masked_fill_(marks, 0).to(widest_dtype(x.device)).div_(len(x)).sum()
+        return self.pack(marks.view(torch.uint8), 1), int(marks.sum()), float(rest)
+
+    def count_marked(self, bitmap: Tensor, size: int) -> int:
+        return int(self.unpack(bitmap, 1, size).sum())
+
+    def take_marked(self, x: Tensor | None, bitmap: Tensor, count: int, size: int) -> Tensor:
+        """The `count` values of `x` that are marked, or with None their positions."""
+        marks = self.unpack(bitmap, 1, size).view(torch.bool)
+        return marks.nonzero()[:, 0] if x is None else x[marks]
+
+    def put_marked(self, x: Tensor, bitmap: Tensor, count: int, size: int, out: Tensor) -> None:
+        out.masked_scatter_(self.unpack(bitmap, 1, size).view(torch.bool), x)
 
 
 def _regroup_bits(words: Tensor, width: int, new_width: int, count: int) -> Tensor:

@@ -13,20 +13,28 @@ from nuq_observers.formats import Blocks, code_bits, compute_dtype, packed_size
 _SLAB_SIZE = 2**22
 
 
-def slab_operands(
-    packed: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, size: int
-) -> Iterator[tuple[slice, tuple[Tensor, Tensor, Tensor, Blocks]]]:
-    """Cuts a packed matrix into runs of rows of about `size` weights, the longest first."""
-    (count, columns), bits = blocks.shape, code_bits(levels.shape[-1])
-    step = max(size // columns // 8, 1) * 8  # Eight rows fill whole bytes.
-    if count <= step:
-        yield slice(None), (packed, levels, scale, blocks)
-        return
-    for first in range(0, count, step):
-        rows = slice(first, end := min(first + step, count))
-        codes = packed[first * columns * bits // 8 : packed_size(end * columns, bits)]
-        slab = blocks.granularity.of((end - first, columns))
-        yield rows, (codes, *blocks.of_rows(levels, scale, rows), slab)
+class Matrix(NamedTuple):
+    """A packed matrix, as the arguments of `dequantize`."""
+
+    packed: Tensor
+    levels: Tensor
+    scale: Tensor
+    blocks: Blocks
+    dtype: torch.dtype
+
+    def slabs(self, size: int) -> Iterator[tuple[slice, "Matrix"]]:
+        """Cuts it into runs of rows of about `size` weights, the longest first."""
+        packed, levels, scale, blocks, dtype = self
+        (count, columns), bits = blocks.shape, code_bits(levels.shape[-1])
+        step = max(size // columns // 8, 1) * 8  # Eight rows fill whole bytes.
+        if count <= step:
+            yield slice(None), self
+            return
+        for first in range(0, count, step):
+            rows = slice(first, end := min(first + step, count))
+            codes = packed[first * columns * bits // 8 : packed_size(end * columns, bits)]
+            slab = blocks.granularity.of((end - first, columns))
+            yield rows, Matrix(codes, *blocks.of_rows(levels, scale, rows), slab, dtype)
 
 
 class ProductForm(NamedTuple):
@@ -41,9 +49,8 @@ class ProductForm(NamedTuple):
     scale_dtype: torch.dtype
 
     @classmethod
-    def of(
-        cls, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, dtype: torch.dtype
-    ) -> "ProductForm":
+    def of(cls, x: Tensor, weight: Matrix) -> "ProductForm":
+        _, levels, scale, blocks, dtype = weight
         return cls(x.shape, x.dtype, blocks, dtype, levels.shape, scale.numel(), scale.dtype)
 
 
@@ -59,47 +66,27 @@ class Products(Reference):
         def run(
             x: Tensor, packed: Tensor, levels: Tensor, scale: Tensor, bias: Tensor | None
         ) -> Tensor:
-            return self.linear(
-                x, packed, levels, scale.to(compute_dtype(dtype)), blocks, dtype, bias
-            )
+            weight = Matrix(packed, levels, scale.to(compute_dtype(dtype)), blocks, dtype)
+            return self.linear(x, weight, bias)
 
         return run
 
-    def linear(
-        self,
-        x: Tensor,
-        packed: Tensor,
-        levels: Tensor,
-        scale: Tensor,
-        blocks: Blocks,
-        dtype: torch.dtype,
-        bias: Tensor | None,
-    ) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         """``x @ weight.T + bias``. Backends may sum in another order, and with wider weights."""
         parts = [
-            F.linear(x, weight.to(x.dtype), None if bias is None else bias[rows])
-            for rows, weight in self._slabs(packed, levels, scale, blocks, dtype)
+            F.linear(x, slab.to(x.dtype), None if bias is None else bias[rows])
+            for rows, slab in self._slabs(weight)
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
-    def linear_transposed(
-        self,
-        x: Tensor,
-        packed: Tensor,
-        levels: Tensor,
-        scale: Tensor,
-        blocks: Blocks,
-        dtype: torch.dtype,
-    ) -> Tensor:
+    def linear_transposed(self, x: Tensor, weight: Matrix) -> Tensor:
         """``x @ weight``."""
-        total = x.new_zeros((*x.shape[:-1], blocks.shape[1]), dtype=compute_dtype(x.dtype))
-        for rows, weight in self._slabs(packed, levels, scale, blocks, dtype):
-            total += x[..., rows] @ weight.to(x.dtype)
+        total = x.new_zeros((*x.shape[:-1], weight.blocks.shape[1]), dtype=compute_dtype(x.dtype))
+        for rows, slab in self._slabs(weight):
+            total += x[..., rows] @ slab.to(x.dtype)
         return total.to(x.dtype)
 
-    def _slabs(
-        self, packed: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks, dtype: torch.dtype
-    ) -> Iterator[tuple[slice, Tensor]]:
+    def _slabs(self, weight: Matrix) -> Iterator[tuple[slice, Tensor]]:
         """Dequantizes a matrix a few rows at a time, so that it never exists in full."""
-        for rows, part in slab_operands(packed, levels, scale, blocks, _SLAB_SIZE):
-            yield rows, self.dequantize(*part, dtype)
+        for rows, part in weight.slabs(_SLAB_SIZE):
+            yield rows, self.dequantize(*part)

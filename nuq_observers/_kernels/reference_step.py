@@ -8,14 +8,13 @@ from torch.nn import functional as F
 
 from nuq_observers._kernels import reference, step
 from nuq_observers._kernels.reference_product import Products
-from nuq_observers._kernels.reference_selection import Selections
 from nuq_observers._kernels.step import Prepared, Step
 from nuq_observers._support.devices import widest_dtype
 from nuq_observers._support.tracing import is_capturing
 from nuq_observers.formats import Blocks, scales
 
 
-class Kernels(Products, Selections):
+class Kernels(Products):
     """All that a backend does. The gradients' sums may differ between them in their last bits."""
 
     def step(self, x: Tensor, blocks: Blocks, job: Step) -> tuple[Tensor, Tensor, Tensor]:
@@ -39,9 +38,9 @@ class Kernels(Products, Selections):
         scale = self.step_scale(x, blocks, job)
         if job.sample is not None and job.counts is not None:
             self._sample(x, blocks, job.sample, job.counts)
-        out = (
-            self.fake_quantize(x, levels, scale, blocks, job.seed) if job.rounds else x.new_empty(0)
-        )
+        out = x.new_empty(0)
+        if job.rounds:
+            out = self.fake_quantize(x, levels, scale, blocks, job.seed)
         spare = job.levels.shape[-1] - levels.shape[-1]
         padded = torch.cat([levels, levels[..., -1:].expand(*levels.shape[:-1], spare)], -1)
         return out, torch.stack([padded, F.pad(slopes, (0, spare))]), scale
@@ -135,10 +134,8 @@ def _without_padding(levels: Tensor) -> Tensor:
 
 def _slopes(fitted: Tensor, log_gaps: Tensor) -> Tensor:
     """How fast each gap's logarithm moves the levels on its side away from zero."""
-    log_gaps, gaps = (
-        log_gaps[..., : fitted.shape[-1] - 1],
-        fitted.to(widest_dtype(fitted.device)).diff(),
-    )
+    log_gaps = log_gaps[..., : fitted.shape[-1] - 1]
+    gaps = fitted.to(widest_dtype(fitted.device)).diff()
     slopes = gaps + gaps * log_gaps.to(gaps.dtype).expm1()
     below = torch.arange(gaps.shape[-1], device=gaps.device) < fitted.abs().argmin(-1, True)
     slopes = torch.where(below, -slopes, slopes).where(log_gaps.abs() <= step.MOST_GROWTH, 0)

@@ -10,6 +10,7 @@ from nuq_observers import levels as tables
 from nuq_observers._kernels import step
 from nuq_observers._kernels.cpu import Cpu
 from nuq_observers._kernels.cuda import TENSOR_CORE_PRODUCT, Cuda
+from nuq_observers._kernels.reference_product import Matrix
 from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers.formats import Blocks
 
@@ -121,8 +122,8 @@ def _step(kernels: Kernels, given: _Inputs) -> _Results:
     job = step.Step(levels, log_gaps=log_gaps, sample=sample, counts=counts, scale_dtype=x.dtype)
     return [
         *kernels.step(x, _BLOCKS, job),
-        *kernels.step(x, Blocks(_SHAPE, None, None), job),
-        *kernels.step(x, Blocks(_SHAPE, 1, None), job._replace(sample=None)),
+        *kernels.step(x, Blocks(_SHAPE), job),
+        *kernels.step(x, Blocks(_SHAPE, 1), job._replace(sample=None)),
         sample,
     ]
 
@@ -153,7 +154,7 @@ def _product(kernels: Kernels, given: _Inputs, rows: int, bits: int, group: int)
     levels = (torch.arange(2**bits, dtype=torch.float32) - 2 ** (bits - 1)).to(x.device)
     scale = x[:40, : blocks.scale_shape[1]].float().sign().contiguous()
     packed, inputs = given.packed[: 40 * _SHAPE[1] * bits // 8], (x[:rows] / 3).round()
-    return kernels.linear(inputs, packed, levels, scale, blocks, x.dtype, None)
+    return kernels.linear(inputs, Matrix(packed, levels, scale, blocks, x.dtype), None)
 
 
 def _on_tensor_cores(kernels: Kernels, given: _Inputs) -> _Results:

@@ -90,14 +90,11 @@ def gained(scale: Tensor, log_gain: Tensor | None) -> Tensor:
 def measured_scale(job: Step, low: Tensor, high: Tensor, levels: Tensor, blocks: Blocks) -> Tensor:
     """The scales of blocks with these ranges, by any rule but GIVEN."""
     if job.rule != FOLLOW:
-        return scales.scale_from_range(
-            low, high, levels, blocks, job.scale_dtype, job.rule == COVER
-        )
+        cover = job.rule == COVER
+        return scales.scale_from_range(low, high, levels, blocks, job.scale_dtype, cover)
     assert job.scale is not None and job.absmax is not None
-    absmax, extent = (
-        scales.magnitude(low, high),
-        blocks.along_axis(levels.abs().amax(-1), low.dim()),
-    )
+    absmax = scales.magnitude(low, high)
+    extent = blocks.along_axis(levels.abs().amax(-1), low.dim())
     moved = torch.where(job.absmax > 0, job.scale * (absmax / job.absmax), absmax / extent)
     return scales.round_scale(moved, job.scale_dtype)
 

@@ -56,11 +56,9 @@ def _room_in_container() -> list[int]:
     rooms = []
     for folder, limit_name, used_name in _CGROUPS:
         limit, statistics = Path(folder, limit_name), Path(folder, "memory.stat")
-        if (
-            limit.is_file()
-            and statistics.is_file()
-            and (most := limit.read_text().strip()) != "max"
-        ):
+        if not (limit.is_file() and statistics.is_file()):
+            continue
+        if (most := limit.read_text().strip()) != "max":
             used = dict(line.split() for line in statistics.read_text().splitlines())
             rooms.append(int(most) - int(used.get(used_name, 0)))
     return rooms

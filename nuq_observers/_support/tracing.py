@@ -11,16 +11,12 @@ from nuq_observers._support import torch_c
 
 # In torch 2.11, `is_exporting` is true under torch.compile too. Its flag is gone by torch 2.16.
 _HAS_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+is_tracing = torch_c.is_jit_tracing  # Whether torch.jit.trace is recording.
 
 
 def is_transformed() -> bool:
     """Whether this runs under torch.func, or in forward-mode differentiation."""
     return torch_c.functorch_is_active() or forward_ad._current_level >= 0
-
-
-def is_tracing() -> bool:
-    """Whether torch.jit.trace is recording."""
-    return torch_c.is_jit_tracing()
 
 
 def is_traced() -> bool:
@@ -48,7 +44,7 @@ def is_capturing(x: torch.Tensor) -> bool:
 
 
 def exports_to_onnx() -> bool:
-    tracing = torch.compiler.is_compiling() or torch_c.is_jit_tracing()
+    tracing = torch.compiler.is_compiling() or is_tracing()
     return tracing and torch.onnx.is_in_onnx_export()
 
 

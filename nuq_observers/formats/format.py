@@ -89,9 +89,8 @@ class Format(NamedTuple):
     @classmethod
     def read(cls, entry: Mapping[str, Any], levels: Tensor, scale: Tensor) -> "Format":
         """The inverse of `describe`, with the stored levels and scales."""
-        codebook = Codebook.like(
-            levels, checks.flag("free_levels", entry.get("free_levels", False))
-        )
+        is_free = checks.flag("free_levels", entry.get("free_levels", False))
+        codebook = Codebook.like(levels, is_free)
         granularity = Granularity.checked(entry["axis"], entry["group_size"])
         if "scales" not in entry:
             rule = ScaleRule(E8M0 if scale.dtype is torch.uint8 else scale.dtype)

@@ -18,7 +18,6 @@ _NF4 = (
 )  # fmt: skip
 _IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
-
 # Exponent bits, mantissa bits, and how many of the top codes stand for infinity or NaN.
 MINIFLOATS = {
     "e2m1": (2, 1, 0),

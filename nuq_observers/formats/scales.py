@@ -85,9 +85,8 @@ def power_below(size: Tensor) -> Tensor:
     size = size.where(size > 0, 1)
     if exports_to_onnx():  # It cannot look at bits, and a logarithm can be off by one.
         power = 2 ** size.log2().floor()
-        return torch.where(
-            power > size, power / 2, torch.where(2 * power <= size, 2 * power, power)
-        )
+        lifted = torch.where(2 * power <= size, 2 * power, power)
+        return torch.where(power > size, power / 2, lifted)
     if is_complete(size.device):
         return size / (2 * size.frexp().mantissa)
     # MPS has no frexp. A subnormal number is lifted first, as its exponent bits are zero.
@@ -174,9 +173,8 @@ def scale_from_range(
         return round_scale(reach / extent, scale_dtype)
     scale = _covering(reach, extent)
     for value, level in ((high, top), (-low, -bottom)):
-        scale = torch.where(
-            (value > 0) & (level > 0), scale.maximum(_covering(value, level)), scale
-        )
+        covered = scale.maximum(_covering(value, level))
+        scale = torch.where((value > 0) & (level > 0), covered, scale)
     return round_scale(scale, scale_dtype, up=True)
 
 

@@ -8,16 +8,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from nuq_observers._support import checks
 from nuq_observers._support.tracing import is_capturing
-from nuq_observers.formats import (
-    Codebook,
-    Format,
-    Granularity,
-    Grid,
-    ScaleRule,
-    compute_dtype,
-    format_named,
-    scales,
-)
+from nuq_observers.formats import Codebook, Format, Grid, ScaleRule, format_named, scales
+from nuq_observers.formats.blocks import Granularity, compute_dtype
 from nuq_observers.ops.grids import above_minima, absmax_scale, round_onto
 from nuq_observers.ops.operators import check_device, scale_and_round
 
@@ -67,9 +59,8 @@ def fake_quantize(
         table, format = grid.levels, grid.format
         if not table.requires_grad:
             return scale_and_round(x, table, format.granularity, format.scales.dtype, seed)
-        grid = grid._replace(
-            scale=absmax_scale(x.detach(), table.detach(), format, seed is not None)
-        )
+        own = absmax_scale(x.detach(), table.detach(), format, seed is not None)
+        grid = grid._replace(scale=own)
     return round_onto(x, grid, seed, scale is not None)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from nuq_observers._kernels import reference
 from nuq_observers.formats import Blocks, Granularity
 from nuq_observers.ops.operators import encode, mask_gradient
-from nuq_observers.ops.registry import differentiate
+from nuq_observers.ops.registry import differentiate, same_tangent
 
 
 def _save_grid(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -73,6 +73,4 @@ def _tangent(inputs: list[Any], tangents: tuple[Any, ...]) -> Tensor:
 
 differentiate("fake_quantize", _straight_through, _tangent, _save_grid)
 differentiate("mask_gradient", _mask_again, _masked_tangent, _save_mask)
-differentiate(
-    "scale_and_round", lambda ctx, gradient: (gradient, *[None] * 5), lambda _, of: of[0].clone()
-)
+differentiate("scale_and_round", lambda _, gradient: (gradient, *[None] * 5), same_tangent)

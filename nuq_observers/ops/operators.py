@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers._kernels.loader import kernels_for
+from nuq_observers._kernels.reference import Seed
 from nuq_observers._support import checks
 from nuq_observers.formats import Blocks, Granularity, code_bits, compute_dtype, packed_size
 from nuq_observers.ops.registry import GRANULARITY, operator
@@ -31,7 +32,7 @@ def check_device(name: str, tensor: Tensor | Operand, device: torch.device) -> N
         raise ValueError(f"{name} must be on the values' device, {device}, got {tensor.device}")
 
 
-def check_seed(seed: Tensor | None, device: torch.device) -> None:
+def check_seed(seed: Seed, device: torch.device) -> None:
     if seed is not None:
         check_device("the seed", seed, device)
         if seed.dtype is not torch.int64 or seed.dim():
@@ -66,7 +67,7 @@ def checked_blocks(
     levels: Tensor | Operand,
     scale: Tensor | Operand | None,
     granularity: Granularity,
-    seed: Tensor | None = None,
+    seed: Seed = None,
     *,
     symbolic: bool = False,
 ) -> Blocks:
@@ -127,12 +128,7 @@ def _fake_like_x(
 
 @operator(f"fake_quantize(Tensor x, {_GRID}, Tensor? seed, bool mask) -> Tensor", _fake_like_x)
 def round_to_grid(
-    x: Tensor,
-    levels: Tensor,
-    scale: Tensor,
-    granularity: Granularity,
-    seed: Tensor | None,
-    mask: bool,
+    x: Tensor, levels: Tensor, scale: Tensor, granularity: Granularity, seed: Seed, mask: bool
 ) -> Tensor:
     """`mask` says whether the backward pass zeroes the gradient of clipped values."""
     blocks = checked_blocks(x.shape, x.dtype, x.device, levels, scale, granularity, seed)
@@ -145,19 +141,14 @@ def round_to_grid(
     f"scale_and_round(Tensor x, {_RULE}, Tensor? seed) -> Tensor", lambda x, *_: torch.empty_like(x)
 )
 def scale_and_round(
-    x: Tensor,
-    levels: Tensor,
-    granularity: Granularity,
-    scale_dtype: torch.dtype,
-    seed: Tensor | None,
+    x: Tensor, levels: Tensor, granularity: Granularity, scale_dtype: torch.dtype, seed: Seed
 ) -> Tensor:
     """`round_to_grid` with the scales of `block_scale`, in one pass over `x` where that can be."""
     checks.one_of("scale_dtype", scale_dtype, checks.SCALE_DTYPES)
     blocks = checked_blocks(x.shape, x.dtype, x.device, levels, None, granularity, seed)
     run, levels = kernels_for(x.device).scale_and_round, levels.contiguous()
-    return _elementwise(
-        lambda b, x: run(x, levels, b, scale_dtype, seed), blocks, seed is not None, x
-    )
+    in_order = seed is not None
+    return _elementwise(lambda b, x: run(x, levels, b, scale_dtype, seed), blocks, in_order, x)
 
 
 def _zero_scale(x: Tensor, levels: Tensor, granularity: Granularity, *_: Any) -> Tensor:
@@ -194,7 +185,7 @@ def mask_gradient(
     lambda x, *_: x.new_empty(x.shape, dtype=torch.uint8),
 )
 def encode(
-    x: Tensor, levels: Tensor, scale: Tensor, granularity: Granularity, seed: Tensor | None
+    x: Tensor, levels: Tensor, scale: Tensor, granularity: Granularity, seed: Seed
 ) -> Tensor:
     blocks = checked_blocks(x.shape, x.dtype, x.device, levels, scale, granularity, seed)
     if x.numel() == 0:
@@ -222,7 +213,7 @@ def quantize(
     scale: Tensor | None,
     granularity: Granularity,
     scale_dtype: torch.dtype,
-    seed: Tensor | None,
+    seed: Seed,
     limit: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`block_scale`, `encode` and `pack`, in one pass over `x` where that can be.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers._kernels.loader import kernels_for
-from nuq_observers._kernels.reference_product import Product, ProductForm
+from nuq_observers._kernels.reference_product import Matrix, Product, ProductForm
 from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers.formats import Blocks, Granularity, code_bits, compute_dtype
 from nuq_observers.ops.operators import PACKED, Operand, check_device, check_packed, checked_blocks
@@ -74,7 +74,7 @@ def _prepared(
         return functools.partial(_of_nothing, shape[transposed])
     if transposed:
         return lambda x, packed, levels, scale, _: kernels.linear_transposed(
-            x, packed, levels, scale.to(wide.dtype), blocks, dtype
+            x, Matrix(packed, levels, scale.to(wide.dtype), blocks, dtype)
         )
     weight = blocks, dtype, levels.shape, math.prod(scale.shape), scale.dtype
     return kernels.prepare_linear(ProductForm(x.shape, x.dtype, *weight))

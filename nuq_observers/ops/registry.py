@@ -106,6 +106,10 @@ def differentiate(
     )
 
 
+def same_tangent(inputs: list[Any], tangents: tuple[Any, ...]) -> Tensor:
+    return tangents[0].clone()
+
+
 def needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
     """Whether autograd, a tracer, a mode or a tensor subclass must see the call.
 

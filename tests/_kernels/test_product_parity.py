@@ -10,6 +10,7 @@ from backends import EMULATOR, Emulated, assert_parity, native_backends, using
 import nuq_observers as nuq
 from nuq_observers import ops
 from nuq_observers._kernels import cuda
+from nuq_observers._kernels.reference_product import Matrix
 from nuq_observers.formats import Blocks
 
 on_every_backend = pytest.mark.parametrize("native", native_backends())
@@ -107,9 +108,7 @@ if EMULATOR:
         kernels, weight = Watched(False, architecture), whole_weight((8, 64), 4, 16, torch.float16)
         if disabled:
             kernels.disable(disabled, "is under test")
-        x, grid = (
-            torch.ones(rows, 64).half(),
-            (weight.levels, weight.scale, Blocks((8, 64), None, None)),
-        )
-        out = kernels.linear(x, weight.data, *grid, x.dtype, None)
+        x = torch.ones(rows, 64).half()
+        matrix = Matrix(weight.data, weight.levels, weight.scale, Blocks((8, 64)), x.dtype)
+        out = kernels.linear(x, matrix, None)
         assert kernels.last == expected and out.equal(x @ weight.dequantize().T)

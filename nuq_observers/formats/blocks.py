@@ -83,7 +83,7 @@ class Blocks:
     @property
     def run(self) -> int:
         """How many consecutive values share a scale. A row's last group may be shorter."""
-        return min(self.group_size or self.row, self.row)
+        return min(self.group_size, self.row) if self.group_size else self.channel_run
 
     @property
     def row(self) -> int:

@@ -1,5 +1,6 @@
 """`fake_quantize`, and the step from a user's arguments to an operator's."""
 
+import functools
 import hashlib
 
 import torch
@@ -9,7 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from nuq_observers._support import checks
 from nuq_observers._support.tracing import is_capturing
 from nuq_observers.formats import Codebook, Format, Grid, ScaleRule, format_named, scales
-from nuq_observers.formats.blocks import Granularity, compute_dtype
+from nuq_observers.formats.blocks import Granularity, code_bits, compute_dtype
 from nuq_observers.ops.grids import above_minima, absmax_scale, round_onto
 from nuq_observers.ops.operators import check_device, scale_and_round
 
@@ -81,7 +82,8 @@ def resolve_grid(
     granularity = Granularity.checked(axis, group_size)
     if not isinstance(levels, str):
         table = checks.table_shape(levels)
-        format = Format(Codebook.like(table), granularity, ScaleRule(scale_dtype))
+        make = _format.__wrapped__ if torch.compiler.is_compiling() else _format
+        format = make(int(table.shape[-1]), table.dim() == 2, granularity, scale_dtype)
     elif granularity.is_whole and scale_dtype is torch.float32:
         table = (format := format_named(levels)).codebook.table()
     else:
@@ -96,6 +98,11 @@ def resolve_grid(
     if not format.is_native:
         given = absmax_scale(above_minima(x.detach(), format), table, format, False)
     return Grid(table, given, format), draw_seed(x, generator) if rounding == "stochastic" else None
+
+
+@functools.lru_cache(maxsize=1024)  # Making one shows in the time of a small call.
+def _format(count: int, per_channel: bool, granularity: Granularity, dtype: torch.dtype) -> Format:
+    return Format(Codebook(code_bits(count), per_channel), granularity, ScaleRule(dtype))
 
 
 def _check_once(levels: Tensor) -> None:

@@ -54,13 +54,14 @@ class ActivationQuantizer(ExactBuffers):
 
     def forward(self, x: Tensor) -> Tensor:
         checks.float_tensor("x", x)
-        format = format_of(self)
-        if self.scale is None:
-            scale = clipping.choose_scale(x, self.levels, format, self.clip, signed=self.signed)
+        levels, scale = self.levels, self.scale
+        masked = scale is not None
+        if scale is not None:
+            scale = scale.to(compute_dtype(x.dtype))
         else:
-            scale = self.scale.to(compute_dtype(x.dtype))
-        masked = self.scale is not None
-        return ops.round_to_grid(x, self.levels, scale, format.granularity, None, masked)
+            scale = clipping.choose_scale(x, levels, format_of(self), self.clip, signed=self.signed)
+        granularity = Granularity(self.axis, self.group_size)
+        return ops.round_to_grid(x, levels, scale, granularity, None, masked)
 
     def extra_repr(self) -> str:
         return f"levels={self.levels.shape[-1]}, axis={self.axis}, group_size={self.group_size}"

@@ -153,11 +153,12 @@ class PackedWeight(ExactBuffers):
     ) -> PackedTensor:
         own: Any = self._buffers
         parts = {name: own[name][rows] for name in _OF_EACH_ROW if name in own}
-        scale, blocks = self.scale, self.format.granularity.of(self.view.matrix_shape)
-        if own.get("tensor_scale") is not None:  # Few exporters can index float8.
-            scale = scales.join(scale, own["tensor_scale"])
+        scale, unit = self.scale, own.get("tensor_scale")
+        if unit is not None and isinstance(rows, Tensor):  # Few exporters can index float8.
+            scale, unit = scales.join(scale, unit), None
+        blocks = self.format.granularity.of(self.view.matrix_shape)
         levels, scale = blocks.of_rows(self.levels, scale, rows)
-        parts |= {"codes": codes, "levels": levels, "scale": scale}
+        parts |= {"codes": codes, "levels": levels, "scale": scale, "tensor_scale": unit}
         return from_parts(parts, self.format, (count, blocks.shape[1]), dtype or self.dtype)
 
     def extra_repr(self) -> str:

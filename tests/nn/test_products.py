@@ -51,6 +51,13 @@ def test_every_dtype_on_every_backend(backend, dtype, rows):
     assert (out - expected).abs().max() < 16 * torch.finfo(dtype).eps
 
 
+def test_a_slab_decodes_only_its_own_scales():
+    weight = packed(nn.Linear(64, 32), group_size=16, scale_dtype=torch.float8_e4m3fn).weight_packed
+    slab = weight.slab(slice(8, 12))
+    assert slab.stored_scale.data_ptr() == weight.scale[8].data_ptr()
+    assert_same_bits(slab.dequantize(), weight.dequantize()[8:12])
+
+
 def test_nothing_the_size_of_the_weight_is_made_or_kept():
     layer = packed(nn.Linear(512, 512), group_size=64)
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:

@@ -28,6 +28,7 @@ from nuq_observers.model.plan import LayerPlan, Plan, naming
 from nuq_observers.model.preparation import require_float_model
 from nuq_observers.model.rules import Rules
 from nuq_observers.model.workspace import Workspace, streams
+from nuq_observers.nn.fused import refuse_stock_attention
 from nuq_observers.nn.history import COLUMN_SCALES, GPTQ, OUTPUT_AWARE, ROTATION
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import Model, unwrapped
@@ -140,6 +141,7 @@ class Job:
 class _Run:
     def __init__(self, job: Job, model: nn.Module, sink: Sink) -> None:
         self.job, self.recipe, self.sink = job, job.recipe, sink
+        refuse_stock_attention(model)
         self.space = Workspace(model, job.device)
         self.prepared, self.chosen = self.space.prepared(job.rules)
         self.layers = sites.weights_by_layer(sites.of_layers(self.prepared, self.chosen))
@@ -155,10 +157,9 @@ class _Run:
             )
         self._require(ROTATION, "rotate=True needs a Linear of even width that gets GPTQ")
         plan = Plan(activations=plan_activations(self.prepared))
-        rest = {path: own for path, own in self.layers.items() if path not in sink.layers}
-        layers = packed_layers(
-            self.prepared, rest, space.weights, COLUMN_SCALES in self.recipe.steps
-        )
+        rest = [path for path in self.layers if path not in sink.layers]
+        scales_columns = COLUMN_SCALES in self.recipe.steps
+        layers = packed_layers(self.prepared, self.layers, rest, space.weights, scales_columns)
         for path, planned in self._bar(layers, "Quantizing", len(self.layers), len(sink.layers)):
             self._put(path, planned.weights)
         self._require(
@@ -232,10 +233,10 @@ class _Run:
         return {}
 
     def _put(self, path: str, weights: dict[str, PackedWeight]) -> None:
+        layer = self.prepared.get_submodule(path)
+        is_ours = config.observer_of(self.chosen[path].weight()) is not None
         for weight in weights.values():
-            self.recipe.explain(
-                self.prepared.get_submodule(path), weight, self.no_gptq.get(path, "")
-            )
+            self.recipe.explain(layer, weight, is_ours, self.no_gptq.get(path, ""))
         self.sink.put(path, weights)
 
     def _require(self, step: str, message: str) -> None:

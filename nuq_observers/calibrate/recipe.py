@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from nuq_observers._support import checks
 from nuq_observers.calibrate import curvature
+from nuq_observers.nn import history
 from nuq_observers.nn.history import CALIBRATION, COLUMN_SCALES, GPTQ, OUTPUT_AWARE, ROTATION, STEPS
 from nuq_observers.nn.kinds import kind_of
 from nuq_observers.nn.packed_weight import PackedWeight
@@ -79,24 +80,25 @@ class Recipe:
         """For an obstacle that shows only during the work."""
         return dataclasses.replace(self, left_out={**self.left_out, step: reason})
 
-    def explain(self, layer: nn.Module, weight: PackedWeight, no_gptq: str) -> None:
+    def explain(self, layer: nn.Module, weight: PackedWeight, is_ours: bool, no_gptq: str) -> None:
         """Tells the weight's history why each step that it lacks was left out."""
-        kind, ran = kind_of(layer), weight.history.steps
-        unmeasured = "its inputs were not measured"
-        reasons = {CALIBRATION: unmeasured, GPTQ: no_gptq or unmeasured}
-        reasons[OUTPUT_AWARE] = "no gradient reached it" if curvature.covers(layer) else _UNCOVERED
-        reasons[COLUMN_SCALES] = (
-            _UNCOVERED if not kind.is_dense else "it has one of torch's observers"
-        )
-        is_odd = weight.view.matrix_shape[1] % 2
+        kind, is_odd = kind_of(layer), weight.view.matrix_shape[1] % 2
+        # From the least telling reason to the most.
+        reasons = {CALIBRATION: history.UNMEASURED, GPTQ: no_gptq or history.UNMEASURED}
+        reasons[OUTPUT_AWARE] = "no gradient reached it"
+        reasons[COLUMN_SCALES] = "it does not cover a layer that shares the weight"
         reasons[ROTATION] = "its width is odd" if is_odd else "it would lose its pruned zeros"
-        if not kind.is_dense:
-            reasons[ROTATION] = _UNCOVERED
-        if GPTQ not in ran:
+        if GPTQ not in weight.history.steps:
             reasons |= dict.fromkeys((OUTPUT_AWARE, ROTATION), "it needs GPTQ")
-        reasons |= self.left_out
-        left_out = {step: reasons[step] for step in STEPS if step not in ran}
-        weight.history = weight.history._replace(left_out=left_out)
+        if not is_ours:
+            reasons = dict.fromkeys(STEPS, "it has one of torch's observers")
+        if not kind.is_dense:
+            reasons |= dict.fromkeys((COLUMN_SCALES, ROTATION), _UNCOVERED)
+        if not curvature.covers(layer):
+            reasons[OUTPUT_AWARE] = _UNCOVERED
+        if not (kind.has_input_rows or kind.is_stack):
+            reasons = dict.fromkeys(STEPS, _UNCOVERED)
+        weight.history = weight.history.explained({**reasons, **self.left_out})
 
     def __str__(self) -> str:
         left_out = (f"Left out: {step} ({reason})." for step, reason in self.left_out.items())

@@ -59,7 +59,7 @@ class Solver:
     def __init__(self, recipe: Recipe, curvatures: dict[str, Curvature]) -> None:
         self.rotates, self.curvatures = recipe.rotates, curvatures
         self.scales_columns = COLUMN_SCALES in recipe.steps
-        self._marks: list[tuple[weakref.ref[Tensor], int]] = []
+        self._marks: list[tuple[weakref.ref[Tensor], tuple[int, int]]] = []
         self._hessian: Hessian | None = None
 
     @full_float32()
@@ -74,7 +74,7 @@ class Solver:
         shape, weight = inputs.input_shapes(layer)["weight"], own["weight"]
         basis = Basis(rotation_width(shape[1]) if kind.is_dense and self.rotates(weight) else 1)
         both = [(plain.x, quantized.x) for plain, quantized in stop.calls]
-        if self.scales_columns or not self._has_hessian_for(stop.name, kind, [x for _, x in both]):
+        if self.scales_columns or not self._has_hessian_for(stop.name, kind, both, basis.rotation):
             self._hessian = None  # Two must never be held at once.
             moments = _moments(kind, layer, both, shape, weight.device)
             if self.scales_columns and kind.is_dense:
@@ -90,13 +90,14 @@ class Solver:
     def forget(self) -> None:
         self._marks, self._hessian = [], None
 
-    def _has_hessian_for(self, name: str, kind: Kind, tensors: list[Tensor]) -> bool:
+    def _has_hessian_for(self, name: str, kind: Kind, both: Inputs, rotation: int) -> bool:
         # Convolutions may cut one input into different patches.
-        shareable = kind.is_dense and not any(x.is_inference() for x in tensors)
-        old, self._marks = self._marks, [(weakref.ref(x), x._version) for x in tensors if shareable]
+        shareable = kind.is_dense and not any(x.is_inference() for _, x in both)
+        old = self._marks
+        self._marks = [(weakref.ref(x), (x._version, rotation)) for _, x in both if shareable]
         same = len(old) == len(self._marks) > 0 and all(
-            x() is y() and version == other
-            for (x, version), (y, other) in zip(old, self._marks, strict=True)
+            x() is y() and state == other
+            for (x, state), (y, other) in zip(old, self._marks, strict=True)
         )
         return self._hessian is not None and all(ranks.gather(name, same))
 

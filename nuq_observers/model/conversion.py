@@ -12,7 +12,7 @@ from nuq_observers.model import config, sites, weights
 from nuq_observers.model.plan import LayerPlan, Plan, naming
 from nuq_observers.model.sites import Site
 from nuq_observers.nn import ActivationQuantizer, fused, hooks
-from nuq_observers.nn.history import CALIBRATION, QAT, STEPS
+from nuq_observers.nn.history import CALIBRATION, QAT, STEPS, UNMEASURED
 from nuq_observers.nn.inputs import Energy, split_energy
 from nuq_observers.nn.names import join, warn_float
 from nuq_observers.nn.offload import Weights
@@ -20,8 +20,7 @@ from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.observers import uniform
 from nuq_observers.observers.base import quantizer_of
 
-_LEFT_OUT = dict.fromkeys(STEPS, "only quantize_model runs it")
-_LEFT_OUT[CALIBRATION] = "its inputs were not measured"
+_LEFT_OUT = dict.fromkeys(STEPS, "only quantize_model runs it") | {CALIBRATION: UNMEASURED}
 
 
 class ConvertsElsewhere:
@@ -51,12 +50,11 @@ def plan_conversion(
                 del layers[path]
         warn_float(plan.switched_off, "their fake quantization is disabled")
         plan.layers = {path: LayerPlan({}) for path in layers}
-        wanted = {path: own for path, own in layers.items() if only is None or path in only}
-        plan.layers.update(packed_layers(prepared, wanted, Weights(prepared)))
+        wanted = [path for path in layers if only is None or path in only]
+        plan.layers.update(packed_layers(prepared, layers, wanted, Weights(prepared)))
     for weight in (weight for layer in plan.layers.values() for weight in layer.weights.values()):
-        if QAT not in (steps := weight.history.steps):
-            left_out = {step: why for step, why in _LEFT_OUT.items() if step not in steps}
-            weight.history = weight.history._replace(left_out=left_out)
+        if QAT not in weight.history.steps:
+            weight.history = weight.history.explained(_LEFT_OUT)
     return plan
 
 
@@ -108,17 +106,19 @@ def freeze(module: Any) -> ActivationQuantizer:
 def packed_layers(
     prepared: nn.Module,
     layers: dict[str, dict[str, Any]],
+    wanted: Iterable[str],
     source: Weights,
     scales_columns: bool = False,
 ) -> Iterator[tuple[str, LayerPlan]]:
-    """One at a time. `layers` has what builds the observer of each of their weights."""
+    """Those `wanted`, one at a time. `layers` has what builds the observer of each weight."""
+    # The other layers count too, as they may share a weight with these.
     energies = input_energies(map(prepared.get_submodule, layers))
     packed: dict[tuple[int, int], PackedWeight] = {}  # Tied layers share theirs.
     trim = memory.Trimmer()
-    for path, constructors in layers.items():
+    for path in wanted:
         layer = prepared.get_submodule(path)
         plan = LayerPlan({}, fused.has_relu(layer))
-        for key, constructor in constructors.items():
+        for key, constructor in layers[path].items():
             parameter, trained = getattr(layer, key), trained_quantizer(prepared, Site(path, key))
             with naming(path):
                 weight, identity = source.fetch(parameter), (id(parameter), id(trained))

@@ -26,6 +26,15 @@ def is_stock_qat(layer: nn.Module) -> bool:
     return float_class(layer) is not type(layer)
 
 
+def refuse_stock_attention(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if type(module).__module__ == "torch.ao.nn.quantizable.modules.activation":
+            raise TypeError(
+                f"torch.ao's prepare replaced {name!r} with its own attention, which only its "
+                "int8 conversion can finish: use nuq.prepare"
+            )
+
+
 def has_relu(layer: nn.Module) -> bool:
     if not is_stock_qat(layer):
         return False

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 CALIBRATION, GPTQ, OUTPUT_AWARE = "calibration", "GPTQ", "output-aware rounding"
 COLUMN_SCALES, ROTATION, QAT, DISTILLATION = "column scales", "rotation", "QAT", "distillation"
-# The steps of a recipe. Each of the first three builds on the one before.
+# The steps of a recipe.
 STEPS = CALIBRATION, GPTQ, OUTPUT_AWARE, COLUMN_SCALES, ROTATION
-_WORDS = dict(
-    zip(STEPS, ("calibrated", GPTQ, "output-aware", COLUMN_SCALES, "rotated"), strict=True)
-)
-_WORDS[QAT] = QAT
+UNMEASURED = "its inputs were not measured"
+_BUILDS_ON = {GPTQ: [CALIBRATION], OUTPUT_AWARE: [CALIBRATION, GPTQ]}
+_WORDS = {step: step for step in (*STEPS, QAT)}
+_WORDS |= {CALIBRATION: "calibrated", OUTPUT_AWARE: "output-aware", ROTATION: "rotated"}
 
 
 class History(NamedTuple):
@@ -26,9 +26,7 @@ class History(NamedTuple):
     def of(cls, observer: str, *steps: str, note: str = "") -> "History":
         """Steps bring those that they build on."""
         method = ", ".join([observer, *(_WORDS[step] for step in steps)])
-        implied = (
-            earlier for step in steps if step in STEPS[:3] for earlier in STEPS[: STEPS.index(step)]
-        )
+        implied = (earlier for step in steps for earlier in _BUILDS_ON.get(step, ()))
         return cls(method, (*implied, *steps), {}, note)
 
     @classmethod
@@ -42,14 +40,16 @@ class History(NamedTuple):
         steps = [step for word in words for step, own in _WORDS.items() if own == word]
         return cls.of(", ".join(w for w in words if w not in _WORDS.values()), *steps, note=note)
 
+    def explained(self, reasons: Mapping[str, str]) -> "History":
+        """With the reason for each step of a recipe that did not run."""
+        return self._replace(left_out={s: reasons[s] for s in STEPS if s not in self.steps})
+
 
 def tally(histories: Iterable[History]) -> list[dict[str, Any]]:
     """On how many tensors each step ran, with the reason None, and was left out for each reason."""
-    counts = collections.Counter(
-        pair
-        for own in histories
-        for pair in (dict.fromkeys(own.steps) | dict(own.left_out)).items()
-    )
+    counts: collections.Counter[tuple[str, str | None]] = collections.Counter()
+    for own in histories:
+        counts.update((dict.fromkeys(own.steps) | dict(own.left_out)).items())
     return [{"step": step, "reason": why, "tensors": n} for (step, why), n in counts.items()]
 
 
@@ -60,9 +60,8 @@ def in_words(tallied: Iterable[Mapping[str, Any]]) -> list[str]:
     lines = []
     for (reason, count), steps in groups.items():
         tensors, names = f"{count} tensor" + "s" * (count != 1), ", ".join(steps)
-        lines.append(
-            f"Ran on {tensors}: {names}."
-            if reason is None
-            else f"Left out of {tensors}: {names} ({reason})."
-        )
+        if reason is None:
+            lines.append(f"Ran on {tensors}: {names}.")
+        else:
+            lines.append(f"Left out of {tensors}: {names} ({reason}).")
     return lines

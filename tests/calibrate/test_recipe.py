@@ -7,12 +7,16 @@ import pytest
 import safetensors
 import safetensors.torch
 import torch
+import torch.ao.quantization as ao
 from helpers import Residual, Tied, assert_same_bits, mlp, optimal, relative_error, snapshot, train
 from torch import nn
 from torch.nn import functional as F
 
 import nuq_observers as nuq
 from nuq_observers.calibrate import curvature
+from nuq_observers.calibrate.pipeline import Job
+from nuq_observers.calibrate.recipe import Recipe
+from nuq_observers.model.rules import Rules
 from nuq_observers.model.workspace import Workspace
 
 THREE = nuq.qconfig(optimal(bits=3, group_size=32))
@@ -184,3 +188,57 @@ def test_options_that_cannot_apply_are_refused():
             quantized(subject, batches, **options)
     with pytest.warns(UserWarning, match="the recipe does without output_aware"):
         quantized(model, [x], recipe="best", device="cpu")
+
+
+class Assorted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.grouped = nn.GRUCell(8, 8), nn.Conv1d(4, 4, 1, groups=2)
+        self.stock, self.twice, self.unused = (nn.Linear(8, 8) for _ in range(3))
+        self.odd = nn.Linear(7, 8)
+
+    def forward(self, x):
+        x = self.grouped(self.cell(x).view(-1, 4, 2)).flatten(1)
+        return self.odd(self.twice(self.twice(self.stock(x)))[:, :7])
+
+
+@pytest.mark.filterwarnings("ignore:no GPTQ", "ignore:Please use quant_min")
+def test_each_step_that_is_left_out_has_the_reason_that_holds():
+    model, stock = Assorted(), nuq.qconfig(ao.default_weight_observer)
+    mapping = ao.QConfigMapping().set_global(THREE).set_module_name("stock", stock)
+    result = quantized(model, [torch.randn(64, 8)], mapping, recipe="best")
+    reasons = {row["layer"]: row["left_out"] for row in nuq.report(model, result)}
+    assert {name: (len(own), *dict.fromkeys(own.values())) for name, own in reasons.items()} == {
+        "cell": (5, "it does not cover this kind of layer"),
+        "grouped": (3, "it does not cover this kind of layer"),
+        "stock": (5, "it has one of torch's observers"),
+        "twice": (3, "their weights are used more than once in a pass", "it needs GPTQ"),
+        "unused": (4, "its inputs were not measured", "no batch called them", "it needs GPTQ"),
+        "odd": (1, "its width is odd"),
+    }
+
+
+def test_a_tied_embedding_is_the_reason_that_a_head_has_no_column_scales():
+    model = nn.Sequential(nn.Embedding(20, 32), nn.Linear(32, 20))
+    model[1].weight = model[0].weight
+    mapping = ao.QConfigMapping().set_global(THREE).set_module_name("0", THREE)
+    row = nuq.report(model, quantized(model, None, mapping, recipe="best"))[1]
+    assert row["left_out"]["column scales"] == "it does not cover a layer that shares the weight"
+
+
+def test_a_rotated_and_a_pruned_layer_do_not_share_a_hessian():
+    model = Wrapped(lambda m, x: m.body(x) + m.head(x))
+    model.head, x = nn.Linear(64, 96), torch.randn(512, 64) * torch.logspace(-1, 1, 64)
+    model.head.weight.data[:, ::4] = 0
+    barred = dict.fromkeys(["column scales", "output-aware rounding"], "no room")
+    recipe = Recipe.resolve("best", has_data=True, streams=False, barred=barred)
+    both, alone = (
+        Job(Rules.of(THREE, skip), recipe, progress=False).run(model, [x]) for skip in ((), "body")
+    )
+    assert_same_bits(both.head.weight, alone.head.weight)
+
+
+def test_the_attention_that_torch_ao_puts_in_is_refused():
+    model = nn.Sequential(torch.ao.nn.quantizable.MultiheadAttention(16, 2))
+    with pytest.raises(TypeError, match="replaced '0' with its own attention"):
+        quantized(model)

@@ -21,6 +21,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import nuq_observers as nuq
+from nuq_observers.adapters import eager
 
 WEIGHTS = nuq.qconfig(optimal(group_size=8))
 BOTH = nuq.qconfig(optimal(group_size=8), optimal(bits=6))
@@ -298,3 +299,12 @@ def test_progress_bars(capsys):
     nuq.quantize_model(mlp(), BOTH, torch.randn(3, 2, 16).unbind())
     shown = capsys.readouterr().err
     assert "Calibrating: 100%" in shown and "Quantizing: 100%" in shown
+
+
+def test_a_plan_for_one_layer_counts_the_inputs_of_those_tied_to_it():
+    model = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16))
+    model[2].weight = model[0].weight
+    prepared = nuq.prepare(model, nuq.qconfig(nuq.OptimalObserver.with_args(bits=3)))
+    prepared(torch.randn(64, 16) * torch.logspace(-1, 1, 16))
+    planned = eager.plan(prepared, only=["2"]).layers["2"].weights["weight"]
+    assert planned.dequantize().equal(nuq.convert(prepared)[2].weight)

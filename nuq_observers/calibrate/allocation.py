@@ -1,7 +1,6 @@
 """Mixed precision: spends a budget of bits where they change the output most."""
 
 import heapq
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from tqdm import tqdm
 
 from nuq_observers._support import ao, checks, ranks
 from nuq_observers._support.tracing import statistics_mode
-from nuq_observers.calibrate import outputs
+from nuq_observers.calibrate import curvature, outputs
 from nuq_observers.model import config, sites, weights
 from nuq_observers.model.batches import Numbered
 from nuq_observers.model.conversion import input_energies
@@ -22,7 +21,8 @@ from nuq_observers.model.workspace import Workspace
 from nuq_observers.nn.inputs import Energy
 from nuq_observers.nn.kinds import weight_names
 
-_PROBES = 8  # At least this many backward passes, however few the batches.
+# The names of layers that share their weights, and so a choice, with those weights.
+_Unit = tuple[list[str], dict[str, nn.Parameter]]
 
 
 def allocate_bits(
@@ -69,7 +69,6 @@ def allocate_bits(
         if space.weights.are_offloaded:
             raise ValueError("allocate_bits needs the model's gradients, so it cannot be offloaded")
         prepared, chosen = space.prepared(Rules.of(listed[0] if listed else qconfig, skip))
-        layers = {name: prepared.get_submodule(name) for name in chosen}
         mapping, units = ao.QConfigMapping(), _units(prepared, chosen)
         for name, layer in prepared.named_modules():  # A name would also reach the layers inside.
             if weight_names(layer):
@@ -79,27 +78,22 @@ def allocate_bits(
         if not (batches := list(space.batches(calibration))):
             raise ValueError("the calibration data is all padding: its attention_mask is zero")
         fisher = _fisher(space, prepared, parameters, batches, metric, progress)
-        energies, options = input_energies(layers.values()), []
-        for (names, own), configs in zip(
-            tqdm(units, "Trying widths", disable=not progress), choices, strict=True
-        ):
+        energies, options = input_energies(map(prepared.get_submodule, chosen)), []
+        bar = tqdm(units, "Trying widths", disable=not progress)
+        for (names, own), configs in zip(bar, choices, strict=True):
+            layer = prepared.get_submodule(names[0])
             with naming(names[0]):
-                options.append([_try(layers[names[0]], own, c, energies, fisher) for c in configs])
+                options.append([_try(layer, own, each, energies, fisher) for each in configs])
 
-    count = sum(weight.numel() for _, own in units for weight in own.values())
-    for (names, _), configs, best in zip(
-        units, choices, _spend(options, bits_per_weight, count), strict=True
-    ):
+    bought = _spend(options, bits_per_weight, sum(weight.numel() for weight in parameters))
+    for (names, _), configs, best in zip(units, choices, bought, strict=True):
         for name in names:
             mapping.set_module_name(name, configs[best])
     return mapping
 
 
-def _units(
-    model: nn.Module, chosen: dict[str, Any]
-) -> list[tuple[list[str], dict[str, nn.Parameter]]]:
-    """The names of layers that share their weights, and so a choice, with those weights."""
-    units: dict[frozenset[int], tuple[list[str], dict[str, nn.Parameter]]] = {}
+def _units(model: nn.Module, chosen: dict[str, Any]) -> list[_Unit]:
+    units: dict[frozenset[int], _Unit] = {}
     for name in sites.weights_by_layer(sites.of_layers(model, chosen)):
         own = sites.layer_weights(name, model.get_submodule(name))
         units.setdefault(frozenset(map(id, own.values())), ([], own))[0].append(name)
@@ -135,20 +129,13 @@ def _fisher(
 ) -> dict[int, Tensor]:
     """For each weight, how much the square of a small error in each value moves the output."""
     totals = {id(p): torch.zeros_like(p, dtype=torch.float32) for p in parameters}
-    generator = torch.Generator().manual_seed(0)
     for parameter in parameters:  # They are the workspace's own, and the caller's may be frozen.
         parameter.requires_grad_()
-    for batch in tqdm(batches, "Measuring", unit="batch", disable=not progress):
-        with space.differentiating():
-            leaves, as_logits = outputs.differentiable(space.run(prepared, batch), metric)
-        for _ in range(math.ceil(_PROBES / len(batches))):
-            probes = [outputs.probe(leaf.detach(), as_logits, generator) for leaf in leaves]
-            gradients = torch.autograd.grad(
-                leaves, parameters, probes, retain_graph=True, allow_unused=True
-            )
-            for total, gradient in zip(totals.values(), gradients, strict=True):
-                if gradient is not None:
-                    total += gradient.to_dense().float().square().nan_to_num(0, 0, 0)
+    bar = tqdm(batches, "Measuring", unit="batch", disable=not progress)
+    for gradients in curvature.probe_gradients(space, prepared, bar, parameters, metric, 0):
+        for total, gradient in zip(totals.values(), gradients, strict=True):
+            if gradient is not None:
+                total += gradient.to_dense().float().square().nan_to_num(0, 0, 0)
     for total in totals.values():
         ranks.add_up(total)
     return totals
@@ -164,13 +151,11 @@ def _try(
     """The most bits that a layer takes under `qconfig`, and the effect of its errors."""
     bits, effect = 0, 0.0
     for key, weight in own.items():
-        packed = weights.pack_fitted(
-            layer, key, weight.detach(), qconfig.weight, energies.get(id(weight))
-        )
+        energy = energies.get(id(weight))
+        packed = weights.pack_fitted(layer, key, weight.detach(), qconfig.weight, energy)
+        error = (packed.dequantize() - weight).float()
         bits += 8 * packed.nbytes
-        effect += float(
-            (fisher[id(weight)] * (packed.dequantize() - weight).float().square()).sum()
-        )
+        effect += float((fisher[id(weight)] * error.square()).sum())
     return bits, effect
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from nuq_observers.model.workspace import Workspace
 from nuq_observers.nn.kinds import kind_of, weight_view
 
 _BAND = 1024  # Only outputs within a run of this many are related, which bounds the memory.
-_LEAST_PASSES = 8
+_LEAST_PASSES = 8  # Backward passes, however few the batches.
 _LONGEST = 2  # Times the median gradient. A few tokens, such as the first, would drown the rest.
 
 
@@ -56,8 +56,7 @@ def measure(
         for name, m in layers.items()
         if covers(m)
     }
-    anchor, generator = torch.zeros((), device="cpu", requires_grad=True), torch.Generator()
-    generator.manual_seed(ranks.place()[0])
+    anchor = torch.zeros((), device="cpu", requires_grad=True)
 
     def watch(name: str, layer: Any, args: Any, output: Any) -> Any:
         axis = -1 if kind_of(layer).is_dense else 1 - layer.weight.dim()
@@ -74,20 +73,12 @@ def measure(
         for name in found:
             hook = functools.partial(watch, name)
             exits.enter_context(layers[name].register_forward_hook(hook, prepend=True))
-        passes = math.ceil(_LEAST_PASSES / len(batches))
-        for batch in tqdm(
-            batches if found else (), "Curvature", unit="batch", disable=not progress
-        ):
-            leaves, as_logits = outputs.differentiable(space.run(space.model, batch), None)
-            for _ in range(passes):
-                probes = [outputs.probe(leaf.detach(), as_logits, generator) for leaf in leaves]
-                try:
-                    torch.autograd.grad(
-                        leaves, anchor, probes, retain_graph=True, allow_unused=True
-                    )
-                except RuntimeError as error:
-                    raise outputs.NoGradientError(f"the backward pass failed: {error}") from error
-            del leaves, probes
+        bar = tqdm(batches if found else (), "Curvature", unit="batch", disable=not progress)
+        try:
+            for _ in probe_gradients(space, space.model, bar, [anchor], None, ranks.place()[0]):
+                pass  # The hooks take the gradients.
+        except RuntimeError as error:
+            raise outputs.NoGradientError(f"the backward pass failed: {error}") from error
     for own in found.values():
         own.samples = sum(ranks.gather("samples", own.samples))
         for band in own.bands:
@@ -97,6 +88,20 @@ def measure(
         for name, own in found.items()
         if any(map(torch.any, own.bands)) and all(band.isfinite().all() for band in own.bands)
     }
+
+
+def probe_gradients(
+    space: Workspace, model: nn.Module, batches: Any, inputs: Any, metric: str | None, seed: int
+) -> Iterator[Sequence[Tensor | None]]:
+    """The gradients in `inputs` of each random probe."""
+    generator = torch.Generator().manual_seed(seed)
+    for batch in batches:
+        with space.differentiating():
+            leaves, as_logits = outputs.differentiable(space.run(model, batch), metric)
+        for _ in range(math.ceil(_LEAST_PASSES / len(batches))):
+            probes = [outputs.probe(leaf.detach(), as_logits, generator) for leaf in leaves]
+            yield torch.autograd.grad(leaves, inputs, probes, retain_graph=True, allow_unused=True)
+        del leaves, probes
 
 
 def _band_sizes(layer: nn.Module) -> list[int]:

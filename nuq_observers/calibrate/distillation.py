@@ -1,5 +1,6 @@
 """Tunes a converted model towards the outputs of a float one."""
 
+import contextlib
 import functools
 import math
 import warnings
@@ -69,10 +70,11 @@ def distill(
         lessons = _Lessons(unwrapped(teacher), batches, loss)
         steps = steps or max(_PASSES * len(lessons.training), _LEAST_STEPS)
         has_improved = _train(result, lessons, max(ranks.gather("steps", steps)), progress)
-    for weight in all_packed_weights(result) if has_improved else ():
-        steps_run = tuple(dict.fromkeys((*weight.history.steps, DISTILLATION)))
-        weight.history = weight.history._replace(steps=steps_run)
-    if not has_improved:
+    if has_improved:
+        for weight in all_packed_weights(result):
+            steps_run = tuple(dict.fromkeys((*weight.history.steps, DISTILLATION)))
+            weight.history = weight.history._replace(steps=steps_run)
+    else:
         message = "distillation did not help on the held-out batches, so the model is as it was."
         warnings.warn(message, stacklevel=2)
     return result
@@ -203,11 +205,9 @@ class _Student:
 
     def learn(self, lessons: _Lessons, batch: Numbered, schedule: float) -> float:
         with self.space.differentiating():
-            if self.memory:
-                loss = self._loss(lessons, batch)
-            else:
-                with LiveBytes() as live:
-                    loss = self._loss(lessons, batch)
+            with contextlib.nullcontext() if self.memory else LiveBytes() as live:
+                loss = lessons.loss(run_batch(self.space.model, *batch, self.space.device), batch)
+            if live is not None:
                 self.memory = memory.gib(self.bytes + live.peak)
             if not loss.requires_grad:
                 raise ValueError("the loss does not depend differentiably on the model's output")
@@ -239,9 +239,6 @@ class _Student:
         for each in self.tunables:
             if isinstance(each, tunables.Weight) and each.latent is not None:
                 each.give_up_codes()
-
-    def _loss(self, lessons: _Lessons, batch: Numbered) -> Tensor:
-        return lessons.loss(run_batch(self.space.model, *batch, self.space.device), batch)
 
 
 def _mean_of_ranks(loss: float) -> float:

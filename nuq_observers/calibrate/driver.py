@@ -6,20 +6,31 @@ only the block around that layer needs its weights.
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Generator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from nuq_observers._support import ranks
-from nuq_observers.calibrate.runners import Call, Runner, stopping
-from nuq_observers.model.batches import Numbered
+from nuq_observers.model.batches import Numbered, run_batch
 from nuq_observers.model.workspace import Workspace
 from nuq_observers.nn import hooks, inputs, members
 from nuq_observers.nn.packed_weight import PackedWeight
-from nuq_observers.nn.replicas import note_keepers
+from nuq_observers.nn.replicas import note_keepers, with_own_attributes
+
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+
+
+class Call(NamedTuple):
+    """The arguments of a layer, and among them its input."""
+
+    x: Tensor
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 @dataclasses.dataclass
@@ -48,7 +59,7 @@ def stops(
     model, pending = space.model, dict.fromkeys(order)
 
     def stop_here(name: str, layer: nn.Module, args: Any, kwargs: Any) -> Any:
-        runner = Runner.current()
+        runner = _Runner.current()
         if runner.quantized and name in activations:
             args, kwargs = hooks.map_inputs(layer, activations[name], args, kwargs)
         if name in pending and inputs.fits(layer, x := hooks.first_input(layer, args, kwargs)):
@@ -59,14 +70,13 @@ def stops(
         for name in {*order, *activations}:
             layer, hook = model.get_submodule(name), functools.partial(stop_here, name)
             exits.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
-        hooks.keep_tensors_dense(model)
         exits.enter_context(space.loading(model))
         keepers = note_keepers(model)
         pairs = [
-            [Runner(space, keepers, b, quantized) for quantized in (False, True)] for b in batches
+            [_Runner(space, keepers, b, quantized) for quantized in (False, True)] for b in batches
         ]
         runners = [runner for pair in pairs for runner in pair]
-        exits.enter_context(stopping(runners))
+        exits.enter_context(_stopping(runners))
         for runner in runners:
             runner.advance()
         while pending:
@@ -81,7 +91,7 @@ def stops(
                 _pass(stop, [runner for runner in runners if runner.layer == name])
 
 
-def _calls(name: str, pairs: list[list[Runner]]) -> list[tuple[Call, Call]]:
+def _calls(name: str, pairs: list[list["_Runner"]]) -> list[tuple[Call, Call]]:
     return [
         (plain.call if plain.layer == name else quantized.call, quantized.call)
         for plain, quantized in pairs
@@ -89,7 +99,7 @@ def _calls(name: str, pairs: list[list[Runner]]) -> list[tuple[Call, Call]]:
     ] or [(plain.call, plain.call) for plain, _ in pairs if plain.layer == name]
 
 
-def _pass(stop: Stop, waiting: list[Runner]) -> None:
+def _pass(stop: Stop, waiting: list["_Runner"]) -> None:
     """Lets the runners go on through a layer, each with its own model's weights."""
     parameters = members.parameters(stop.layer)
     plain = {key: parameters[key] for key in stop.packed}
@@ -102,3 +112,93 @@ def _pass(stop: Stop, waiting: list[Runner]) -> None:
         runner.advance()
     # The last one to leave a block may have unloaded it.
     parameters.update({key: plain[key] for key in rounded if parameters[key] is rounded[key]})
+
+
+class _Runner:
+    """One batch's forward pass, as a coroutine that can wait at a layer while others run.
+
+    Attributes:
+        layer, call: where it waits, and with what. Both are None unless it waits.
+    """
+
+    def __init__(
+        self, space: Workspace, keepers: set[nn.Module], batch: Numbered, quantized: bool
+    ) -> None:
+        from greenlet import greenlet
+
+        self.quantized, self._space = quantized, space
+        self.layer: str | None = None
+        self.call: Any = None
+        self._modes = _Modes()
+        own, device = with_own_attributes(space.model, keepers, {}), space.device
+
+        def run() -> None:
+            run_batch(own, *batch, device)
+
+        # Threads would do, but each would start a thread pool of its own.
+        self._coroutine: Any = greenlet(run)
+        self._coroutine.runner, self._coroutine.gr_context = self, contextvars.copy_context()
+
+    @staticmethod
+    def current() -> "_Runner":
+        from greenlet import getcurrent
+
+        return getcurrent().runner
+
+    def wait(self, layer: str, call: Call) -> None:
+        """Called from inside the model. Returns when the runner is next advanced."""
+        self.layer, self.call = layer, call
+        self._coroutine.parent.switch()
+
+    def advance(self) -> None:
+        self._enter(self._coroutine.switch)
+        self._space.trim()
+
+    def stop(self) -> None:
+        """Abandons the rest of the forward pass."""
+        self._enter(self._coroutine.throw)
+
+    def _enter(self, resume: Callable[[], Any]) -> None:
+        self.layer = self.call = None
+        outside = _Modes()
+        self._modes.apply()
+        try:
+            with self._space.guard:
+                resume()
+        finally:
+            self._modes = _Modes()
+            outside.apply()
+
+
+@contextlib.contextmanager
+def _stopping(runners: list[_Runner]) -> Iterator[None]:
+    """Ends all runners on the way out, and with them any inference mode that a model entered."""
+    with torch.inference_mode(False), torch.no_grad():
+        try:
+            yield
+        finally:
+            for runner in reversed(runners):
+                runner.stop()
+
+
+class _Modes:
+    """What a forward pass may switch for a while. Torch does not keep it for each coroutine."""
+
+    def __init__(self) -> None:
+        self.grad = torch.is_grad_enabled()
+        self.attention = {
+            kind: getattr(torch.backends.cuda, f"{kind}_sdp_enabled")()
+            for kind in _ATTENTION_KERNELS
+        }
+        self.autocast = {
+            device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+            for device in ("cpu", "cuda")
+        }
+
+    def apply(self) -> None:
+        torch.set_grad_enabled(self.grad)
+        for kind, enabled in self.attention.items():
+            getattr(torch.backends.cuda, f"enable_{kind}_sdp")(enabled)
+        for device, (enabled, dtype) in self.autocast.items():
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from nuq_observers._support import checks, memory
 from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.calibrate import curvature, driver
 from nuq_observers.calibrate.outputs import NoGradientError
-from nuq_observers.calibrate.recipe import NO_BACKWARD_PASS, Recipe
+from nuq_observers.calibrate.recipe import KEYWORDS, NO_BACKWARD_PASS, Recipe
 from nuq_observers.calibrate.solver import Solver
 from nuq_observers.calibrate.survey import Survey
 from nuq_observers.model import config, sites
@@ -145,6 +145,7 @@ class _Run:
         self.space = Workspace(model, job.device)
         self.prepared, self.chosen = self.space.prepared(job.rules)
         self.layers = sites.weights_by_layer(sites.of_layers(self.prepared, self.chosen))
+        self.is_quiet = not job.progress
         self.no_gptq: dict[str, str] = {}
 
     def plan(self, batches: Iterable[Any] | None) -> Plan:
@@ -152,19 +153,15 @@ class _Run:
         if batches is None:
             sink.begin(self.prepared, self.chosen, 0)
         else:
-            self._calibrate(
-                space.batches(batches), len(batches) if isinstance(batches, list | tuple) else None
-            )
-        self._require(ROTATION, "rotate=True needs a Linear of even width that gets GPTQ")
+            self._calibrate(batches)
+        self._require(ROTATION, "a Linear of even width that gets GPTQ")
         plan = Plan(activations=plan_activations(self.prepared))
         rest = [path for path in self.layers if path not in sink.layers]
         scales_columns = COLUMN_SCALES in self.recipe.steps
         layers = packed_layers(self.prepared, self.layers, rest, space.weights, scales_columns)
         for path, planned in self._bar(layers, "Quantizing", len(self.layers), len(sink.layers)):
             self._put(path, planned.weights)
-        self._require(
-            COLUMN_SCALES, "column_scales=True needs a Linear whose weight has one of our observers"
-        )
+        self._require(COLUMN_SCALES, "a Linear whose weight has one of our observers")
         plan.layers = {path: LayerPlan(sink.layers[path]) for path in self.layers}
         if not plan.layers and not plan.activations:
             raise ValueError("the model has nothing to quantize: check its qconfig")
@@ -173,8 +170,9 @@ class _Run:
             quantizer.to(space.weights.home(next(owner.parameters())))
         return plan
 
-    def _calibrate(self, batches: Iterator[Numbered], count: int | None) -> None:
+    def _calibrate(self, data: Iterable[Any]) -> None:
         space, prepared, steps = self.space, self.prepared, self.recipe.steps
+        batches = space.batches(data)
         kept: list[Numbered] = []
         if (first := next(batches, None)) is None:
             raise ValueError("the calibration data is all padding: its attention_mask is zero")
@@ -187,9 +185,8 @@ class _Run:
         self.sink.begin(prepared, self.chosen, len(kept))
         # Otherwise GPTQ measures all that the layers need.
         if survey is None or survey.reused or any(map(config.observer_of, prepared.modules())):
-            with tqdm(
-                None, "Calibrating", count, unit="batch", disable=not self.job.progress
-            ) as bar:
+            count = len(data) if isinstance(data, list | tuple) else None
+            with tqdm(None, "Calibrating", count, unit="batch", disable=self.is_quiet) as bar:
                 for batch in itertools.chain(kept, batches):
                     space.run(prepared, batch)
                     bar.update(batch[0] - bar.n)  # Without its padding, a batch may be several.
@@ -239,10 +236,10 @@ class _Run:
             self.recipe.explain(layer, weight, is_ours, self.no_gptq.get(path, ""))
         self.sink.put(path, weights)
 
-    def _require(self, step: str, message: str) -> None:
+    def _require(self, step: str, need: str) -> None:
         packed = (weight for own in self.sink.layers.values() for weight in own.values())
         if step in self.recipe.required and not any(step in w.history.steps for w in packed):
-            raise ValueError(message)
+            raise ValueError(f"{KEYWORDS[step]}=True needs {need}")
 
     def _bar(self, layers: Iterable[Any], title: str, count: int, done: int = 0) -> Any:
-        return tqdm(layers, title, count, initial=done, unit="layer", disable=not self.job.progress)
+        return tqdm(layers, title, count, initial=done, unit="layer", disable=self.is_quiet)

@@ -14,7 +14,7 @@ from nuq_observers.nn.packed_weight import PackedWeight
 
 NAMES = None, "best"
 NO_BACKWARD_PASS = "a model that is read block by block has no backward pass"
-_KEYWORDS = {ROTATION: "rotate", COLUMN_SCALES: "column_scales", OUTPUT_AWARE: "output_aware"}
+KEYWORDS = {ROTATION: "rotate", COLUMN_SCALES: "column_scales", OUTPUT_AWARE: "output_aware"}
 _NO_DATA, _NO_GPTQ = "it needs calibration batches", "it needs error_feedback=True"
 _UNCOVERED = "it does not cover this kind of layer"
 _MANY_ZEROS = 0.01
@@ -51,7 +51,7 @@ class Recipe:
         """
         checks.one_of("recipe", name, NAMES)
         required = tuple(
-            s for s, key in _KEYWORDS.items() if checks.flag(key, keywords.get(key, False))
+            s for s, key in KEYWORDS.items() if checks.flag(key, keywords.get(key, False))
         )
         # Each obstacle, and the steps that it stops. The last one that holds gives the reason.
         obstacles = (
@@ -59,11 +59,11 @@ class Recipe:
             (not error_feedback, [GPTQ, OUTPUT_AWARE, ROTATION], _NO_GPTQ),
             (not has_data, [CALIBRATION, GPTQ, OUTPUT_AWARE, ROTATION], _NO_DATA),
             *((True, [step], reason) for step, reason in (barred or {}).items()),
-            (name is None, [step for step in _KEYWORDS if step not in required], "not asked for"),
+            (name is None, [step for step in KEYWORDS if step not in required], "not asked for"),
         )
         reasons = {step: why for holds, steps, why in obstacles if holds for step in steps}
         for step in (step for step in required if step in reasons):
-            raise ValueError(f"{_KEYWORDS[step]}=True is not possible here: {reasons[step]}")
+            raise ValueError(f"{KEYWORDS[step]}=True is not possible here: {reasons[step]}")
         return cls(required, {step: reasons[step] for step in STEPS if step in reasons})
 
     @property

@@ -69,19 +69,15 @@ def pack_experts(
         if hessian is not None:
             target, zeros = _target(matrix[rows := view.rows_of(expert)].float(), hessian)
             levels, own = blocks.of_rows(whole.levels, scale, rows)
-            part = Landing(
-                levels, own, blocks.granularity.of(zeros.shape), whole.scale_dtype, refits
-            )
-            target, part = _above(
-                target, zeros, grid.format, None if minimum is None else minimum[rows], part
-            )
+            own_blocks = blocks.granularity.of(zeros.shape)
+            own_minimum = None if minimum is None else minimum[rows]
+            part = Landing(levels, own, own_blocks, whole.scale_dtype, refits)
+            target, part = _above(target, zeros, grid.format, own_minimum, part)
             codes[rows], refitted = feedback.round_with_feedback(target, hessian, part)
             own.copy_(refitted)
         del hessian
-    history = weights.history(observer, GPTQ, energy=energy)
-    return PackedWeight(
-        _packed(codes, grid._replace(scale=scale), minimum, weight.dtype), view, history
-    )
+    packed = _packed(codes, grid._replace(scale=scale), minimum, weight.dtype)
+    return PackedWeight(packed, view, weights.history(observer, GPTQ, energy=energy))
 
 
 def _target(matrix: Tensor, hessian: feedback.Hessian) -> tuple[Tensor, Tensor]:

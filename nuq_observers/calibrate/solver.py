@@ -11,10 +11,9 @@ from torch import Tensor
 
 from nuq_observers._support import ranks
 from nuq_observers.calibrate.curvature import Curvature
-from nuq_observers.calibrate.driver import Stop
+from nuq_observers.calibrate.driver import Call, Stop
 from nuq_observers.calibrate.recipe import Recipe
 from nuq_observers.calibrate.rounding import pack_experts, pack_weight
-from nuq_observers.calibrate.runners import Call
 from nuq_observers.fit.feedback import Hessian
 from nuq_observers.fit.precision import full_float32
 from nuq_observers.nn import inputs

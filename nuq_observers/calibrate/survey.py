@@ -42,28 +42,24 @@ class Survey:
     """The first batch gives the order.
 
     Attributes:
-        layers: the names of those that measure their inputs.
+        layers: by name, those of the prepared model that measure their inputs.
         reused: those whose weights are used more than once in a pass.
     """
 
     def __init__(self, space: Workspace, prepared: nn.Module, first: Numbered) -> None:
-        self.space, self.prepared = space, prepared
-        self.layers = [n for n, m in prepared.named_modules() if hasattr(m, hooks.INPUT_ENERGY)]
+        self.space = space
+        self.layers = {n: m for n, m in prepared.named_modules() if hasattr(m, hooks.INPUT_ENERGY)}
         calls, footprint = self._measure(first)
         self.footprints = [footprint]
         # Every rank must take the layers in one order.
         self.calls = functools.reduce(operator.or_, ranks.gather("the order of layers", calls))
-        users = collections.Counter(
-            id(p) for m in prepared.modules() for p in members.parameters(m).values()
-        )
+        owners = members.parameter_owners(prepared)
         # Later calls of such a weight would need its result before all of its inputs were known.
         self.reused = [
             name
-            for name, layer in zip(
-                self.layers, map(prepared.get_submodule, self.layers), strict=True
-            )
+            for name, layer in self.layers.items()
             if self.calls[name] > 1
-            or any(users[id(getattr(layer, k))] > 1 for k in weight_names(layer))
+            or any(owners[id(getattr(layer, key))] > 1 for key in weight_names(layer))
         ]
 
     def order(self) -> list[str]:
@@ -76,12 +72,12 @@ class Survey:
         self, batches: Iterator[Numbered], budget: int, with_curvature: bool = False
     ) -> tuple[list[Numbered], Iterator[Numbered]]:
         """The first batches that can wait at a layer beside its Hessian, and the others."""
-        needs = {n: solver.bytes_for_weights(self.prepared.get_submodule(n)) for n in self.order()}
+        needs = {name: solver.bytes_for_weights(self.layers[name]) for name in self.order()}
         largest = max(needs, key=needs.__getitem__)
         # As the batches pass from one block to the next, both are loaded.
         held, moving = needs[largest] + 2.0 * self.space.block_bytes(), 0.0
         if with_curvature:
-            held += sum(curvature.nbytes(self.prepared.get_submodule(name)) for name in needs)
+            held += sum(curvature.nbytes(self.layers[name]) for name in needs)
         runner = _RUNNER_BYTES + _MODULE_BYTES * len(note_keepers(self.space.model))
         kept: list[Numbered] = []
         for batch in batches:
@@ -106,10 +102,8 @@ class Survey:
 
     def without_gptq(self, reached: set[str]) -> dict[str, str]:
         """The reason for each such layer. It also warns of them."""
-        unreached, reasons = (
-            [name for name in self.order() if name not in reached],
-            dict[str, str](),
-        )
+        unreached = [name for name in self.order() if name not in reached]
+        reasons: dict[str, str] = {}
         for names, reason in (
             (self.reused, "their weights are used more than once in a pass"),
             (unreached, "no batch called them"),
@@ -142,7 +136,7 @@ class Survey:
             nonlocal waiting, moving
             calls[name] += 1
             if inputs.fits(layer, x := hooks.first_input(layer, args, kwargs)):
-                quantizer = getattr(self.prepared.get_submodule(name), hooks.ACTIVATION)
+                quantizer = getattr(self.layers[name], hooks.ACTIVATION)
                 rounded = x.nbytes * (observer_of(quantizer) is not None)
                 waiting = max(waiting, 2 * (live.now + _expert_rows(layer, args, kwargs)) + rounded)
                 moving = max(moving, live.peak, solver.bytes_for_rows(layer, x))
@@ -151,7 +145,6 @@ class Survey:
             for name in self.layers:
                 layer, hook = model.get_submodule(name), functools.partial(note, name)
                 exits.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
-            hooks.keep_tensors_dense(model)
             with live:
                 self.space.run(model, batch)
         return calls, _Footprint(_sizes(batch), waiting, moving)

@@ -30,13 +30,11 @@ def moves_codes(weight: PackedWeight) -> bool:
 class Tunable(nn.Module):
     """`forward` gives the leaf's value, and `store` writes it into the converted model."""
 
+    leaf: Tensor
+
     def __init__(self, leaf: Tensor) -> None:
         super().__init__()
-        self._leaf = (leaf.requires_grad_(),)  # In a tuple, it is no parameter of this module.
-
-    @property
-    def leaf(self) -> Tensor:
-        return self._leaf[0]
+        vars(self)["leaf"] = leaf.requires_grad_()  # So it is no parameter of this module.
 
     def store(self) -> None:
         raise NotImplementedError
@@ -124,18 +122,16 @@ class Weight(Tunable):
         if self.latent is not None:
             chosen = chosen + (self.latent - self.latent.detach())
         values = chosen * self.blocks.spread(scale)
-        return self._as_weight(
-            ops.with_minima(values, self.start.format, self.minimum, values.dtype)
-        )
+        values = ops.with_minima(values, self.start.format, self.minimum, values.dtype)
+        return self._as_weight(values)
 
     @torch.no_grad()
     def refresh(self) -> None:
         if self.latent is not None:
             levels = self.start.levels
             self.latent.clamp_(levels.min(), levels.max())
-            codes = ops.encode(
-                self.latent, levels, levels.new_ones(()), Granularity(self._table_axis), None
-            )
+            tables = Granularity(self._table_axis)
+            codes = ops.encode(self.latent, levels, levels.new_ones(()), tables, None)
             self.codes = codes if self.zeros is None else self.codes.where(self.zeros, codes)
         self.leaf.copy_(self._as_weight(self._packed().dequantize().to(self.scale.dtype)))
 
@@ -164,9 +160,8 @@ class Weight(Tunable):
         data = start.data if self.latent is None else ops.pack(self.codes, start.bits)
         if start.stored_scale.itemsize > 2:  # A cast of the model has left them as they were.
             scale = scale.to(start.stored_scale.dtype)
-        return from_codes(
-            data, Grid(levels, scale, start.format), self.minimum, start.shape, start.dtype
-        )
+        grid = Grid(levels, scale, start.format)
+        return from_codes(data, grid, self.minimum, start.shape, start.dtype)
 
     def _looked_up(self, levels: Tensor) -> Tensor:
         codes = self.codes.T if self._table_axis == 1 else self.codes

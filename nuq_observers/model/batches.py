@@ -17,9 +17,8 @@ def each_batch(batches: Iterable[Any]) -> Iterator[Numbered]:
     """The batches, numbered from 1. One tensor or dict is one batch."""
     if isinstance(batches, Tensor | Mapping):
         batches = [batches]
-    if isinstance(batches, str) or not (
-        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-    ):
+    is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    if isinstance(batches, str) or not is_iterable:
         raise TypeError(f"the calibration data must be batches, got {type(batches).__name__}")
     number = 0
     for number, batch in enumerate(batches, 1):

@@ -49,10 +49,8 @@ def _tagged(constructor: Any, role: str, qat: bool) -> Any:
 def build(constructor: Any, role: str, layer: str | None, qat: bool) -> nn.Module | None:
     """The observer, or for `qat` the FakeQuantize, that one half of a QConfig describes."""
     built = _construct(constructor, role)
-    observer, where = (
-        observer_of(built),
-        f"the {role}" + ("" if layer is None else f" of layer {layer!r}"),
-    )
+    observer = observer_of(built)
+    where = f"the {role}" + ("" if layer is None else f" of layer {layer!r}")
     if observer is None:
         if built is not None and qat != isinstance(built, ao.FakeQuantizeBase):
             raise TypeError(f"{where} has a {type(built).__name__}: {USE_OURS}")
@@ -93,9 +91,8 @@ def stays_float(constructor: Any, role: str) -> bool:
 def _construct(constructor: Any, role: str) -> nn.Module | None:
     if constructor is None:
         return None
-    built = (
-        constructor() if callable(constructor) and not isinstance(constructor, nn.Module) else None
-    )
+    is_factory = callable(constructor) and not isinstance(constructor, nn.Module)
+    built = constructor() if is_factory else None
     if isinstance(built, ao.PlaceholderObserver | nn.Identity):
         return None
     if not is_quantizer(built):

@@ -68,18 +68,15 @@ def gain_and_shift(norm: Any, bias: Tensor | None) -> tuple[Tensor, Tensor]:
 def _fold(layer: Any, norm: Any) -> None:
     weight, (gain, shift) = layer.weight, gain_and_shift(norm, layer.bias)
     view = weight_view(layer, weight)
-    weight.copy_(
-        view.from_matrix(view.to_matrix(in_float64(weight)) * gain[:, None]).to(weight.dtype)
-    )
+    scaled = view.to_matrix(in_float64(weight)) * gain[:, None]
+    weight.copy_(view.from_matrix(scaled).to(weight.dtype))
     layer.bias = nn.Parameter(shift.to(weight.dtype).to(weight.device), weight.requires_grad)
 
 
 def _pairs(model: nn.Module, example: Any) -> dict[str, str]:
     """The name of the layer for that of each BatchNorm."""
     space, uses = Workspace(model), _Uses()
-    owners = collections.Counter(
-        id(p) for m in model.modules() for p in members.parameters(m).values()
-    )
+    owners = members.parameter_owners(model)
     for name, module in space.model.named_modules():
         if not forwards.is_the_classes(module) or members.has_forward_hooks(module):
             continue
@@ -114,11 +111,8 @@ def _owns_alone(layer: nn.Module, owners: collections.Counter[int]) -> bool:
 def _is_plain(layer: Any) -> bool:
     owner = forward_owner(type(layer))
     is_layer = linear.is_plain(type(layer)) or owner in convolution.Convolution.classes
-    return (
-        is_layer
-        and type(weight := members.parameters(layer).get("weight")) is nn.Parameter
-        and not weight.is_meta
-    )
+    weight = members.parameters(layer).get("weight")
+    return is_layer and type(weight) is nn.Parameter and not weight.is_meta
 
 
 class _Uses(TorchFunctionMode):

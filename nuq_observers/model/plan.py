@@ -34,7 +34,6 @@ class LayerPlan:
 class Plan:
     layers: dict[str, LayerPlan] = dataclasses.field(default_factory=dict)
     activations: dict[Site, ActivationQuantizer] = dataclasses.field(default_factory=dict)
-
     switched_off: list[str] = dataclasses.field(default_factory=list)  # These stay float.
 
     def apply(self, model: nn.Module) -> None:

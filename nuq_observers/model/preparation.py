@@ -1,5 +1,6 @@
 """Puts observers or FakeQuantize modules on the layers of any model."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,14 +8,15 @@ import torch
 from torch import nn
 
 from nuq_observers._support import checks
-from nuq_observers.model import config, older_state, sites, warm_start
+from nuq_observers._support.pickling import pickled
+from nuq_observers.model import config, sites, warm_start
 from nuq_observers.model.rules import Rules
 from nuq_observers.model.sites import INPUT, Site
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, forwards, hooks, members
 from nuq_observers.nn.kinds import kind_of, never_called, weight_names, weight_view
 from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX, check_forward, round_weights
-from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of, settings_of
+from nuq_observers.observers.base import quantizer_of, settings_of
 from nuq_observers.observers.factory import FloatObserver
 from nuq_observers.qat import FakeQuantize, bind
 
@@ -34,7 +36,8 @@ def prepare(
         skip: names and globs of modules that stay float, with all that they contain.
         inplace: changes `model` itself, and not a copy.
     """
-    return _prepare(model, Rules.of(qconfig, skip), inplace, qat=False)
+    require_float_model(model)
+    return attach(model, Rules.of(qconfig, skip).select(model), inplace, qat=False)
 
 
 def prepare_qat(
@@ -60,7 +63,8 @@ def prepare_qat(
             converted layer of the same width gives its codes, scales and levels, which are then
             never refitted.
     """
-    return _prepare(model, Rules.of(qconfig, skip), inplace, qat=True, start=start)
+    require_float_model(model)
+    return attach(model, Rules.of(qconfig, skip).select(model), inplace, qat=True, start=start)
 
 
 def require_float_model(model: Any) -> None:
@@ -73,13 +77,6 @@ def require_float_model(model: Any) -> None:
             raise ValueError(
                 f"the model is already {state} (at {name!r}): start from a float model"
             )
-
-
-def _prepare(
-    model: Model, rules: Rules, inplace: bool, qat: bool, start: nn.Module | None = None
-) -> Model:
-    require_float_model(model)
-    return attach(model, rules.select(model), inplace, qat, start)
 
 
 def attach(
@@ -118,22 +115,21 @@ def attach(
     for path in rounding:
         round_weights(model.get_submodule(path), path)
     hooks.keep_tensors_dense(model)
-    older_state.accept_float_experts(model)
+    if any(kind_of(module).is_stack for module in model.modules()):
+        model.register_load_state_dict_pre_hook(_leave_float)
     return model
 
 
 def detach(module: nn.Module) -> None:
     """Removes what preparation added. A quantizer that its owner calls leaves an Identity."""
-    removable, children = (
-        [key + WEIGHT_SUFFIX for key in weight_names(module)],
-        members.children(module),
-    )
+    children = members.children(module)
+    removable = [key + WEIGHT_SUFFIX for key in weight_names(module)]
     if sites.is_marked(module) or hooks.activation_side(module) is not None:
         removable.append(hooks.ACTIVATION)
     if not isinstance(children.get(hooks.ACTIVATION), ActivationQuantizer):  # Done before.
         hooks.remove_hooks(module)
     children.pop(hooks.INPUT_ENERGY, None)
-    older_state.stop_accepting(module)
+    members.drop_load_hook(module, _leave_float)
     sites.unmark(module)
     for name, child in list(children.items()):
         if not config.is_quantizer(child):
@@ -152,8 +148,8 @@ def attach_weight_quantizers(layer: nn.Module, quantizers: dict[str, Any]) -> No
 
 def expect_channels(layer: nn.Module, module: Any, side: str) -> None:
     """Sizes the state of an activation's quantizer, if `layer` decides its number of channels."""
-    observer = module.activation_post_process if isinstance(module, FakeQuantize) else module
-    if not isinstance(observer, NonUniformObserverBase) or (axis := observer.axis) is None:
+    observer = config.observer_of(module)
+    if observer is None or (axis := observer.axis) is None:
         return
     kind = kind_of(layer)
     channels = (kind.input_channels if side == "input" else kind.output_channels)(layer, axis)
@@ -178,9 +174,8 @@ def _quantizers(model: nn.Module, constructors: dict[Site, Any], qat: bool) -> d
     quantizers, first_use = {}, dict[int, tuple[str, Any, nn.Module]]()
     for site, constructor in constructors.items():
         path, layer = site.path, model.get_submodule(site.path)
-        built: Any = config.build(
-            constructor, "weight" if site.is_weight else "activation", path, qat
-        )
+        role = "weight" if site.is_weight else "activation"
+        built: Any = config.build(constructor, role, path, qat)
         if not site.is_weight:
             expect_channels(layer, built, INPUT)
             quantizers[site] = built
@@ -217,3 +212,31 @@ def _sized(quantizer: nn.Module, shape: tuple[int, int], path: str) -> Any:
     if isinstance(quantizer, FakeQuantize):
         bind(quantizer, None, shape=shape)
     return settings_of(observer)
+
+
+@pickled
+def _leave_float(model: nn.Module, state: dict[str, Any], prefix: str, *others: Any) -> None:
+    """Loads a state of format version 1, under which experts stayed float.
+
+    The model then is the one that was saved, as if `skip` had named the experts.
+    """
+    stacks = {name: m for name, m in model.named_modules() if kind_of(m).is_stack}
+    added = {
+        f"{prefix}{name}.{key}.".lstrip("."): (stack, key)
+        for name, stack in stacks.items()
+        for key, child in stack.named_children()
+        if config.is_quantizer(child) or key == hooks.INPUT_ENERGY
+    }
+    own = model.state_dict(prefix=prefix).keys()
+    missing = own - state.keys()
+    if not missing or missing != {key for key in own if key.startswith(tuple(added))}:
+        return
+    warnings.warn(
+        "this state was saved while the experts were float, so they stay float. To quantize them, "
+        "prepare the float model with its trained weights.",
+        stacklevel=2,
+    )
+    for stack, key in added.values():
+        hooks.remove_hooks(stack)
+        vars(stack)["qconfig"] = None
+        delattr(stack, key)

@@ -22,8 +22,7 @@ from nuq_observers.model.rules import adapters
 from nuq_observers.model.workspace import Workspace
 from nuq_observers.nn import PackedLayer
 from nuq_observers.nn.fused import fused_layer
-from nuq_observers.nn.history import in_words, tally
-from nuq_observers.nn.hooks import keep_tensors_dense
+from nuq_observers.nn.history import History, in_words, tally
 from nuq_observers.nn.kinds import experts, kind_of, weight_names
 from nuq_observers.nn.layers import GraphWeight, holds_a_matrix
 from nuq_observers.nn.offload import Weights
@@ -149,9 +148,8 @@ def _original(model: nn.Module, name: str, layer: nn.Module) -> Any:
             return None
         else:
             found = GraphWeight(operator.attrgetter(layer.origin)(model), layer.transposed_groups)
-        if all(
-            getattr(found, key).shape == w.view.shape for key, w in packed_weights(layer).items()
-        ):
+        shapes = {key: weight.view.shape for key, weight in packed_weights(layer).items()}
+        if all(getattr(found, key).shape == shape for key, shape in shapes.items()):
             return found
     except AttributeError:
         pass
@@ -176,16 +174,14 @@ def _packed_record(
     if isinstance(layer, GraphWeight):
         note = f"the graph passes {layer.origin or 'a computed weight'} to a function"
     relative = None if original is None else error.relative()
-    steps = {"steps": list(first.steps), "left_out": dict(first.left_out)}
-    return _record(name, first.method, count, bits, relative, note) | steps
+    return _record(name, first._replace(note=note), count, bits, relative)
 
 
 def _float_record(
     name: str, layer: nn.Module, model: nn.Module, role: str | None
 ) -> dict[str, Any]:
-    own = [getattr(layer, key) for key in weight_names(layer)] or list(
-        layer.parameters(recurse=False)
-    )
+    own = [getattr(layer, key) for key in weight_names(layer)]
+    own = own or list(layer.parameters(recurse=False))
     tied = (
         other_name
         for other_name, other in model.named_modules()
@@ -206,17 +202,17 @@ def _float_record(
         note = f"its weight is tied to {other}, which stays float"
     else:
         note = "skipped, or given no weight observer"
-    return _record(
-        name, "float", sum(w.numel() for w in own), 8.0 * own[0].element_size(), None, note
-    )
+    count = sum(weight.numel() for weight in own)
+    return _record(name, History("float", note=note), count, 8.0 * own[0].element_size(), None)
 
 
 def _record(
-    name: str, method: str, count: int, bits: float, error: float | None, note: str
+    name: str, history: History, count: int, bits: float, error: float | None
 ) -> dict[str, Any]:
     keys = (key for key, *_ in Report._columns)
-    record = dict(zip(keys, (name, method, count, bits, error, None, note), strict=True))
-    return record | {"steps": [], "left_out": {}}
+    values = name, history.method, count, bits, error, None, history.note
+    steps = {"steps": list(history.steps), "left_out": dict(history.left_out)}
+    return dict(zip(keys, values, strict=True)) | steps
 
 
 def _output_errors(
@@ -233,7 +229,6 @@ def _output_errors(
     numbered = list(space.batches(batches))  # Removing the padding may take a pass of its own.
     for name, (original, _, _) in pairs.items():
         original.register_forward_hook(functools.partial(compare, name), with_kwargs=True)
-    keep_tensors_dense(space.model)
     for batch in numbered:
         space.run(space.model, batch)
     return {name: error.relative() for name, error in errors.items()}

@@ -97,9 +97,8 @@ class Rules:
 
 def warn_unsupported(model: nn.Module, layers: list[str], advice: str) -> None:
     routers = set(experts.routers(model)) if layers else set()  # They are meant to stay float.
-    names.warn_float(
-        [n for n in layers if n not in routers], "their types are not supported" + advice
-    )
+    others = [name for name in layers if name not in routers]
+    names.warn_float(others, "their types are not supported" + advice)
 
 
 def adapters(model: nn.Module) -> set[str]:
@@ -128,9 +127,7 @@ def without_float_ties(model: nn.Module, chosen: dict[str, Any]) -> dict[str, An
             for key, parameter in members.parameters(module).items()
             if key not in weights.get(name, ())
         }
-        tied = [
-            name for name, own in weights.items() if not floats.isdisjoint(map(id, own.values()))
-        ]
+        tied = [name for name, own in weights.items() if floats & set(map(id, own.values()))]
         if not tied:
             break
         dropped += tied

@@ -1,6 +1,5 @@
 """Starts quantization-aware training from a converted model, or from an earlier training."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -53,11 +52,7 @@ def fill(model: nn.Module, values: dict[str, Tensor]) -> None:
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    named = (
-        model.named_parameters(remove_duplicate=False),
-        model.named_buffers(remove_duplicate=False),
-    )
-    return dict(itertools.chain(*named))
+    return {name: tensor for name, _, _, tensor in members.tensor_slots(model)}
 
 
 def _go_on(quantizer: Any, trained: Any) -> None:

@@ -99,9 +99,8 @@ def fitted_observer(
     assert isinstance(observer, NonUniformObserverBase)
     if importance is not None:
         importance = (importance / importance.max()).float().to(matrix.device)
-        importance = (
-            importance[:, None].expand(-1, len(matrix) // len(importance), -1).flatten(0, 1)
-        )
+        rows = len(matrix) // len(importance)
+        importance = importance[:, None].expand(-1, rows, -1).flatten(0, 1)
     quantizer = quantizer_of(observer)
     assert isinstance(quantizer, WeightQuantizer)
     quantizer.observe(matrix, importance)

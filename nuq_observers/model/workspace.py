@@ -75,11 +75,9 @@ class Workspace:
     @contextlib.contextmanager
     def differentiating(self) -> Iterator[None]:
         """cuDNN has no backward pass for a recurrent layer in `eval()`."""
-        is_recurrent = any(isinstance(module, nn.RNNBase) for module in self.model.modules())
-        cudnn = (
-            torch.backends.cudnn.flags(enabled=False) if is_recurrent else contextlib.nullcontext()
-        )
-        with torch.enable_grad(), cudnn:
+        with torch.enable_grad(), contextlib.ExitStack() as exits:
+            if any(isinstance(module, nn.RNNBase) for module in self.model.modules()):
+                exits.enter_context(torch.backends.cudnn.flags(enabled=False))
             yield
 
     def block_bytes(self) -> int:
@@ -100,9 +98,8 @@ class Workspace:
             exits.callback(loans.end)
             loans.take([module for module in model.modules() if module not in inside])
             for block in stack:
-                take, give = (
-                    functools.partial(f, [*block.modules()]) for f in (loans.take, loans.give)
-                )
+                take = functools.partial(loans.take, list(block.modules()))
+                give = functools.partial(loans.give, list(block.modules()))
                 exits.enter_context(block.register_forward_pre_hook(take, prepend=True))
                 exits.enter_context(block.register_forward_hook(give))
             yield

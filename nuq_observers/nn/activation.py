@@ -98,7 +98,6 @@ def describe(quantizer: ActivationQuantizer) -> dict[str, Any]:
 
 def read(entry: dict[str, Any], tensor: Callable[[str], Tensor]) -> ActivationQuantizer:
     options = {key: entry[key] for key in _OPTIONS}
-    tensors = tensor("levels"), tensor("scale") if entry["static"] else None
-    return ActivationQuantizer(
-        *tensors, scale_dtype=checks.named_dtype(entry["scale_dtype"]), **options
-    )
+    options["scale_dtype"] = checks.named_dtype(entry["scale_dtype"])
+    scale = tensor("scale") if entry["static"] else None
+    return ActivationQuantizer(tensor("levels"), scale, **options)

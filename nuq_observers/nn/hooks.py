@@ -38,13 +38,10 @@ def attach_input_energy(layer: nn.Module) -> None:
 
 def activation_side(layer: nn.Module) -> str | None:
     """Where a hook, ours or torch.ao's, runs the layer's activation quantizer."""
-    if any(
-        hook is _quantize_input or _is_stock(hook) for hook in layer._forward_pre_hooks.values()
-    ):
+    before, after = layer._forward_pre_hooks.values(), layer._forward_hooks.values()
+    if any(hook is _quantize_input or _is_stock(hook) for hook in before):
         return "input"
-    hooked = any(
-        hook is _quantize_output or _is_stock(hook) for hook in layer._forward_hooks.values()
-    )
+    hooked = any(hook is _quantize_output or _is_stock(hook) for hook in after)
     return "output" if hooked or type(layer).forward is nn.Sequential.forward else None
 
 
@@ -69,9 +66,8 @@ def remove_hooks(layer: nn.Module) -> None:
     _reveal_qconfig(layer, ())
     stop_rounding(layer)
     ours = _reveal_qconfig, _measure_input, _quantize_input, _quantize_output, keep_calling
-    unhook(
-        layer, lambda hook: hook in (*ours, _shadow_weights, _restore_weights) or _is_stock(hook)
-    )
+    older = _shadow_weights, _restore_weights
+    unhook(layer, lambda hook: hook in ours or hook in older or _is_stock(hook))
 
 
 def keep_tensors_dense(model: nn.Module) -> None:
@@ -126,9 +122,8 @@ def map_inputs(
         for original, result in done:
             if original is x:
                 return result
-        result = (
-            x._replace(data=quantizer(x.data)) if isinstance(x, PackedSequence) else quantizer(x)
-        )
+        is_sequence = isinstance(x, PackedSequence)
+        result = x._replace(data=quantizer(x.data)) if is_sequence else quantizer(x)
         done.append((x, result))
         return result
 

@@ -103,9 +103,8 @@ def holds_a_matrix(module: nn.Module) -> bool:
 
 def is_matrix(name: str, parameter: Tensor) -> bool:
     """Whether a parameter looks like one that is multiplied by, rather than added or looked up."""
-    return sum(size > 1 for size in parameter.shape) > 1 and not _ADDED.search(
-        name.rpartition(".")[2]
-    )
+    is_added = _ADDED.search(name.rpartition(".")[2])
+    return sum(size > 1 for size in parameter.shape) > 1 and not is_added
 
 
 def float_class(layer: nn.Module) -> type:

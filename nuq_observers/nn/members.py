@@ -1,5 +1,6 @@
 """The members of `nn.Module` that have no public form. Outside `nn`, only the adapters use them."""
 
+import collections
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,6 +35,11 @@ def drop_load_hook(module: nn.Module, unwanted: Any) -> None:
     own = module._load_state_dict_pre_hooks
     for key in [key for key, hook in own.items() if getattr(hook, "hook", None) is unwanted]:
         del own[key]
+
+
+def parameter_owners(model: nn.Module) -> collections.Counter[int]:
+    """How many times the model's modules hold each parameter, by its identity."""
+    return collections.Counter(id(p) for m in model.modules() for p in m._parameters.values())
 
 
 def tensor_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:

@@ -53,9 +53,8 @@ def matching(
 
 def warn_float(names: list[str], reason: str) -> None:
     if names:
-        warnings.warn(
-            f"these layers stay float: {list_names(names)}, because {reason}.", stacklevel=2
-        )
+        message = f"these layers stay float: {list_names(names)}, because {reason}."
+        warnings.warn(message, stacklevel=2)
 
 
 def list_names(names: list[str] | list[int]) -> str:

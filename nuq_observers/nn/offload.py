@@ -1,8 +1,7 @@
 """Reads the weights that accelerate's hooks keep on the disk or the host, without importing it."""
 
-import copy
 import functools
-import types
+import inspect
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -64,12 +63,9 @@ def retie(model: nn.Module) -> None:
         for target, source in vars(module).get("all_tied_weights_keys", {}).items():
             (owner, key), (other, other_key) = (_slot(module, name) for name in (target, source))
             own, shared = owner.get(key), other.get(other_key)
-            if (
-                own is None
-                or shared is None
-                or own is shared
-                or not (own.is_meta and shared.is_meta)
-            ):
+            if own is None or shared is None or own is shared:
+                continue
+            if not (own.is_meta and shared.is_meta):
                 continue
             first, second = map(Weights(model, torch.device("cpu")).fetch, (own, shared))
             if first.is_meta or second.is_meta or first.equal(second):
@@ -87,10 +83,9 @@ def load_rest(model: nn.Module, packed: Collection[str]) -> dict[int, Any] | Non
             if tensor.is_meta and not (name in packed and key in weight_names(module)):
                 # A copy, so that the model does not depend on the file staying as it is.
                 value = weights.fetch(tensor).clone()
-                is_parameter = isinstance(tensor, nn.Parameter)
-                loaded[id(tensor)] = (
-                    nn.Parameter(value, tensor.requires_grad) if is_parameter else value
-                )
+                if isinstance(tensor, nn.Parameter):
+                    value = nn.Parameter(value, tensor.requires_grad)
+                loaded[id(tensor)] = value
     return loaded
 
 
@@ -120,11 +115,8 @@ def remove_hooks(model: nn.Module) -> None:
             forward = attributes["forward"] = attributes.pop(SLOTS[0])
             if getattr(forward, "__func__", None) is type(module).forward:
                 del attributes["forward"]
-        for key, value in copy.copy(attributes).items():  # Its wrappers of `to` and `cuda`.
-            if (
-                isinstance(value, types.FunctionType)
-                and value.__globals__.get("__name__") == _DISPATCH
-            ):
+        for key, value in list(attributes.items()):  # Its wrappers of `to` and `cuda`.
+            if inspect.isfunction(value) and value.__globals__.get("__name__") == _DISPATCH:
                 del attributes[key]
 
 

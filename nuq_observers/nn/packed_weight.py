@@ -58,11 +58,8 @@ class PackedWeight(ExactBuffers):
         """From its entry in a manifest, and its parts. It checks them all."""
         view, format = WeightView.read(entry), _format(entry, tensor("levels"), tensor("scale"))
         parts = {name: tensor(name) for name in format.parts}
-        validate(
-            matrix := from_parts(
-                parts, format, view.matrix_shape, checks.named_dtype(entry["dtype"])
-            )
-        )
+        matrix = from_parts(parts, format, view.matrix_shape, checks.named_dtype(entry["dtype"]))
+        validate(matrix)
         rotation = checks.integer("rotation", tensor("rotation").tolist() if has_rotation else 1)
         checks.one_of("rotation", rotation, (1, rotation_width(matrix.shape[1])))
         columns = tensor("column_scale") if entry.get("has_column_scale") else None
@@ -72,11 +69,9 @@ class PackedWeight(ExactBuffers):
 
     def describe(self) -> dict[str, Any]:
         """Its entry in a manifest."""
-        own = {
-            "dtype": checks.dtype_name(self.dtype),
-            "has_column_scale": self.column_scale is not None,
-        }
-        entry = vars(self.view) | own | self.format.describe() | self.history._asdict()
+        entry = vars(self.view) | {"dtype": checks.dtype_name(self.dtype)}
+        entry["has_column_scale"] = self.column_scale is not None
+        entry |= self.format.describe() | self.history._asdict()
         return {key: value for key, value in entry.items() if value or key not in _OPTIONAL}
 
     @property
@@ -99,7 +94,7 @@ class PackedWeight(ExactBuffers):
         return self.view.from_matrix(self.basis.out_of(self._as(dtype).dequantize()))
 
     def linear(self, x: Tensor, bias: Tensor | None, rows: slice | None = None) -> Tensor:
-        """``x @ matrix[rows].T + bias`` in the dtype of `x`, without the float matrix."""
+        """``x @ matrix[rows].T + bias`` in the dtype of `x`. Only minima need a float matrix."""
         dtype = x.dtype if x.is_floating_point() else self.dtype
         if autocasts(x):
             x, dtype = x.to(torch.get_autocast_dtype(x.device.type)), self.dtype
@@ -114,9 +109,8 @@ class PackedWeight(ExactBuffers):
         else:
             part = self._as(dtype) if rows is None else self.slab(rows, dtype)
             if format.minima is not None:  # No product of the kernels adds them.
-                return nn.functional.linear(
-                    x, self.basis.out_of(part.dequantize()).to(x.dtype), bias
-                )
+                matrix = self.basis.out_of(part.dequantize())
+                return nn.functional.linear(x, matrix.to(x.dtype), bias)
             codes, levels, scale, shape = part.data, part.levels, part.scale, part.shape  # type: ignore[assignment]
         if scale.itemsize > 2:
             scale = scale.to(compute_dtype(dtype))
@@ -168,12 +162,11 @@ class PackedWeight(ExactBuffers):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__() | {"entry": self.describe()}
+        del state["view"], state["format"], state["history"]
         if self.scale.dtype is scales.E4M3:  # Plain pickle fails on tensors of float8.
             buffers = state["_buffers"] | {"scale": self.scale.view(torch.uint8)}
             state |= {"_buffers": buffers, "_scale_dtype": self.scale.dtype}
-        return {
-            key: value for key, value in state.items() if key not in ("view", "format", "history")
-        }
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Releases 0.1 and 0.2 had an entry's keys as attributes.

@@ -89,12 +89,8 @@ def _gathered(item: Any, sharded: list[Any], copies: dict[int, Any]) -> Any:
     copies[id(item)] = twin
     for members in (twin._parameters, twin._modules):
         members.update({key: _gathered(member, sharded, copies) for key, member in members.items()})
-    for hooks in (
-        twin._forward_pre_hooks,
-        twin._forward_hooks,
-        twin._state_dict_pre_hooks,
-        twin._load_state_dict_pre_hooks,
-    ):
+    of_calls = twin._forward_pre_hooks, twin._forward_hooks
+    for hooks in (*of_calls, twin._state_dict_pre_hooks, twin._load_state_dict_pre_hooks):
         for key in [key for key, hook in hooks.items() if _is_fsdps(getattr(hook, "hook", hook))]:
             del hooks[key]
     for key in [key for key in vars(twin) if key.startswith(("__composable", "_is_fsdp", "_fsdp"))]:

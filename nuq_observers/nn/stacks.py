@@ -15,15 +15,8 @@ from torch.utils import _pytree as pytree
 
 from nuq_observers.nn.layers import WeightView
 
-_PRODUCTS = (
-    torch.matmul,
-    torch.mm,
-    torch.bmm,
-    Tensor.matmul,
-    Tensor.__matmul__,
-    Tensor.mm,
-    Tensor.bmm,
-)
+_FUNCTIONS = torch.matmul, torch.mm, torch.bmm
+_PRODUCTS = *_FUNCTIONS, Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

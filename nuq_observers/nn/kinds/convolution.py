@@ -59,9 +59,7 @@ def _padded(layer: Any, x: Tensor) -> Tensor:
         mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
         return F.pad(x, layer._reversed_padding_repeated_twice, mode)
     # A transposed convolution is an ordinary one, on its input with zeros between the values.
-    sizes = [
-        (size - 1) * stride + 1 for size, stride in zip(x.shape[2:], layer.stride, strict=True)
-    ]
+    sizes = [(size - 1) * step + 1 for size, step in zip(x.shape[2:], layer.stride, strict=True)]
     spread = x.new_zeros(*x.shape[:2], *sizes)
     places: Any = ..., *(slice(None, None, stride) for stride in layer.stride)
     spread[places] = x

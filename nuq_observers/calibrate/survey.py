@@ -51,6 +51,7 @@ class Survey:
         self.layers = {n: m for n, m in prepared.named_modules() if hasattr(m, hooks.INPUT_ENERGY)}
         calls, footprint = self._measure(first)
         self.footprints = [footprint]
+        self._is_cut_short = False
         # Every rank must take the layers in one order.
         self.calls = functools.reduce(operator.or_, ranks.gather("the order of layers", calls))
         owners = members.parameter_owners(prepared)
@@ -97,16 +98,18 @@ class Survey:
                 f"memory_budget of {memory.gib(budget)}.",
                 stacklevel=2,
             )
+            self._is_cut_short = True
             return kept, itertools.chain([batch], batches)
         return kept, iter(())
 
     def without_gptq(self, reached: set[str]) -> dict[str, str]:
         """The reason for each such layer. It also warns of them."""
         unreached = [name for name in self.order() if name not in reached]
+        within = " within memory_budget" * self._is_cut_short
         reasons: dict[str, str] = {}
         for names, reason in (
             (self.reused, "their weights are used more than once in a pass"),
-            (unreached, "no batch called them"),
+            (unreached, f"no batch{within} called them"),
         ):
             if names:
                 warnings.warn(f"no GPTQ for {list_names(names)}, because {reason}.", stacklevel=2)

@@ -226,6 +226,14 @@ def test_a_tied_embedding_is_the_reason_that_a_head_has_no_column_scales():
     assert row["left_out"]["column scales"] == "it does not cover a layer that shares the weight"
 
 
+@pytest.mark.filterwarnings("ignore:no GPTQ", "ignore:GPTQ uses only")
+def test_the_budget_is_named_if_it_may_have_kept_batches_from_a_layer():
+    model = Wrapped(lambda m, x: m.body(x) if len(x) < 100 else m.head(m.body(x)))
+    result = quantized(model, [torch.randn(8, 64), torch.randn(20_000, 64)], memory_budget=2**22)
+    reason = nuq.report(model, result)[1]["left_out"]["GPTQ"]
+    assert reason == "no batch within memory_budget called them"
+
+
 def test_a_rotated_and_a_pruned_layer_do_not_share_a_hessian():
     model = Wrapped(lambda m, x: m.body(x) + m.head(x))
     model.head, x = nn.Linear(64, 96), torch.randn(512, 64) * torch.logspace(-1, 1, 64)

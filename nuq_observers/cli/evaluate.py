@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import nuq_observers as nuq
+from nuq_observers import hf
 from nuq_observers.adapters.hf import evaluation
 from nuq_observers.adapters.hf.text import CHARACTERS_PER_TOKEN, as_batches
 from nuq_observers.cli import paths
@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         quantized = quantized.to(place.device if place.fits(source) else "cpu", torch.float32)
         if not batches:
             sampling = {"tokens": options.tokens, "progress": not options.quiet}
-            own = nuq.hf.sample_batches(model, generator=torch.manual_seed(_SEED), **sampling)
+            own = hf.sample_batches(model, generator=torch.manual_seed(_SEED), **sampling)
             batches = [batch["input_ids"] for batch in own]
         quality = evaluation.compare(model, quantized, batches, not options.quiet)
     return {"text": str(options.text) if text else None, **quality._asdict()}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nuq_observers._support import checks
+from nuq_observers._support import checks, extras
 from nuq_observers._support.records import Records
 from nuq_observers.cli import page, paths
 from nuq_observers.nn import history
@@ -88,7 +88,8 @@ def _record(
 
 
 def _gguf_layers(path: Path) -> tuple[list[Record], list[Record]]:
-    from nuq_observers.targets.gguf import reading
+    with extras.required("gguf"):
+        from nuq_observers.targets.gguf import reading
 
     tensors, steps = reading.contents(path)
     records = [

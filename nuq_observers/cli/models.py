@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import nuq_observers as nuq
+from nuq_observers import hf as hf  # Without it, transformers cannot load our folders.
 from nuq_observers._support import checks, extras, memory
 from nuq_observers.adapters.hf import sources
 from nuq_observers.cli import paths
@@ -130,6 +131,7 @@ def load_saved(path: Path, model: Any, trusts: bool = False) -> Any:
         return Source(str(path), trusts, is_float=False).load()
     if not paths.is_gguf(path):
         return nuq.load(model, path)
-    from nuq_observers.targets.gguf import reading
+    with extras.required("gguf"):
+        from nuq_observers.targets.gguf import reading
 
     return reading.load(model, path)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import nuq_observers as nuq
+from nuq_observers import hf
 from nuq_observers.adapters.hf import evaluation
 from nuq_observers.adapters.hf import options as configs
 from nuq_observers.adapters.hf.folders import fill_folder
@@ -47,13 +48,13 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     window = evaluate.window_of(source)
     if text and len(tokenizer.tokenize(text[: _LEAST * CHARACTERS_PER_TOKEN])) < _LEAST:
         raise ValueError(f"{options.text} is too short: give {_LEAST} tokens or more, or no --text")
-    batches = text and nuq.hf.text_batches(tokenizer, text, tokens=tokens, window=window)
+    batches = text and hf.text_batches(tokenizer, text, tokens=tokens, window=window)
 
     unfinished = out.resolve().with_name(f".{out.resolve().name}.unfinished")
     with source.opened(place, unfinished.parent) as model:
         if progress:
             print(job.recipe)
-        batches = batches or nuq.hf.sample_batches(model, tokens=tokens, progress=progress)
+        batches = batches or hf.sample_batches(model, tokens=tokens, progress=progress)
         held_out = [batch["input_ids"] for batch in batches[1::_HELD_OUT]]
         del batches[1::_HELD_OUT]
         if place.fits(source):
@@ -110,7 +111,7 @@ def _job(options: argparse.Namespace, block_type: str | None, source: Source, pl
         from nuq_observers.targets.gguf.blocks import BARRED
 
         qconfig, barred = _qconfig(block_type), BARRED
-    rules = configs.rules_of(nuq.hf.NuqConfig(options.bits or 4), source.skeleton, qconfig)
+    rules = configs.rules_of(hf.NuqConfig(options.bits or 4), source.skeleton, qconfig)
     recipe = Recipe.resolve("best", has_data=True, streams=streams, barred=barred)
     budget, device = place.budget if place.is_given else None, place.device if streams else None
     return Job(rules, recipe, budget, not options.quiet, device)

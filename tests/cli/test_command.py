@@ -16,7 +16,7 @@ import tiny
 import torch
 import transformers
 import writers
-from helpers import assert_same_bits, optimal
+from helpers import assert_same_bits, optimal, run_python
 
 import nuq_observers as nuq
 from nuq_observers import cli
@@ -129,6 +129,30 @@ def test_export_gives_the_file_that_quantize_would(run, memory):
         for path in ("direct.gguf", "packed", "one.safetensors")
     )
     assert first > 0 and rest == [first, first]
+
+
+def test_a_new_process_reads_our_folders(run):
+    run("quantize", "float", "--out", "packed", "--format", "q4_0", *SHORT)
+    run_python("", "-m", "nuq_observers", "export", "packed", "--out", "x.gguf")
+    run_python("", "-m", "nuq_observers", "evaluate", "float", "packed", *SHORT)
+
+
+@pytest.mark.parametrize(
+    "package, commands",
+    [
+        ("gguf", ["inspect x.gguf", "evaluate float x.gguf", "quantize float --out y.gguf"]),
+        ("transformers", ["quantize a --out b", "evaluate a b", "export a --out b"]),
+    ],
+)
+def test_a_missing_package_is_named_by_the_commands_that_need_it(package, commands):
+    Path("x.gguf").touch()
+    code = """
+import sys
+sys.modules[sys.argv[1]] = None
+from nuq_observers import cli
+assert [cli.main(command.split()) for command in ["check", *sys.argv[2:]]] == [0, 1, 1, 1]
+"""
+    assert run_python(code, package, *commands).stderr.count(f"`pip install {package}`") == 3
 
 
 def test_an_interrupted_run_resumes(run, monkeypatch, capsys):

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import nuq_observers
+from nuq_observers.targets.gguf import blocks
 
-FORMATS = "iq4_nl", "q4_0", "q5_0", "q8_0", "mxfp4"
+FORMATS = blocks.PRESETS
+GGUF_BITS = " or ".join(", ".join(map(str, blocks.FOR_BITS)).rsplit(", ", 1))  # "4, 5 or 8"
 _MODEL = "HuggingFaceTB/SmolLM2-135M"
 _SAVED = "a GGUF file, a transformers folder, or a file from nuq.save"
 _EXAMPLES = {
@@ -70,27 +72,15 @@ Add = Callable[..., object]
 def _quantize(add: Add) -> None:
     add("model", help="a name on the Hugging Face hub, or a folder")
     add("--out", type=Path, required=True, metavar="PATH", help="a .gguf file, or else a folder")
-    add(
-        "--bits",
-        type=int,
-        choices=range(2, 9),
-        metavar="N",
-        help="2 to 8, or for GGUF 4, 5 or 8 (default: 4)",
+    bits = f"2 to 8, or for GGUF {GGUF_BITS} (default: 4)"
+    add("--bits", type=int, choices=range(2, 9), metavar="N", help=bits)
+    block_type = "a block type of llama.cpp (default: by --bits, or fitted levels in a folder)"
+    add("--format", type=str.lower, choices=FORMATS, help=block_type)
+    ends = (
+        f"of the embedding and the head, or float (default: {blocks.FOR_HEAD} for the head, and "
+        "--format for an embedding that is not tied to it; float beside fitted levels)"
     )
-    add(
-        "--format",
-        type=str.lower,
-        choices=FORMATS,
-        help="a block type of llama.cpp (default: by --bits, or fitted levels in a folder)",
-    )
-    add(
-        "--embedding",
-        type=str.lower,
-        choices=("float", *FORMATS),
-        metavar="FORMAT",
-        help="of the embedding and the head, or float (default: q8_0 for the head, and --format "
-        "for an embedding that is not tied to it; float beside fitted levels)",
-    )
+    add("--embedding", type=str.lower, choices=("float", *FORMATS), metavar="FORMAT", help=ends)
     _text(add, "calibrate")
     _force(add)
 
@@ -110,36 +100,20 @@ def _inspect(add: Add) -> None:
 def _export(add: Add) -> None:
     add("path", type=Path, help="a transformers folder, or a file from nuq.save")
     add("--out", type=Path, required=True, metavar="FILE", help="the GGUF file")
-    add(
-        "--base",
-        metavar="MODEL",
-        help="the float model's name or folder, for what the saved model lacks",
-    )
+    base = "the float model's name or folder, for what the saved model lacks"
+    add("--base", metavar="MODEL", help=base)
     _force(add)
 
 
 def _text(add: Add, purpose: str) -> None:
     """And the other options of the commands that run a model."""
-    add(
-        "--text",
-        type=Path,
-        metavar="FILE",
-        help=f"plain UTF-8 text to {purpose} on (default: the model writes its own)",
-    )
-    add(
-        "--tokens",
-        type=_between(int, 512, 2**22),
-        default=8192,
-        metavar="N",
-        help=f"how many to {purpose} on (default: %(default)s)",
-    )
+    text = f"plain UTF-8 text to {purpose} on (default: the model writes its own)"
+    add("--text", type=Path, metavar="FILE", help=text)
+    tokens = f"how many to {purpose} on (default: %(default)s)"
+    add("--tokens", type=_between(int, 512, 2**22), default=8192, metavar="N", help=tokens)
     add("--device", help="such as cpu or cuda:1 (default: cuda if there is one)")
-    add(
-        "--memory",
-        type=_between(float, 0.01, 2**20),
-        metavar="GIB",
-        help="what the work may take on that device (default: three quarters of what is free)",
-    )
+    memory = "what the work may take on that device (default: three quarters of what is free)"
+    add("--memory", type=_between(float, 0.01, 2**20), metavar="GIB", help=memory)
     add("--trust-remote-code", action="store_true", help="run Python code that the model brings")
     add("--quiet", action="store_true", help="show no progress")
 

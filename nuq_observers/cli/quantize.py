@@ -10,6 +10,7 @@ from torch import nn
 
 import nuq_observers as nuq
 from nuq_observers import hf
+from nuq_observers._support import extras
 from nuq_observers.adapters.hf import evaluation
 from nuq_observers.adapters.hf import options as configs
 from nuq_observers.adapters.hf.folders import fill_folder
@@ -17,15 +18,15 @@ from nuq_observers.adapters.hf.text import CHARACTERS_PER_TOKEN
 from nuq_observers.calibrate.pipeline import Job
 from nuq_observers.calibrate.recipe import Recipe
 from nuq_observers.cli import evaluate, paths
-from nuq_observers.cli.arguments import UsageError
+from nuq_observers.cli.arguments import GGUF_BITS, UsageError
 from nuq_observers.cli.models import Place, Source
+from nuq_observers.formats import FORMATS
 from nuq_observers.model.rules import Rules
 from nuq_observers.nn import history
 from nuq_observers.nn.packed import all_packed_weights
 from nuq_observers.storage import files
+from nuq_observers.targets.gguf import blocks
 
-_FORMAT_FOR_BITS = {4: "iq4_nl", 5: "q5_0", 8: "q8_0"}
-_HEAD_FORMAT = "q8_0"
 _LEAST = 640  # Tokens of text, so that there are two batches.
 _HELD_OUT = 5  # One batch in this many measures the result, and takes no part in calibration.
 
@@ -106,11 +107,8 @@ def describe(result: dict[str, Any]) -> str:
 
 def _job(options: argparse.Namespace, block_type: str | None, source: Source, place: Place) -> Job:
     """The best recipe that the format and the memory allow."""
-    qconfig, barred, streams = None, None, not place.fits(source)
-    if block_type is not None:
-        from nuq_observers.targets.gguf.blocks import BARRED
-
-        qconfig, barred = _qconfig(block_type), BARRED
+    qconfig, barred = (_qconfig(block_type), blocks.BARRED) if block_type else (None, {})
+    streams = not place.fits(source)
     rules = configs.rules_of(hf.NuqConfig(options.bits or 4), source.skeleton, qconfig)
     recipe = Recipe.resolve("best", has_data=True, streams=streams, barred=barred)
     budget, device = place.budget if place.is_given else None, place.device if streams else None
@@ -119,7 +117,7 @@ def _job(options: argparse.Namespace, block_type: str | None, source: Source, pl
 
 def _pack_ends(model: Any, block_type: str | None, chosen: str | None) -> None:
     """The embedding and the head, without data. GPTQ would take the most memory on these."""
-    head = chosen or (_HEAD_FORMAT if block_type else "float")
+    head = chosen or (blocks.FOR_HEAD if block_type else "float")
     if head == "float":
         return
     ends: Any = nn.ModuleList([model.get_input_embeddings(), model.get_output_embeddings()])
@@ -131,27 +129,25 @@ def _pack_ends(model: Any, block_type: str | None, chosen: str | None) -> None:
 
 
 def _qconfig(block_type: str) -> Any:
-    return nuq.qconfig(nuq.gguf.preset(block_type))
+    return nuq.qconfig(blocks.preset(block_type))
 
 
 def _block_type(options: argparse.Namespace, is_gguf: bool) -> str | None:
     """None stands for fitted levels."""
     bits, name = options.bits, options.format
-    if name is None and is_gguf and (name := _FORMAT_FOR_BITS.get(bits or 4)) is None:
-        raise UsageError(f"GGUF takes --bits 4, 5 or 8. For {bits} bits, let --out name a folder")
-    if name is not None and bits not in (None, own := _qconfig(name).weight().bits):
+    if name is None and is_gguf and (name := blocks.FOR_BITS.get(bits or 4)) is None:
+        raise UsageError(f"GGUF takes --bits {GGUF_BITS}. For {bits} bits, let --out name a folder")
+    if name is not None and bits not in (None, own := FORMATS[name].codebook.bits):
         raise UsageError(f"--format {name} has {own} bits, and --bits is {bits}")
     return name
 
 
 def _require_gguf(model: Any, tokenizer: Any) -> None:
-    from nuq_observers.targets.gguf import writing
+    with extras.required("gguf"):
+        from nuq_observers.targets.gguf import writing
 
     try:
-        writing.Contents(model, tokenizer)
-        for name, layer in model.named_modules():
-            if isinstance(layer, nn.Linear):
-                writing.require_whole_blocks(name, layer.in_features)
+        writing.check(model, tokenizer)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{error}. An --out without .gguf gives a transformers folder.") from error
 

@@ -1,4 +1,7 @@
-"""The block types of llama.cpp that are ``levels[code] * scale``, and their bytes."""
+"""The block types of llama.cpp that are ``levels[code] * scale``, and their bytes.
+
+The command's help reads this module, so it must import no optional package.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -76,7 +79,9 @@ TYPES = {
     "mxfp4": BlockType(FORMATS["mxfp4"], [*range(15, 8, -1), *range(8)], "MXFP4_MOE"),
 }
 PRESETS = tuple(TYPES)
-# For a recipe.
+# What the command takes for each width, and for the output head.
+FOR_BITS, FOR_HEAD = {4: "iq4_nl", 5: "q5_0", 8: "q8_0"}, "q8_0"
+# The steps that a recipe must leave out, with the reason.
 BARRED = dict.fromkeys((COLUMN_SCALES, ROTATION), "GGUF has no place for it")
 
 

@@ -12,6 +12,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor, nn
 
+from nuq_observers.formats import FORMATS
 from nuq_observers.model.config import is_quantizer
 from nuq_observers.model.rules import adapters
 from nuq_observers.nn import ActivationQuantizer, offload
@@ -46,7 +47,7 @@ def export(model: nn.Module, tokenizer: Any, path: files.AnyPath) -> None:
         path: the file to write.
     """
     files.check_target(path)
-    contents = Contents(model, tokenizer)
+    contents = _Contents(model, tokenizer)
     with files.replacing(path) as partial:
         writer = gguf.GGUFWriter(partial, contents.layout.architecture.name)
         try:
@@ -55,9 +56,15 @@ def export(model: nn.Module, tokenizer: Any, path: files.AnyPath) -> None:
             writer.close()
 
 
-class Contents:
-    """What the file will hold. Making it reads no weight, so it can try a model before the work."""
+def check(model: nn.Module, tokenizer: Any) -> None:
+    """Refuses a float model that `export` would refuse once it is packed. It reads no weight."""
+    _Contents(model, tokenizer)
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear):
+            _require_whole_blocks(name, layer.in_features)
 
+
+class _Contents:
     def __init__(self, model: nn.Module, tokenizer: Any) -> None:
         plain = unwrapped(model) if isinstance(model, nn.Module) else model
         if isinstance(plain, nn.Module) and adapters(plain):
@@ -119,7 +126,7 @@ class Contents:
         self.vocabulary.describe(writer, self.model)
 
 
-def require_whole_blocks(name: str, columns: int) -> None:
+def _require_whole_blocks(name: str, columns: int) -> None:
     if columns % BLOCK:
         raise ValueError(
             f"GGUF cannot hold {name!r} packed: its {columns} columns are no multiple of {BLOCK}"
@@ -151,10 +158,9 @@ def _entry(name: str, source: Tensor | PackedWeight) -> _Entry:
 
 def _block_type(name: str, weight: PackedWeight) -> str:
     matrix = weight.matrix
-    formats = {key: kind.format for key, kind in TYPES.items()}
-    alike = [key for key, own in formats.items() if own.codebook.table().equal(matrix.levels.cpu())]
+    alike = [key for key in PRESETS if FORMATS[key].codebook.table().equal(matrix.levels.cpu())]
     faults = ["its levels are not those of a block type"] * (not alike)
-    if alike and not (own := formats[alike[0]]).holds(matrix.format, matrix.levels):
+    if alike and not (own := FORMATS[alike[0]]).holds(matrix.format, matrix.levels):
         faults.append(f"it lacks a scale of {own.scales.dtype} for every {BLOCK} weights")
     faults += ["it is rotated"] * (weight.rotation_width > 1)
     faults += ["it has column scales"] * (weight.column_scale is not None)
@@ -165,5 +171,5 @@ def _block_type(name: str, weight: PackedWeight) -> str:
             f'nuq.gguf.preset("{[*alike, nearest][0]}"), and without rotate, column_scales, recipe '
             f"or learn_levels. The command's option is --format {[*alike, nearest][0]}."
         )
-    require_whole_blocks(name, matrix.shape[1])
+    _require_whole_blocks(name, matrix.shape[1])
     return alike[0]

@@ -1,6 +1,7 @@
 """`nuq quantize`: from a float model to a GGUF file or a transformers folder."""
 
 import argparse
+import dataclasses
 import shutil
 import time
 from typing import Any
@@ -24,9 +25,10 @@ from nuq_observers.formats import FORMATS
 from nuq_observers.model.rules import Rules
 from nuq_observers.nn import history
 from nuq_observers.nn.packed import all_packed_weights
-from nuq_observers.storage import files
+from nuq_observers.storage import files, shards
 from nuq_observers.targets.gguf import blocks
 
+_STREAMS = "the model exceeds --memory, and block by block there is no backward pass"
 _LEAST = 640  # Tokens of text, so that there are two batches.
 _HELD_OUT = 5  # One batch in this many measures the result, and takes no part in calibration.
 
@@ -62,6 +64,10 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
             job.memory_budget = place.budget - sum(p.nbytes for p in model.parameters())
             quantized = job.run(model, batches)
         else:  # The folder outlives a failure, so that the same command resumes.
+            if earlier := shards.unfinished_job(unfinished):
+                # Release 0.2 insisted on rotating even pruned weights. Its runs end as they began.
+                required = tuple(earlier["inputs"].get(shards.REQUIRED, ()))
+                job.recipe = dataclasses.replace(job.recipe, required=required)
             fill_folder(model, unfinished, job, batches, stays_resumable=True)
             quantized = Source(str(unfinished), options.trust_remote_code, is_float=False).load()
             quantized.name_or_path = model.name_or_path
@@ -108,7 +114,8 @@ def describe(result: dict[str, Any]) -> str:
 def _job(options: argparse.Namespace, block_type: str | None, source: Source, place: Place) -> Job:
     """The best recipe that the format and the memory allow."""
     qconfig, barred = (_qconfig(block_type), blocks.BARRED) if block_type else (None, {})
-    streams = not place.fits(source)
+    if streams := not place.fits(source):
+        barred = {history.OUTPUT_AWARE: _STREAMS, **barred}
     rules = configs.rules_of(hf.NuqConfig(options.bits or 4), source.skeleton, qconfig)
     recipe = Recipe.resolve("best", has_data=True, streams=streams, barred=barred)
     budget, device = place.budget if place.is_given else None, place.device if streams else None

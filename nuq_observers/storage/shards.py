@@ -16,7 +16,7 @@ from nuq_observers.calibrate.pipeline import Job, Sink
 from nuq_observers.calibrate.recipe import Recipe
 from nuq_observers.model import config, sites
 from nuq_observers.model.workspace import blocks
-from nuq_observers.nn.history import CALIBRATION, OUTPUT_AWARE
+from nuq_observers.nn.history import OUTPUT_AWARE
 from nuq_observers.nn.kinds import weight_names
 from nuq_observers.nn.layers import PACKED_SUFFIX
 from nuq_observers.nn.members import tensor_slots
@@ -26,19 +26,26 @@ from nuq_observers.observers.base import settings_of
 from nuq_observers.storage import checkpoint, files, loading
 
 JOB = ".nuq-job.safetensors"  # It exists for as long as the folder is unfinished.
+REQUIRED = "rotate or column_scales"
 _JOB_VERSION = 2
 _PART_KEY = checkpoint.MANIFEST_KEY + "_part"
-_REQUIRED = "rotate or column_scales"
 _BATCHES = "number of batches within memory_budget"
 
 
-def unfinished_job(folder: Path) -> dict[str, Any] | None:
-    """What an earlier run recorded in `folder`. None if the folder is new or empty."""
+def unfinished_job(folder: Path, streams: bool = True) -> dict[str, Any] | None:
+    """What an earlier run recorded in `folder`. None if the folder is new or empty.
+
+    Args:
+        streams: whether that run read the model block by block, which version 1 does not tell.
+    """
     if (path := folder / JOB).exists():
         with loading.open_shard(path) as file, loading.reading(path):
             job = json.loads(file.metadata()[_PART_KEY])
             checks.version(job["version"], _JOB_VERSION)
-            return {"inputs": dict(job["inputs"]), "memory_budget": job["memory_budget"]}
+            inputs = dict(job["inputs"])
+            if job["version"] == 1:
+                inputs |= _recorded(_recipe_of_version_1(inputs, streams))
+            return {"inputs": inputs, "memory_budget": job["memory_budget"]}
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"cannot write to {folder}: it is a file")
     if folder.exists() and any(not entry.name.startswith(".nuq-") for entry in folder.iterdir()):
@@ -84,24 +91,20 @@ class ShardSink(Sink):
 
     def begin(self, prepared: nn.Module, chosen: dict[str, Any], batches: int) -> None:
         self._model = prepared
-        inputs = self.inputs | {
-            "recipe": self.job.recipe.steps,
-            _REQUIRED: list(self.job.recipe.required),
+        recipe, budget = self.job.recipe, self.job.memory_budget
+        inputs = self.inputs | _recorded(recipe)
+        inputs |= {
             "layers or their qconfig": digest((n, _settings(own)) for n, own in chosen.items()),
             _BATCHES: ranks.gather("the number of batches", batches),
         }
         self._assign_files(sites.weights_by_layer(sites.of_layers(prepared, chosen)))
-        if (earlier := unfinished_job(self.folder)) is not None:
+        if (earlier := unfinished_job(self.folder, OUTPUT_AWARE not in recipe.steps)) is not None:
             self._resume(earlier, inputs)
         if len({tuple(done) for done in ranks.gather("finished layers", list(self.layers))}) > 1:
             raise ValueError(f"the ranks see different files in {self.folder}: share one folder")
         if earlier is None and ranks.place()[0] == 0:
             self.folder.mkdir(parents=True, exist_ok=True)
-            job = {
-                "version": _JOB_VERSION,
-                "inputs": inputs,
-                "memory_budget": self.job.memory_budget,
-            }
+            job = {"version": _JOB_VERSION, "inputs": inputs, "memory_budget": budget}
             self.write(JOB, {}, {_PART_KEY: json.dumps(job)})
 
     def put(self, name: str, weights: dict[str, PackedWeight]) -> None:
@@ -145,13 +148,7 @@ class ShardSink(Sink):
                 self._file_of |= dict.fromkeys(names, file)
 
     def _resume(self, earlier: dict[str, Any], inputs: dict[str, Any]) -> None:
-        theirs = earlier["inputs"]
-        if "recipe" not in theirs:
-            theirs |= {
-                "recipe": _steps_of_version_1(theirs, self.job.recipe),
-                _REQUIRED: inputs[_REQUIRED],
-            }
-        if changed := [key for key in inputs if inputs[key] != theirs.get(key)]:
+        if changed := [key for key in inputs if inputs[key] != earlier["inputs"].get(key)]:
             budget = earlier["memory_budget"]
             hint = f" It had {memory.gib(budget)}." if changed == [_BATCHES] and budget else ""
             raise ValueError(
@@ -164,6 +161,9 @@ class ShardSink(Sink):
                 self.stored |= {name: (file, t.nbytes) for name, t in _tensors(own).items()}
                 for name, weights in own.items():
                     self.layers[name] = {key: w.to("meta") for key, w in weights.items()}
+        for weight in (weight for own in self.layers.values() for weight in own.values()):
+            if not weight.history.left_out:  # Release 0.2 stored no reasons.
+                weight.history = weight.history._replace(left_out=self.job.recipe.left_out)
 
     def _read(self, file: str) -> dict[str, dict[str, PackedWeight]]:
         try:
@@ -190,14 +190,14 @@ def _settings(qconfig: Any) -> list[str]:
     return [repr(settings_of(o) if (o := config.observer_of(each)) else each) for each in built]
 
 
-def _steps_of_version_1(inputs: dict[str, Any], now: Recipe) -> list[str]:
+def _recorded(recipe: Recipe) -> dict[str, Any]:
+    return {"recipe": recipe.steps, REQUIRED: list(recipe.required)}
+
+
+def _recipe_of_version_1(inputs: dict[str, Any], streams: bool) -> Recipe:
     """It stored the keywords, and not what came of them."""
-    with checks.loading("the unfinished run"):
-        error_feedback, rotate = inputs["error_feedback or rotate"]
-        column_scales, name = inputs["column_scales or recipe"]
-        facts: Any = {
-            "has_data": CALIBRATION in now.steps,
-            "streams": OUTPUT_AWARE not in now.steps,
-        }
-        keywords = {"rotate": rotate, "column_scales": column_scales}
-        return Recipe.resolve(name, error_feedback=error_feedback, **facts, **keywords).steps
+    error_feedback, rotate = inputs["error_feedback or rotate"]
+    column_scales, name = inputs["column_scales or recipe"]
+    steps = {"error_feedback": error_feedback, "rotate": rotate, "column_scales": column_scales}
+    has_data = inputs["calibration batches"] != digest(())
+    return Recipe.resolve(name, has_data=has_data, streams=streams, **steps)

@@ -25,6 +25,7 @@ from nuq_observers.adapters.hf import evaluation
 from nuq_observers.calibrate import pipeline
 from nuq_observers.cli.models import load_saved
 from nuq_observers.storage import shards
+from nuq_observers.storage.files import write
 
 pytestmark = pytest.mark.filterwarnings("default::UserWarning")
 SHORT = "--text", "text.txt", "--tokens", 1024
@@ -183,6 +184,31 @@ def test_a_run_that_is_interrupted_after_its_last_block_repeats_none(run, monkey
     monkeypatch.setattr(pipeline.Sink, "put", lambda *_: pytest.fail("a layer was quantized again"))
     monkeypatch.setattr("nuq_observers.cli.quantize._pack_ends", lambda *_: None)
     assert run(*command, "--json")["kl"] < 0.05
+
+
+def test_a_run_of_release_0_2_ends_as_it_began(run, monkeypatch):
+    model = writers.model()
+    model.model.layers[1].mlp.up_proj.weight.data[:, ::2] = 0
+    model.save_pretrained("float")
+    command = "quantize", "float", "--out", "packed", *map(str, SHORT), "--memory", "1"
+    with monkeypatch.context() as patch:
+        patch.setattr(shards.ShardSink, "put", lambda *_: signal.raise_signal(signal.SIGTERM))
+        assert cli.main(command) == 130
+    job = shards.unfinished_job(folder := Path(".packed.unfinished")) | {"version": 1}
+    del job["inputs"]["recipe"], job["inputs"][shards.REQUIRED]
+    job["inputs"]["error_feedback or rotate"] = [True, True]
+    job["inputs"]["column_scales or recipe"] = [True, None]
+    write(folder / shards.JOB, {}, {"nuq_observers_part": json.dumps(job)})
+    assert "pruned zeros" not in run(*command)
+    assert "pruned zeros" in run(*command, "--force")
+
+
+def test_a_step_that_memory_bars_is_told_and_stored_without_a_warning(run, capsys):
+    command = "quantize", "float", "--out", "x.gguf", *map(str, SHORT), "--memory", "1", "--quiet"
+    capsys.readouterr()
+    assert cli.main(command) == 0
+    said, line = capsys.readouterr(), "output-aware rounding (the model exceeds --memory"
+    assert not said.err and line in said.out and line in run("inspect", "x.gguf")
 
 
 def configure(folder, file="config.json", **changes):

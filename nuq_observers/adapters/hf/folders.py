@@ -12,12 +12,13 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from nuq_observers._support import checks, memory, ranks
+from nuq_observers._support import memory, ranks
 from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.adapters.hf import options as configs
 from nuq_observers.adapters.hf import sources
 from nuq_observers.adapters.hf.quantizer import contents
 from nuq_observers.calibrate.pipeline import Job
+from nuq_observers.calibrate.recipe import Recipe
 from nuq_observers.model.batches import each_batch
 from nuq_observers.model.plan import Plan
 from nuq_observers.model.preparation import require_float_model
@@ -63,22 +64,20 @@ def quantize_to_folder(
         if calibration is not None:
             raise ValueError("both config and calibration have batches: pass only one of them")
         calibration = config.calibration
-    name, device = (
-        recipe or getattr(config, "recipe", None),
-        None if device is None else checks.device(device),
-    )
+    name = recipe or getattr(config, "recipe", None)
     steps = {"error_feedback": error_feedback, "rotate": rotate, "column_scales": column_scales}
-    shards.unfinished_job(folder)  # A folder that cannot be used fails before anything is loaded.
-    with _process_group(device), _opened(model, folder) as model:
+    # A wrong option, or a folder that cannot be used, fails before anything is loaded.
+    at_best = Recipe.resolve(name, has_data=True, streams=False, **steps)
+    job = Job(Rules(), at_best, memory_budget, progress, device)
+    shards.unfinished_job(folder)
+    with _process_group(job.device), _opened(model, folder) as model:
         require_float_model(model)
-        rules, progress = (
-            Rules.of(configs.rules_of(config, model), skip),
-            progress and not ranks.place()[0],
+        job.rules = Rules.of(configs.rules_of(config, model), skip)
+        job.progress = progress and ranks.place()[0] == 0
+        job.recipe, batches = configs.resolve(
+            model, calibration, name, device, job.progress, **steps
         )
-        resolved, calibration = configs.resolve(model, calibration, name, device, progress, **steps)
-        fill_folder(
-            model, folder, Job(rules, resolved, memory_budget, progress, device), calibration
-        )
+        fill_folder(model, folder, job, batches)
 
 
 def fill_folder(
@@ -100,9 +99,8 @@ def fill_folder(
             "calibration batches": shards.digest(batches or ()),
             "number of ranks": count,
         }
-        if any(
-            other != (inputs, job.recipe) for other in ranks.gather("the job", (inputs, job.recipe))
-        ):
+        own = inputs, job.recipe
+        if any(other != own for other in ranks.gather("the job", own)):
             raise ValueError("every rank must pass the same model and the same batches")
         sink = shards.ShardSink(folder, inputs, job)
         plan = job.plan(model, batches and batches[rank::count], sink)

@@ -2,6 +2,7 @@
 
 import json
 import resource
+import shutil
 import signal
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import nuq_observers as nuq
 from nuq_observers.calibrate import solver
 from nuq_observers.model import weights
 from nuq_observers.nn import offload
-from nuq_observers.storage import files
+from nuq_observers.storage import files, shards
 
 CONFIG = nuq.hf.NuqConfig(4, 32)
 with_and_without_data = pytest.mark.parametrize("count", [0, 2])
@@ -111,6 +112,35 @@ def test_a_mismatched_resume_is_refused_and_loses_nothing(source, tmp_path, monk
         with pytest.raises(ValueError, match=f"cannot resume .* differs in .*{cause}"):
             to_folder(model, folder, **options)
         assert contents(folder) == before
+
+
+def test_an_unfinished_folder_of_release_0_2_gets_its_reasons(tmp_path):
+    shutil.unpack_archive(Path(tiny.__file__).with_name("data") / "unfinished-v1.zip", tmp_path)
+    batches = [{"input_ids": torch.arange(64).view(2, 32)}]
+    arguments = tmp_path / "float", tmp_path / "packed", nuq.hf.NuqConfig(4, 8), batches
+    nuq.hf.quantize_to_folder(*arguments, progress=False)
+    first, second = tiny.Auto.from_pretrained(tmp_path / "packed").model.layers
+    assert first.mlp.up_proj.weight_packed.history == second.mlp.up_proj.weight_packed.history
+
+
+def test_an_unfinished_folder_of_release_0_2_refuses_other_options(source, tmp_path, monkeypatch):
+    folder = interrupted(source, tmp_path / "packed", monkeypatch, 2)
+    job = shards.unfinished_job(folder) | {"version": 1}
+    del job["inputs"]["recipe"], job["inputs"][shards.REQUIRED]
+    job["inputs"]["error_feedback or rotate"] = [True, True]
+    job["inputs"]["column_scales or recipe"] = [True, None]
+    files.write(folder / shards.JOB, {}, {"nuq_observers_part": json.dumps(job)})
+    with pytest.raises(ValueError, match="differs in its rotate or column_scales"):
+        to_folder(source, folder, 2, recipe="best")
+    with pytest.raises(ValueError, match="differs in its calibration batches"):
+        to_folder(source, folder)
+    to_folder(source, folder, 2, rotate=True, column_scales=True)
+
+
+@pytest.mark.parametrize("wrong", [{"memory_budget": 0}, {"recipe": "good"}, {"rotate": "yes"}])
+def test_a_wrong_option_fails_before_the_model_is_opened(wrong, tmp_path):
+    with pytest.raises(ValueError, match=f"{min(wrong)} must be"):
+        to_folder(tmp_path, tmp_path / "packed", **wrong)
 
 
 def test_a_damaged_block_is_named_and_can_be_redone(source, tmp_path, monkeypatch):

@@ -57,9 +57,8 @@ def attach(ddp: Any, model: Any) -> None:
 
 def share_packed_once(ddp: Any, model: Any) -> None:
     """Codes never change, so DDP need not broadcast them before each step."""
-    owners = {
-        n: m for n, m in model.named_modules(remove_duplicate=False) if isinstance(m, PackedWeight)
-    }
+    named = model.named_modules(remove_duplicate=False)
+    owners = {name: module for name, module in named if isinstance(module, PackedWeight)}
     for name, weight in owners.items():
         ddp.parameters_to_ignore.update(key for key, _ in weight.named_buffers(name))
     with _among_replicas(ddp, model) if owners else contextlib.nullcontext():
@@ -155,13 +154,8 @@ def _follow_first_rank(schedule: _Schedule) -> None:
     if not ranks.are_several():
         return
     own = [
-        (
-            qat.mode_of(module),
-            quantizer.role,
-            (quantizer.steps, quantizer.passes),
-            quantizer.stored.buffers,
-        )
-        for module, quantizer in zip(schedule.modules, schedule.quantizers, strict=True)
+        (qat.mode_of(module), q.role, (q.steps, q.passes), q.stored.buffers)
+        for module, q in zip(schedule.modules, schedule.quantizers, strict=True)
     ]
     first = ranks.broadcast(_on_host(own), 0)
     for module, (mode, role, counts, buffers) in zip(schedule.modules, first, strict=True):
@@ -176,8 +170,6 @@ def _on_host(item: Any) -> Any:
 def _among_replicas(ddp: Any, model: nn.Module) -> Iterator[None]:
     # NCCL sends objects through the current device.
     device = next(model.parameters()).device
-    with (
-        ranks.by_default(ddp.process_group),
-        torch.cuda.device(device if device.type == "cuda" else -1),
-    ):
+    gpu = device if device.type == "cuda" else -1
+    with ranks.by_default(ddp.process_group), torch.cuda.device(gpu):
         yield

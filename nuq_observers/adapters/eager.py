@@ -77,9 +77,8 @@ def _layers_to_pack(model: nn.Module) -> list[str]:
             "no weight was fake-quantized in training, so all are fitted now.", stacklevel=2
         )
     of_peft = adapters(model)
-    return list(
-        without_float_ties(model, {n: own for n, own in others.items() if n not in of_peft})
-    )
+    others = {name: own for name, own in others.items() if name not in of_peft}
+    return list(without_float_ties(model, others))
 
 
 def _replaced_layers(model: nn.Module) -> list[str]:

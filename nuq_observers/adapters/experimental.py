@@ -66,9 +66,8 @@ class APoTQuantizer:
 
     def quantize(self, tensor2quantize: Tensor) -> "TensorAPoT":
         """The codes of the nearest levels. The input is not changed."""
-        return TensorAPoT(
-            self, float_to_apot(tensor2quantize, self.quantization_levels, self.level_indices)
-        )
+        codes = float_to_apot(tensor2quantize, self.quantization_levels, self.level_indices)
+        return TensorAPoT(self, codes)
 
     def dequantize(self, apot_tensor: "TensorAPoT") -> Tensor:
         """The levels that the codes stand for."""
@@ -180,9 +179,9 @@ class APoTFakeQuantize(FakeQuantize):
         if self._observing:
             self.activation_post_process(X)
             self._update()
-        return (
-            fake_quantize_function.apply(X, *self._parameters_in_use()) if self._quantizing else X
-        )
+        if not self._quantizing:
+            return X
+        return fake_quantize_function.apply(X, *self._parameters_in_use())
 
     def _shipped(self, weight: Tensor) -> tuple[Tensor, Grid]:
         return quant_dequant_APoT(weight, *self._parameters_in_use()), self._grid()
@@ -195,9 +194,8 @@ class APoTFakeQuantize(FakeQuantize):
     def _update(self) -> None:
         observer: Any = self.activation_post_process
         if observer.min_val.numel():
-            self.alpha, self.gamma, self.quantization_levels, self.level_indices = _fitting(
-                observer
-            )
+            fitted = _fitting(observer)
+            self.alpha, self.gamma, self.quantization_levels, self.level_indices = fitted
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *args)
@@ -232,9 +230,8 @@ class LinearAPoT(nn.Module):
         observer(weight)
         self.b, self.k, self.n = b, k, observer.n
         self.alpha, self.gamma, self.quantization_levels, self.level_indices = _fitting(observer)
-        self.register_buffer(
-            "weight", quant_dequant_util(weight, self.quantization_levels, self.level_indices)
-        )
+        rounded = quant_dequant_util(weight, self.quantization_levels, self.level_indices)
+        self.register_buffer("weight", rounded)
 
     def forward(self, activation: Tensor) -> Tensor:
         return nn.functional.linear(activation.to(self.weight.dtype), self.weight)

@@ -53,9 +53,8 @@ def with_plain_layers(prepared: Model) -> Model:
     for name, module in graph.named_modules():
         if type(module) is nn.Module or not name:  # Tracing leaves these in place of containers.
             vars(module).pop("qconfig", None)
-    warn_float(
-        float_matrices(graph), "prepare_fx traced into their layers. nuq.prepare covers them"
-    )
+    reason = "prepare_fx traced into their layers. nuq.prepare covers them"
+    warn_float(float_matrices(graph), reason)
     graph.recompile()
     return graph
 
@@ -104,16 +103,15 @@ def replace_with_source(graph: fx.GraphModule, node: Any, source: nn.Module) -> 
     """Makes a weight's quantizer node call `source`, and drops the float weight if it is unused."""
     graph.set_submodule(node.target, source)
     unused, node.args = [node.args[0]], ()
+    find = graph.graph.find_nodes
     while unused:
         if (current := unused.pop()).users or current._erased:
             continue
         unused += current.all_input_nodes
         graph.graph.erase_node(current)
-        if current.op == "get_attr" and not graph.graph.find_nodes(
-            op="get_attr", target=current.target
-        ):
+        if current.op == "get_attr" and not find(op="get_attr", target=current.target):
             owner, _, name = current.target.rpartition(".")
-            if not graph.graph.find_nodes(op="call_module", target=owner):
+            if not find(op="call_module", target=owner):
                 delattr(graph.get_submodule(owner), name)
 
 

@@ -58,22 +58,15 @@ class NonUniformQuantizer(Quantizer):
         inserted: dict[tuple[fx.Node, int], fx.Node] = {}
         for user, source, role in uses:
             constructor = getattr(self.qconfig, role)
-            tied = role == "weight" and any(
-                (other, source) not in quantized_by
-                for other in source.users
-                if other not in inserted.values()
-            )
+            others = (other for other in source.users if other not in inserted.values())
+            tied = role == "weight" and any((other, source) not in quantized_by for other in others)
             if tied or config.stays_float(constructor, role):
                 continue
             groups = graphs.transposed_groups(user) if role == "weight" else 0
             if (source, groups) not in inserted:
                 name = f"nuq_{role}_{len(inserted)}"
-                model.add_module(
-                    name,
-                    _Node(
-                        constructor, role, str(source.target if role == "weight" else user), groups
-                    ),
-                )
+                label = str(source.target if role == "weight" else user)
+                model.add_module(name, _Node(constructor, role, label, groups))
                 with model.graph.inserting_before(user):
                     inserted[source, groups] = node = model.graph.call_module(name, (source,))
                 node.meta = {key: source.meta[key] for key in ("val",) if key in source.meta}
@@ -99,15 +92,9 @@ def _uses(model: fx.GraphModule, node: Any) -> Iterator[tuple[fx.Node, fx.Node, 
     if name not in _OPERATORS:
         return
     position, weight_positions = _OPERATORS[name]
-    listed = [
-        node.args[i] if isinstance(node.args[i], list) else [node.args[i]] for i in weight_positions
-    ]
-    matrices = [
-        w
-        for own in listed
-        for w in own
-        if graphs.is_constant(w) and graphs.constant(model, w).dim() > 1
-    ]
+    given = (node.args[i] for i in weight_positions)
+    listed = (w for own in given for w in (own if isinstance(own, list) else [own]))
+    matrices = [w for w in listed if graphs.is_constant(w) and graphs.constant(model, w).dim() > 1]
     if matrices:
         yield node, node.args[position], "activation"
     yield from ((node, matrix, "weight") for matrix in matrices)
@@ -143,12 +130,11 @@ class _Node(nn.Module):
                 model.set_submodule(node.target, freeze(quantizer))
                 return
             source = GraphWeight(graphs.constant(model, node.args[0]), self.transposed_groups)
+            weight = source.weight.detach()
             if isinstance(quantizer, FakeQuantize):
-                packed = weights.pack_trained(source, "weight", source.weight.detach(), quantizer)
+                packed = weights.pack_trained(source, "weight", weight, quantizer)
             else:
-                packed = weights.pack_fitted(
-                    source, "weight", source.weight.detach(), self.constructor
-                )
+                packed = weights.pack_fitted(source, "weight", weight, self.constructor)
         pack_layer(source, {"weight": packed}, fused_relu=False)
         graphs.replace_with_source(model, node, source)
 

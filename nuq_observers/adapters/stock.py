@@ -28,9 +28,8 @@ def module_mappings() -> dict[type, Any]:
     That function never converts the root module, and takes tied weights one at a time.
     `nuq.convert` has neither limit.
     """
-    return _EveryType(
-        dict.fromkeys((nn.Linear, nn.Conv2d, nn.Conv3d, *_LEFT_OUT_OF_QAT), _Converted)
-    )
+    usual = nn.Linear, nn.Conv2d, nn.Conv3d, *_LEFT_OUT_OF_QAT
+    return _EveryType(dict.fromkeys(usual, _Converted))
 
 
 def qat_module_mappings() -> dict[type, Any]:
@@ -55,15 +54,10 @@ def backend_config() -> Any:
 
     tags, backend = (ao.ACTIVATION_TAG, torch.float32), stock.BackendConfig("nuq_observers")
     dtypes = [stock.DTypeConfig(tag, tag, ao.WEIGHT_TAG, torch.float32) for tag in tags]
-    patterns = {
-        pattern.pattern or id(pattern): pattern
-        for pattern in stock.get_native_backend_config().configs
-    }
+    patterns = {own.pattern or id(own): own for own in stock.get_native_backend_config().configs}
     for pattern in patterns.values():
-        if any(
-            own.input_dtype is ao.ACTIVATION_TAG and not own.is_dynamic
-            for own in pattern.dtype_configs
-        ):
+        static = (own for own in pattern.dtype_configs if not own.is_dynamic)
+        if any(own.input_dtype is ao.ACTIVATION_TAG for own in static):
             pattern.set_dtype_configs(dtypes)
     for cls in _LEFT_OUT_OF_QAT:
         patterns.setdefault(cls, stock.BackendPatternConfig(cls)).set_qat_module(_TrainableInGraph)
@@ -117,9 +111,8 @@ class _TrainableInGraph(nn.Module):
             keys = layer_weights(name := type(layer).__name__, layer)
             check_forward(layer, name)
             round_weights(layer, name)
-            attach_weight_quantizers(
-                layer, {key: config.build(qconfig.weight, "weight", None, True) for key in keys}
-            )
+            built = {key: config.build(qconfig.weight, "weight", None, True) for key in keys}
+            attach_weight_quantizers(layer, built)
         hooks.hide_qconfig(layer)
         return layer
 
@@ -128,9 +121,8 @@ class _Trainable(_TrainableInGraph):
     @classmethod
     def from_float(cls, module: Any) -> nn.Module:
         layer = super().from_float(module)
-        if (
-            quantizer := config.build(module.qconfig.activation, "activation", None, True)
-        ) is not None:
+        quantizer = config.build(module.qconfig.activation, "activation", None, True)
+        if quantizer is not None:
             side = "output" if kind_of(layer).has_tensor_output else "input"
             expect_channels(layer, quantizer, side)
             hooks.attach_activation(layer, quantizer, side)

@@ -24,13 +24,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = None
     try:
         options = arguments.parse(argv)
-        with _one_line_warnings(), _interruptible(), contextlib.redirect_stdout(sys.stderr):
+        with warnings.catch_warnings(), _interruptible(), contextlib.redirect_stdout(sys.stderr):
+            warnings.showwarning = _show_warning
             # Each command imports what it needs, so `check` works without the extras.
             command = importlib.import_module(f"{__name__}.{options.command}")
             result = command.run(options)
-        print(
-            json.dumps(result, indent=2) if options.json else command.describe(result), flush=True
-        )
+        text = json.dumps(result, indent=2) if options.json else command.describe(result)
+        print(text, flush=True)
         return _FAILED if result.get("ok") is False else 0
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -50,14 +50,8 @@ def _say(kind: str, message: object) -> None:
     print(f"nuq: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
 
 
-@contextlib.contextmanager
-def _one_line_warnings() -> Iterator[None]:
-    def show(message: object, *place: Any, **more: Any) -> None:
-        _say("warning", message)
-
-    with warnings.catch_warnings():
-        warnings.showwarning = show
-        yield
+def _show_warning(message: object, *place: Any, **more: Any) -> None:
+    _say("warning", message)
 
 
 @contextlib.contextmanager

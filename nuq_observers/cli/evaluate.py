@@ -53,13 +53,11 @@ def window_of(source: Source) -> int:
 
 def _batches(text: str, source: Source, options: argparse.Namespace) -> tuple[Tensor, ...]:
     window = window_of(source)
-    rows = evaluation.spread(
-        evaluation.windows(source.tokenizer(), text, window), count := options.tokens // window
-    )
+    count = options.tokens // window
+    rows = evaluation.spread(evaluation.windows(source.tokenizer(), text, window), count)
     if not len(rows):
         raise ValueError(f"{options.text} is too short: give {window} tokens or more, or no --text")
     if len(rows) < count:
-        warnings.warn(
-            f"the text has only {rows.numel()} of the {options.tokens} tokens.", stacklevel=1
-        )
+        message = f"the text has only {rows.numel()} of the {options.tokens} tokens."
+        warnings.warn(message, stacklevel=1)
     return as_batches(rows)

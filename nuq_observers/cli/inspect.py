@@ -1,7 +1,6 @@
 """`nuq inspect`: what a saved model holds. It needs no architecture, and reads layer by layer."""
 
 import argparse
-import contextlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -101,34 +100,30 @@ def _gguf_layers(path: Path) -> tuple[list[Record], list[Record]]:
 def _safetensors_layers(path: Path) -> tuple[list[Record], list[Record]]:
     if not (names := loading.shards_of(path) if path.is_dir() else [path]):
         raise FileNotFoundError(f"{path} holds no model.safetensors")
-    with contextlib.ExitStack() as stack:
-        shards = [stack.enter_context(loading.open_shard(name)) for name in names]
+    records, histories = [], []
+    with loading.open_shards(names) as shards, loading.reading(path):
         owners = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118
-        records: list[Record] = []
-        histories: list[history.History] = []
-        with loading.reading(path):
-            if any(checkpoint.MANIFEST_KEY in (shard.metadata() or {}) for shard in shards):
-                reader = loading.Reader(shards)
-                for record, own in _packed_layers(reader):
-                    records.append(record)
-                    histories.append(own)
-                for name in checkpoint.bookkeeping(reader.manifest):
-                    owners.pop(name, None)
-            for name, shard in owners.items():
-                tensor = shard.get_tensor(name)
-                kind = checks.dtype_name(tensor.dtype)
-                records.append(_record(name, kind, tuple(tensor.shape), tensor.nbytes))
+        if any(checkpoint.MANIFEST_KEY in (shard.metadata() or {}) for shard in shards):
+            reader = loading.Reader(shards)
+            for name, weight in _packed_weights(reader):
+                kind = f"{weight.matrix.bits}-bit {weight.history.method}"
+                records.append(_record(name, kind, weight.view.shape, weight.nbytes, weight.matrix))
+                histories.append(weight.history)
+            for name in checkpoint.bookkeeping(reader.manifest):
+                owners.pop(name, None)
+        for name, shard in owners.items():
+            tensor = shard.get_tensor(name)
+            kind = checks.dtype_name(tensor.dtype)
+            records.append(_record(name, kind, tuple(tensor.shape), tensor.nbytes))
     return sorted(records, key=lambda own: _in_reading_order(own["name"])), history.tally(histories)
 
 
-def _packed_layers(reader: loading.Reader) -> Iterator[tuple[Record, history.History]]:
+def _packed_weights(reader: loading.Reader) -> Iterator[tuple[str, Any]]:
     for layer, entry in reader.manifest["layers"].items():
         for key, described in entry["weights"].items():
             name = join(layer, key)
             if f"{name}{PACKED_SUFFIX}.codes" in reader.files:  # Else it is tied to another.
-                weight = reader.weight(name + PACKED_SUFFIX, described)
-                kind, shape = f"{weight.matrix.bits}-bit {weight.history.method}", weight.view.shape
-                yield _record(name, kind, shape, weight.nbytes, weight.matrix), weight.history
+                yield name, reader.weight(name + PACKED_SUFFIX, described)
                 reader.forget()
 
 

@@ -52,9 +52,8 @@ def compare(
     role = "weight" if isinstance(x, torch.nn.Parameter) else "activation"
     x = as_matrix(x.detach()) if role == "weight" else x.detach()
     with torch.no_grad(), merge_across(None):
-        results = [
-            _try(config.build(method, role, None, qat=True), x) for method in methods.values()
-        ]
+        built = (config.build(method, role, None, qat=True) for method in methods.values())
+        results = [_try(quantizer, x) for quantizer in built]
     record(summary := Summary(), x)
     data = Distribution.of(summary)
 
@@ -81,19 +80,16 @@ def _try(quantizer: Any, x: Tensor) -> tuple[np.ndarray, float]:
         raise TypeError(f"a method must be one of our observer classes, got {quantizer!r}")
     rounded, ordinary = quantizer.eval()(x), is_ordinary(x)
     exact, observer = in_float64(x[ordinary]), quantizer.activation_post_process
-    error = (
-        float((in_float64(rounded[ordinary]) - exact).norm() / exact.norm()) if exact.any() else 0.0
-    )
+    difference = in_float64(rounded[ordinary]) - exact
+    error = float(difference.norm() / exact.norm()) if exact.any() else 0.0
     levels, scale = quantizer.calculate_levels()
     if scale is None:
-        scale = fitter.scale_for(
-            spec := quantizer_of(observer).spec, x, levels, False, spec.stochastic
-        )
+        spec = quantizer_of(observer).spec
+        scale = fitter.scale_for(spec, x, levels, False, spec.stochastic)
     place = scale.abs().flatten().argsort()[scale.numel() // 2]
     if levels.dim() == 2:
-        channel = Blocks(x.shape, observer.axis, None).along_axis(
-            torch.arange(len(levels)), scale.dim()
-        )
+        blocks = Blocks(x.shape, observer.axis, None)
+        channel = blocks.along_axis(torch.arange(len(levels)), scale.dim())
         levels = levels[channel.expand(scale.shape).flatten()[place.cpu()]]
     return pictures.rows(levels, float(scale.flatten()[place]))[0], error
 

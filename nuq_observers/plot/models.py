@@ -9,23 +9,22 @@ import torch
 from torch import fx, nn
 
 from nuq_observers import ops
-from nuq_observers._support import ao, checks
+from nuq_observers._support import checks
 from nuq_observers._support.ranks import merge_across
 from nuq_observers.adapters import eager, graphs
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.fit.record import record
 from nuq_observers.fit.summary import Summary
 from nuq_observers.formats import compute_dtype
-from nuq_observers.model import config, conversion
+from nuq_observers.model import config, conversion, sites
 from nuq_observers.model.plan import LayerPlan
-from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks, members, names
+from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks, names
 from nuq_observers.nn.fused import fused_layer
 from nuq_observers.nn.kinds import weight_names
 from nuq_observers.nn.layers import GraphWeight, holds_a_matrix
 from nuq_observers.nn.offload import Weights
 from nuq_observers.nn.packed import packed_weights
 from nuq_observers.nn.replicas import copy_sharing, unwrapped
-from nuq_observers.nn.rounding import WEIGHT_SUFFIX
 from nuq_observers.observers.base import quantizer_of
 from nuq_observers.observers.factory import FloatObserver
 from nuq_observers.observers.statistics import NoDataError
@@ -130,20 +129,19 @@ def _activations(model: nn.Module) -> Iterator[Panel]:
                 source = node.all_input_nodes[0]
                 name = str(source.target) if source.op == "call_module" else source.name
                 sources[node.target] = name, "input" if source.op == "placeholder" else "output"
-    for path, owner in list(model.named_modules()):
-        of_weights = [key + WEIGHT_SUFFIX for key in weight_names(owner)]
-        for key, child in [] if _rounds(owner) else list(members.children(owner).items()):
-            if child is None or not _rounds(child) or key in of_weights:
-                continue
-            if config.is_quantizer(child):
-                owner.add_module(key, FloatObserver())
-            if isinstance(child, ao.PlaceholderObserver):
-                continue
-            own = names.join(path, key)
-            if key == hooks.ACTIVATION:
-                yield Panel(path, hooks.activation_side(owner) or "output", path, child)
-            else:
-                yield Panel(*sources.get(own, (own, "activation")), own, child)
+    found = sites.observed_activations(model)
+    for site in found:
+        model.get_submodule(site.path).add_module(site.child, FloatObserver())
+    for name, module in model.named_modules():
+        if isinstance(module, ActivationQuantizer):
+            found[sites.activation_site(model, name)] = module
+    for site, quantizer in found.items():
+        own = names.join(site.path, site.child)
+        if site.child == hooks.ACTIVATION:
+            side = site.operand if site.operation == sites.FORWARD else sites.OUTPUT
+            yield Panel(site.path, side, site.path, quantizer)
+        else:
+            yield Panel(*sources.get(own, (own, "activation")), own, quantizer)
 
 
 def _weights(model: nn.Module, planned: Collection[str]) -> Iterator[Panel]:
@@ -161,8 +159,7 @@ def _weights(model: nn.Module, planned: Collection[str]) -> Iterator[Panel]:
 
 def _trained(panel: Panel) -> nn.Module | None:
     """The FakeQuantize of a weight."""
-    module = getattr(panel.module, panel.key + WEIGHT_SUFFIX, None)
-    return module if isinstance(module, ao.FakeQuantizeBase) else None
+    return conversion.trained_quantizer(panel.module, sites.Site("", panel.key))
 
 
 def _needs_packing(panel: Panel) -> bool:

@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import json
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +37,12 @@ def open_shard(path: files.AnyPath) -> Any:
         return safe_open(path, "pt")
 
 
+@contextlib.contextmanager
+def open_shards(paths: Iterable[files.AnyPath]) -> Iterator[list[Any]]:
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(open_shard(path)) for path in paths]
+
+
 def shards_of(folder: files.AnyPath) -> list[Path]:
     """The weights' files in a folder of transformers."""
     if not (index := Path(folder, INDEX)).is_file():
@@ -48,7 +53,7 @@ def shards_of(folder: files.AnyPath) -> list[Path]:
 
 
 @contextlib.contextmanager
-def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+def reading(path: files.AnyPath) -> Iterator[None]:
     try:
         with torch.inference_mode(False), torch.device("cpu"):
             yield
@@ -107,9 +112,8 @@ class Reader:
             if (own := place(owner_name)) is None:
                 continue
             owner, side = _module(model, own), entry["side"]
-            checks.one_of(
-                "side", side, ("input", "output", None) if attribute == hooks.ACTIVATION else [None]
-            )
+            sides = ("input", "output", None) if attribute == hooks.ACTIVATION else (None,)
+            checks.one_of("side", side, sides)
             if side is None:
                 _module(model, join(own, attribute))
             if (owner, attribute) not in hooked:
@@ -121,11 +125,8 @@ class Reader:
 
     def drop_fused_away(self, model: nn.Module) -> bool:
         """Lets a checkpoint of a fused model load into the model as its constructor makes it."""
-        fused_away = [
-            n
-            for n in self.manifest["identities"]
-            if isinstance(_module(model, n, False), _FUSED_AWAY)
-        ]
+        names = self.manifest["identities"]
+        fused_away = [n for n in names if isinstance(_module(model, n, False), _FUSED_AWAY)]
         for name in fused_away:
             model.set_submodule(name, nn.Identity())
         return bool(fused_away)
@@ -153,9 +154,8 @@ class Reader:
             plan.weights[key] = packed.to(_device(weight))
         lacks_bias = "bias" in members.parameters(layer) and layer.bias is None
         if lacks_bias and (unfused or inner is not None) and join(name, "bias") in self.sources:
-            plan.bias = torch.empty(
-                view.matrix_shape[0], device=_device(weight), requires_grad=True
-            )
+            rows = view.matrix_shape[0]
+            plan.bias = torch.empty(rows, device=_device(weight), requires_grad=True)
         return plan
 
     def weight(self, name: str, entry: dict[str, Any]) -> PackedWeight:
@@ -183,11 +183,8 @@ class Reader:
         for name, owner, key, old in slots:
             # Buffers outside the state_dict may be caches, which are there or sized by use.
             cache = members.is_transient(owner, key)
-            if (
-                cache
-                and (name not in self.sources or self.tensor(name).shape != old.shape)
-                and not old.is_meta
-            ):
+            stored_shape = self.tensor(name).shape if name in self.sources else None
+            if cache and stored_shape != old.shape and not old.is_meta:
                 setattr(owner, key, old.clone())
                 continue
             new, source = self.tensor(name), self.sources[name]
@@ -195,10 +192,8 @@ class Reader:
                 raise ValueError(
                     f"the model shares the module of {name!r}, and the file does not. {_ELSEWHERE}"
                 )
-            if not cache and (new.shape, new.is_floating_point()) != (
-                old.shape,
-                old.is_floating_point(),
-            ):
+            is_alike = new.shape == old.shape and new.is_floating_point() == old.is_floating_point()
+            if not cache and not is_alike:
                 raise ValueError(
                     f"{name} is {new.dtype} {tuple(new.shape)} in the file, and {old.dtype} "
                     f"{tuple(old.shape)} in the model. {_ELSEWHERE}"

@@ -43,7 +43,9 @@ def export_onnx(
             the model's outputs.
         **options: those of `torch.onnx.export`.
     """
-    _check_model(model)
+    require_packed("model", model)
+    if any(weight.codes.is_meta for weight in all_packed_weights(model)):
+        raise ValueError("cannot export packed weights that are offloaded or on the meta device")
     checks.flag("int8_activations", int8_activations)
     if not options.get("dynamo", True):
         raise ValueError("export_onnx needs the default exporter, not dynamo=False")
@@ -73,12 +75,6 @@ class _ByOperator(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         out = self.get_submodule("product")(input, self.bias)
         return out.relu() if self.fused_relu else out
-
-
-def _check_model(model: nn.Module) -> None:
-    require_packed("model", model)
-    if any(weight.codes.is_meta for weight in all_packed_weights(model)):
-        raise ValueError("cannot export packed weights that are offloaded or on the meta device")
 
 
 def _weights_file(graph: Path) -> Path:

@@ -65,6 +65,7 @@ def quantize_to_folder(
             raise ValueError("both config and calibration have batches: pass only one of them")
         calibration = config.calibration
     name = recipe or getattr(config, "recipe", None)
+    steps: dict[str, Any]
     steps = {"error_feedback": error_feedback, "rotate": rotate, "column_scales": column_scales}
     # A wrong option, or a folder that cannot be used, fails before anything is loaded.
     at_best = Recipe.resolve(name, has_data=True, streams=False, **steps)
@@ -74,10 +75,8 @@ def quantize_to_folder(
         require_float_model(model)
         job.rules = Rules.of(configs.rules_of(config, model), skip)
         job.progress = progress and ranks.place()[0] == 0
-        job.recipe, batches = configs.resolve(
-            model, calibration, name, device, job.progress, **steps
-        )
-        fill_folder(model, folder, job, batches)
+        job.recipe, data = configs.resolve(model, calibration, name, device, job.progress, **steps)
+        fill_folder(model, folder, job, data)
 
 
 def fill_folder(

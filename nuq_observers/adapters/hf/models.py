@@ -1,13 +1,12 @@
 """Keeps transformers' record of a model's quantization true to the layers that it holds."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
-from nuq_observers.adapters.hf.options import NuqConfig, describing
+from nuq_observers.adapters.hf.options import NuqConfig
 from nuq_observers.adapters.hf.quantizer import Quantizer
 from nuq_observers.nn import ActivationQuantizer, PackedLayer
 from nuq_observers.nn.packed import all_packed_weights, packed_weights
@@ -24,37 +23,14 @@ def update_all(model: nn.Module) -> None:
 @functools.cache
 def _extend_transformers() -> None:
     """A model is not told when only one of its layers is packed, so it looks when it is asked."""
-    for name, wrap in (("save_pretrained", _updating), ("num_parameters", _counting_codes)):
-        method = getattr(PreTrainedModel, name)
-        setattr(PreTrainedModel, name, functools.wraps(method)(wrap(method)))
+    save, count = PreTrainedModel.save_pretrained, PreTrainedModel.num_parameters
 
-
-def _update(model: Any) -> None:
-    quantizer = getattr(model, "hf_quantizer", None)
-    is_quantized = any(isinstance(m, PackedLayer | ActivationQuantizer) for m in model.modules())
-    if is_quantized and not isinstance(quantizer, Quantizer):
-        # This describes the first layer. The file's manifest has the truth about all.
-        packed = all_packed_weights(model)
-        options = describing(packed[0].format) if packed else NuqConfig()
-        model.config.quantization_config, model.hf_quantizer = options, Quantizer(options)
-    elif is_quantized:  # A part that shares the configuration may have cleared it.
-        model.config.quantization_config = quantizer.quantization_config  # type: ignore[union-attr]
-    elif isinstance(quantizer, Quantizer):
-        quantizer.remove_quantization_config(model)
-        for part in model.modules():
-            if isinstance(part, PreTrainedModel):
-                vars(part.config).pop("_is_quantized", None)
-
-
-def _updating(save: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(save)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         _update(self)
         return save(self, *args, **kwargs)
 
-    return save_pretrained
-
-
-def _counting_codes(count: Callable[..., int]) -> Callable[..., int]:
+    @functools.wraps(count)
     def num_parameters(
         self: Any, only_trainable: bool = False, exclude_embeddings: bool = False
     ) -> int:
@@ -64,4 +40,22 @@ def _counting_codes(count: Callable[..., int]) -> Callable[..., int]:
         codes = sum(weight.matrix.shape.numel() for weight in packed)
         return count(self, only_trainable, exclude_embeddings) + codes
 
-    return num_parameters
+    PreTrainedModel.save_pretrained = save_pretrained
+    PreTrainedModel.num_parameters = num_parameters
+
+
+def _update(model: Any) -> None:
+    quantizer = getattr(model, "hf_quantizer", None)
+    is_quantized = any(isinstance(m, PackedLayer | ActivationQuantizer) for m in model.modules())
+    if is_quantized and not isinstance(quantizer, Quantizer):
+        # This describes the first layer. The file's manifest has the truth about all.
+        first = next((weight.matrix for weight in all_packed_weights(model)), None)
+        options = NuqConfig() if first is None else NuqConfig(first.bits, first.group_size)
+        model.config.quantization_config, model.hf_quantizer = options, Quantizer(options)
+    elif is_quantized:  # A part that shares the configuration may have cleared it.
+        model.config.quantization_config = quantizer.quantization_config  # type: ignore[union-attr]
+    elif isinstance(quantizer, Quantizer):
+        quantizer.remove_quantization_config(model)
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel):
+                vars(part.config).pop("_is_quantized", None)

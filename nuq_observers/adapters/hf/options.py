@@ -10,7 +10,6 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from nuq_observers._support import checks, pickling
 from nuq_observers.adapters.hf.sampling import can_write, sample_batches
 from nuq_observers.calibrate.recipe import NAMES, Recipe
-from nuq_observers.formats import Format
 from nuq_observers.model import config
 from nuq_observers.model.rules import Rules
 from nuq_observers.model.workspace import streams
@@ -109,11 +108,3 @@ def resolve(
     has_data = samples or calibration is not None
     recipe = Recipe.resolve(name, has_data=has_data, streams=streams(model, device), **steps)
     return recipe, sample_batches(model, progress=progress) if samples else calibration
-
-
-def describing(format: Format) -> NuqConfig:
-    return NuqConfig(format.codebook.bits, format.granularity.group_size)
-
-
-def without_data(options: NuqConfig) -> NuqConfig:
-    return NuqConfig(options.bits, options.group_size, options.skip)

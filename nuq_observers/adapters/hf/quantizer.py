@@ -1,6 +1,5 @@
 """The steps that transformers takes to quantize, save, reload and dequantize a model."""
 
-import contextlib
 import json
 from typing import Any
 
@@ -28,9 +27,8 @@ def contents(model: Any, keep_vars: bool = False) -> tuple[dict[str, Tensor], di
     for name, layer in model.named_modules(remove_duplicate=False):
         for key, weight in packed_weights(layer).items():
             tensors[join(name, key)] = torch.zeros(1, dtype=weight.dtype)
-    return tensors | {checkpoint.HINT: torch.zeros(1)}, {
-        checkpoint.MANIFEST_KEY: json.dumps(manifest)
-    }
+    tensors[checkpoint.HINT] = torch.zeros(1)
+    return tensors, {checkpoint.MANIFEST_KEY: json.dumps(manifest)}
 
 
 @register_quantizer(options.METHOD)
@@ -42,15 +40,8 @@ class Quantizer(HfQuantizer):
     """
 
     quantization_config: Any
+    is_trainable = is_compileable = True
     _plan: Plan | None = None
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    @property
-    def is_compileable(self) -> bool:
-        return True
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -84,11 +75,9 @@ class Quantizer(HfQuantizer):
             raise ValueError(
                 "a model that nuq_observers quantized loads only from its safetensors files"
             )
-        with contextlib.ExitStack() as stack:
-            shards = [stack.enter_context(loading.open_shard(path)) for path in paths]
-            with loading.reading(paths[0]):
-                reader = loading.Reader(shards)
-                self._plan = plan = reader.plan(model, place=_places(model, reader.manifest).get)
+        with loading.open_shards(paths) as shards, loading.reading(paths[0]):
+            reader = loading.Reader(shards)
+            self._plan = plan = reader.plan(model, place=_places(model, reader.manifest).get)
         _tie(model, plan)
         for name, planned in plan.layers.items():
             layer = model.get_submodule(name)
@@ -97,15 +86,13 @@ class Quantizer(HfQuantizer):
             # transformers still has to fill buffers that no file holds, as Gemma's embed_scale.
             layer._is_hf_initialized = not layer._non_persistent_buffers_set
         ours = {rf"\.({'|'.join(checkpoint.PARTS)})$", checkpoint.HINT}
-        model._keys_to_ignore_on_load_unexpected = {
-            *model._keys_to_ignore_on_load_unexpected,
-            *ours,
-        }
+        ignored = model._keys_to_ignore_on_load_unexpected
+        model._keys_to_ignore_on_load_unexpected = ours.union(ignored)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if not self.pre_quantized:
             given = self.quantization_config
-            self.quantization_config = options.without_data(given)
+            self.quantization_config = options.NuqConfig(given.bits, given.group_size, given.skip)
             require_float_model(model)
             rules = options.rules_of(given, model)
             recipe, batches = options.resolve(model, given.calibration, given.recipe)

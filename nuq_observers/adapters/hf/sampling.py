@@ -52,9 +52,7 @@ def sample_batches(
         for done in range(0, count, _ROWS):
             rows.append(writer.windows(min(_ROWS, count - done), window))
     columns = {key: as_batches(torch.cat([row[key] for row in rows])) for key in rows[0]}
-    batches = [
-        dict(zip(columns, parts, strict=True)) for parts in zip(*columns.values(), strict=True)
-    ]
+    batches = (dict(zip(columns, own, strict=True)) for own in zip(*columns.values(), strict=True))
     return [batch | {"attention_mask": torch.ones_like(batch["input_ids"])} for batch in batches]
 
 
@@ -79,14 +77,9 @@ class _Writer:
         self.device = offload.Weights(self.model).home(next(self.model.parameters()))
         self.first_token, self.banned = own.bos_token_id, []
         if model.config.is_encoder_decoder:  # After its end, it writes only padding.
-            ends = (own.eos_token_id, own.pad_token_id)
-            self.banned = [
-                int(i) for ids in ends if ids is not None for i in torch.tensor(ids).view(-1)
-            ]
-        starts = {
-            "bos_token_id": own.bos_token_id,
-            "decoder_start_token_id": own.decoder_start_token_id,
-        }
+            ends = (ids for ids in (own.eos_token_id, own.pad_token_id) if ids is not None)
+            self.banned = [int(i) for ids in ends for i in torch.tensor(ids).view(-1)]
+        starts = {key: getattr(own, key) for key in ("bos_token_id", "decoder_start_token_id")}
         self.model.generation_config = transformers.GenerationConfig(**starts, use_cache=True)
 
     def windows(self, count: int, length: int) -> dict[str, Tensor]:

@@ -72,9 +72,8 @@ class Layout:
     def tensor_name(self, name: str) -> str:
         """GGUF's name for one of the model's weights or biases."""
         found = self._names.get_name(name, try_suffixes=(".weight", ".bias"))
-        if found is None or (
-            found.endswith(".bias") and found.split(".")[-2] not in self.architecture.biases
-        ):
+        is_bias = found is not None and found.endswith(".bias")
+        if found is None or (is_bias and found.split(".")[-2] not in self.architecture.biases):
             raise ValueError(f"llama.cpp's {self.architecture.name} has no place for {name!r}")
         return found
 

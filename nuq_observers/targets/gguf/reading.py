@@ -34,10 +34,9 @@ class Stored:
     def packed(self, rows: Any = slice(None)) -> PackedTensor | None:
         """None if its type has no preset."""
         kind = TYPES.get(self.type.name.lower())
-        if kind is None:
+        if kind is None or self.data.ndim < 2:
             return None
-        data = torch.tensor(self.data).flatten(0, -2) if self.data.ndim > 1 else None
-        return None if data is None else kind.from_bytes(data[rows])
+        return kind.from_bytes(torch.tensor(self.data).flatten(0, -2)[rows])
 
     def values(self, rows: Any) -> Tensor:
         try:
@@ -48,29 +47,30 @@ class Stored:
 
 def contents(path: files.AnyPath) -> tuple[dict[str, Stored], list[dict[str, Any]]]:
     """The tensors, and if we wrote the file, the tally of the steps that made them."""
-    field = (reader := _open(path)).fields.get(STEPS_KEY)
+    stored, fields = _read(path)
+    field = fields.get(STEPS_KEY)
     with checks.loading(str(path)):
         history.in_words(steps := [] if field is None else json.loads(field.contents()))
-    return _tensors(reader), steps
+    return stored, steps
 
 
-def _open(path: files.AnyPath) -> gguf.GGUFReader:
+def _read(path: files.AnyPath) -> tuple[dict[str, Stored], dict[str, Any]]:
+    """The tensors, and the fields of the metadata."""
     files.check_source(path)
     try:
-        return gguf.GGUFReader(path)
+        reader = gguf.GGUFReader(path)
     except (ValueError, KeyError, IndexError, OverflowError) as error:
         raise ValueError(f"cannot load {path}: it is cut off, or not GGUF ({error})") from error
-
-
-def _tensors(reader: gguf.GGUFReader) -> dict[str, Stored]:
     found = reader.tensors
-    return {t.name: Stored(t.tensor_type, tuple(t.shape[::-1].tolist()), t.data) for t in found}
+    stored = {t.name: Stored(t.tensor_type, tuple(t.shape[::-1].tolist()), t.data) for t in found}
+    return stored, reader.fields
 
 
 def load(model: Model, path: files.AnyPath) -> Model:
     """A float32 model with the file's weights. `model` gives the architecture, and is unchanged."""
-    layout, stored = Layout(model.config), _tensors(reader := _open(path))
-    _require_same_settings(path, reader.fields, stored, layout)
+    layout = Layout(model.config)
+    stored, fields = _read(path)
+    _require_same_settings(path, fields, stored, layout)
     result = copy_sharing(model, [*model.parameters(), *model.buffers()])
     offload.remove_hooks(result)
     plan, read = Plan(), dict[str, Any]()

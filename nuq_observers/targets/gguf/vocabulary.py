@@ -12,6 +12,7 @@ from typing import Any
 import gguf
 from gguf import TokenType
 
+from nuq_observers.adapters.hf.text import special_tokens
 from nuq_observers.nn.names import list_names
 
 _SPACE = "▁"
@@ -52,12 +53,8 @@ class Vocabulary:
         affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
         if model["type"] != "BPE" or affixes:
             raise _unknown(f"its model is {model['type']}" + " with affixes" * bool(affixes))
-        self.merges = [
-            pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]
-        ]
+        self.merges = [own.split(" ") if isinstance(own, str) else own for own in model["merges"]]
         self.tokens, self.types = _tokens(whole, size)
-        from nuq_observers.adapters.hf.text import special_tokens
-
         self.before, self.after = special_tokens(tokenizer)
         if len(self.before) > 1 or len(self.after) > 1:
             raise _unknown("it adds several tokens at one end of a text")
@@ -112,9 +109,8 @@ class Vocabulary:
             raise _unknown(f"its steps are {steps}")
         if self.types.count(TokenType.BYTE) != 256:
             raise _unknown("some bytes have no token")
-        pieces = {
-            t for t, kind in zip(self.tokens, self.types, strict=True) if kind is TokenType.NORMAL
-        }
+        typed = zip(self.tokens, self.types, strict=True)
+        pieces = {token for token, kind in typed if kind is TokenType.NORMAL}
         splits = ((piece[:i], piece[i:]) for piece in pieces for i in range(1, len(piece)))
         joined = {pair for pair in splits if pieces.issuperset(pair)}
         if missing := joined - set(map(tuple, self.merges)):

@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from nuq_observers import plot as plot
     from nuq_observers import pt2e as pt2e
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ALQObserver",
     "AMQObserver",

@@ -99,6 +99,16 @@ def test_a_checkpoint_with_column_scales_of_version_2():
     torch.testing.assert_close(model(expected["input"]), expected["output"])
 
 
+def test_a_checkpoint_with_integer_scales_minima_and_steps_of_version_3():
+    plain = torch.nn.Sequential(*map(torch.nn.Linear, (256, 4, 256), (4, 256, 2)))
+    model = nuq.load(plain, DATA / "model-v3.safetensors")
+    expected = safetensors.torch.load_file(DATA / "expected-v3.safetensors")
+    assert_same_bits(model[0].weight, expected["weight"])
+    torch.testing.assert_close(model(expected["input"]), expected["output"])
+    record = nuq.report(plain, model)[0]
+    assert record["steps"] == ["calibration", "GPTQ"] and "rotation" in record["left_out"]
+
+
 @pytest.mark.parametrize("file", ["folder-v1", "folder-v2"])
 def test_a_folder_of_transformers(file, tmp_path):
     """The first is from save_pretrained. The second is in shards, and has column scales."""

@@ -13,7 +13,7 @@ from nuq_observers.model.plan import Plan
 from nuq_observers.model.rules import adapters, warn_unsupported, without_float_ties
 from nuq_observers.model.sites import Site
 from nuq_observers.nn import PackedLayer
-from nuq_observers.nn.fused import fused_layer
+from nuq_observers.nn.fused import fused_layer, refuse_stock_attention
 from nuq_observers.nn.kinds import kind_of, weight_names
 from nuq_observers.nn.layers import holds_a_matrix
 from nuq_observers.nn.names import warn_float
@@ -22,12 +22,7 @@ from nuq_observers.qat import FakeQuantize
 
 def plan(prepared: nn.Module, only: Collection[str] | None = None) -> Plan:
     """As `plan_conversion`. A layer that torch.ao fused with a ReLU takes the place of the pair."""
-    for name, module in prepared.named_modules():
-        if type(module).__module__ == "torch.ao.nn.quantizable.modules.activation":
-            raise TypeError(
-                f"torch.ao's prepare replaced {name!r} with its own attention, which only its "
-                "int8 conversion can finish: use nuq.prepare"
-            )
+    refuse_stock_attention(prepared)
     layers: Any = {name: prepared.get_submodule(name) for name in _layers_to_pack(prepared)}
     constructors = {
         Site(name, key): getattr(getattr(layer, "qconfig", None), "weight", None)

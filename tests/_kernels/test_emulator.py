@@ -75,15 +75,18 @@ def first_difference(library, driver, checksums):
     return find
 
 
+@pytest.mark.tools
 def test_without_a_bug_the_checksums_agree(first_difference):
     assert first_difference(0) is None
 
 
+@pytest.mark.tools
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(first_difference, name):
     assert re.search(BUGS[name], first_difference(list(BUGS).index(name) + 1) or "")
 
 
+@pytest.mark.tools
 @pytest.mark.parametrize("barrier", BARRIERS)
 def test_every_missing_barrier_is_caught(first_difference, barrier):
     assert first_difference(barrier) is not None

@@ -5,6 +5,8 @@ import runpy
 import pytest
 from toolchain import ROOT
 
+pytestmark = pytest.mark.tools
+
 
 @pytest.fixture
 def script(monkeypatch):

@@ -5,8 +5,10 @@ import runpy
 import sys
 from pathlib import Path
 
+import pytest
 from helpers import run_python
 
+pytestmark = pytest.mark.tools
 SCRIPT = Path(__file__).with_name("check.py")
 
 

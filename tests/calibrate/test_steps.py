@@ -42,7 +42,8 @@ def test_each_step_ran_or_has_a_reason_in_the_report_and_the_file(
     batches = options.pop("batches", [torch.randn(256, 16)])
     quantized = nuq.quantize_model(model, THREE, batches, progress=False, **options)
     nuq.save(quantized, tmp_path / "model")
-    assert (found := said(model, quantized)) == said(model, nuq.load(model, tmp_path / "model"))
+    found = said(model, quantized)
+    assert found == said(model, nuq.load(model, tmp_path / "model"))
     assert list(found) == ["0", "2"]
     for steps, reasons in found.values():
         assert steps == [step for step in ALL if step not in left_out]

@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 # Packages are installed without bytecode. Uncached, each subprocess of a test would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-tools tools-have-passed test-versions test-oldest test-newest test-install wheel test-wheel test-llama-cpp fuzz lint docs gpu-check clean
+.PHONY: install demo test test-kernels kernels-have-passed test-versions test-oldest test-newest test-install wheel test-wheel test-llama-cpp fuzz lint docs gpu-check clean
 
 install: $(INSTALLED)
 
@@ -19,22 +19,23 @@ demo: $(INSTALLED)
 # Two test processes share the cores, so neither's idle threads may spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q --numprocesses=2 --dist=loadgroup --durations=15
 test: $(INSTALLED)
-	$(PYTEST) -m 'not tools' $(TESTS)
+	$(PYTEST) -m 'not kernels' $(TESTS)
 
-# The checks of the test tools themselves. Only a change to the kernels or to a tool needs them.
-TOOLS := csrc tests/device $(addprefix tests/_kernels/,emulator checksums.cpp test_emulator.py test_estimates.py) \
+# The kernels on emulated processors, and the checks of those test tools. Only a change to these
+# files needs them, so a digest records what has passed. With CI set, none is skipped.
+KERNELS := csrc nuq_observers/_kernels tests/_kernels tests/device tests/backends.py tests/toolchain.py \
     $(addprefix benchmarks/,cuda_estimates.py gpu.py qat_step.py)
-TOOLS_DIGEST := find $(TOOLS) -type f ! -name '*.pyc' | LC_ALL=C sort | xargs sha256sum | sha256sum
-test-tools: $(INSTALLED)
-	$(PYTEST) -m tools
-	$(TOOLS_DIGEST) > tests/tools.sha256
+DIGEST := find $(KERNELS) -type f ! -name '*.pyc' | LC_ALL=C sort | xargs sha256sum | sha256sum
+test-kernels: $(INSTALLED)
+	CI=1 $(PYTEST) -m kernels
+	$(DIGEST) > tests/kernels.sha256
 
-tools-have-passed:
-	@$(TOOLS_DIGEST) | cmp -s - tests/tools.sha256
+kernels-have-passed:
+	@$(DIGEST) | cmp -s - tests/kernels.sha256
 
 # The oldest Python and packages that pyproject.toml allows, and the newest packages that exist.
 OLDEST_PYTHON ?= python3.10
-AGAIN = NUQ_CUDA=OFF $(MAKE) test TORCH=torch TESTS="-m 'not toolchain and not tools' $(TESTS)"
+AGAIN = NUQ_CUDA=OFF $(MAKE) test TORCH=torch
 test-versions: test-oldest test-newest
 
 test-oldest:

@@ -231,7 +231,7 @@ def _validate_groups(packed: PackedTensor, blocks: Blocks) -> None:
 
 def _require_finite(name: str, x: Tensor) -> None:
     # A sum is the cheapest pass that any NaN or infinity spoils. It may also merely overflow.
-    if x.is_meta or x.sum(dtype=compute_dtype(x.dtype)).isfinite():
+    if x.is_meta or math.isfinite(x.detach().sum(dtype=compute_dtype(x.dtype))):
         return
     wrong = (~x.isfinite()).nonzero()
     if len(wrong):

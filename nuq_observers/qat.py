@@ -97,11 +97,7 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
             refit_every = checks.integer("refit_every", refit_every, 1)
         self.refit_every = refit_every
         self.normalize = checks.flag("normalize", normalize)
-        # Both are logarithms of factors on the fit. So they exist before any data does, weight
-        # decay pulls them back to the fit, and no step can reorder the levels.
-        gain, gaps = torch.zeros(1), torch.zeros(2**built.bits - 1)
-        self.log_gain = nn.Parameter(gain) if checks.flag("learn_scale", learn_scale) else None
-        self.log_gaps = nn.Parameter(gaps) if checks.flag("learn_levels", learn_levels) else None
+        self._add_parameters(learn_scale, learn_levels)
         self._make_switches_float()
         # Mirrors of the base class's buffers: a branch on a tensor cannot be compiled.
         self._observing = self._quantizing = True
@@ -173,6 +169,13 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
 
     def _grid(self) -> Grid:
         return quantizer_of(self.activation_post_process).grid(self._learned())
+
+    def _add_parameters(self, learn_scale: bool, learn_levels: bool) -> None:
+        # Both are logarithms of factors on the fit. So they exist before any data does, weight
+        # decay pulls them back to the fit, and no step can reorder the levels.
+        gain, gaps = torch.zeros(1), torch.zeros(2**self.activation_post_process.bits - 1)
+        self.log_gain = nn.Parameter(gain) if checks.flag("learn_scale", learn_scale) else None
+        self.log_gaps = nn.Parameter(gaps) if checks.flag("learn_levels", learn_levels) else None
 
     def _learned(self, device: torch.device | None = None) -> Learned:
         if not (parameters := members.parameters(self)):

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,17 @@ import torch
 from nuq_observers._kernels.loader import cpu_backends
 
 os.environ["MPLBACKEND"] = "Agg"
+
+
+def pytest_collection_finish():
+    # The collector would otherwise keep walking all that torch and transformers have imported.
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def nothing_compiled():
+    """All Sequentials share one limit on recompilations, whichever test compiles them."""
+    torch.compiler.reset()
 
 
 @pytest.fixture(autouse=True)

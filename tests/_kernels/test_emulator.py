@@ -10,7 +10,7 @@ import sys
 import pytest
 from toolchain import OPTIONS, ROOT, SANITIZERS, SOURCE, output_of, require, sanitizer_runtimes
 
-pytestmark = [pytest.mark.toolchain, pytest.mark.xdist_group("toolchain")]
+pytestmark = [pytest.mark.kernels, pytest.mark.xdist_group("toolchain")]
 # Those of emulator/bugs.h, and the first sign of each: a sanitizer's words, or a kernel's name.
 BUGS = {
     "the tail is overrun": "heap-buffer-overflow",
@@ -75,18 +75,15 @@ def first_difference(library, driver, checksums):
     return find
 
 
-@pytest.mark.tools
 def test_without_a_bug_the_checksums_agree(first_difference):
     assert first_difference(0) is None
 
 
-@pytest.mark.tools
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(first_difference, name):
     assert re.search(BUGS[name], first_difference(list(BUGS).index(name) + 1) or "")
 
 
-@pytest.mark.tools
 @pytest.mark.parametrize("barrier", BARRIERS)
 def test_every_missing_barrier_is_caught(first_difference, barrier):
     assert first_difference(barrier) is not None

@@ -5,7 +5,7 @@ import runpy
 import pytest
 from toolchain import ROOT
 
-pytestmark = pytest.mark.tools
+pytestmark = pytest.mark.kernels
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from toolchain import CHECKSUMS, OPTIONS, SANITIZERS, SOURCE, output_of, require
 
 from nuq_observers._kernels.abi import INSTRUCTION_SETS
 
-pytestmark = [pytest.mark.toolchain, pytest.mark.xdist_group("toolchain")]
+pytestmark = [pytest.mark.kernels, pytest.mark.xdist_group("toolchain")]
 KERNELS = [
     f"-I{SOURCE}",
     *(SOURCE / f"cpu/{name}.cpp" for name in ("api", "kernels", "step", "sweep")),

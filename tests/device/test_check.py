@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from helpers import run_python
 
-pytestmark = pytest.mark.tools
+pytestmark = pytest.mark.kernels
 SCRIPT = Path(__file__).with_name("check.py")
 
 

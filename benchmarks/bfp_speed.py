@@ -33,7 +33,8 @@ def main() -> None:
     rows = []
     for fused in (False, True):
         ours = partial(adam, bfp.BFPAdam, mant_bits=7, tile=24, fused=fused or None)
-        steps = [adam(torch.optim.Adam, fused=fused or None), ours(), ours(weight_mant_bits=15)]
+        steps = [adam(torch.optim.Adam, fused=fused or None)]
+        steps += [ours(weight_mant_bits=bits) for bits in (None, 15)]
         plain, *others = timing.race(dict(zip("abc", steps, strict=True)), 4).values()
         rows.append(["`fused=True`" if fused else "Default", *(f"{t / plain:.2f}" for t in others)])
     timing.print_table(["`BFPAdam`'s step / torch's", "7 bits", "With a copy of 15"], rows)

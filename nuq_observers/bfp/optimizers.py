@@ -15,7 +15,7 @@ class _OverTorch(RoundedOptimizer):
         params: Any,
         *args: Any,
         mant_bits: int | None = None,
-        weight_mant_bits: int | None = None,
+        weight_mant_bits: int | None = 23,
         tile: int = 0,
         rounding: str = "stochastic",
         num_format: str = "bfp",

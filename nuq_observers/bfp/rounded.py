@@ -27,8 +27,8 @@ class RoundedOptimizer(Optimizer):
     Args:
         optimizer: a plain torch optimizer.
         mant_bits: the mantissa's width in block floating point, as for `quantize`.
-        weight_mant_bits: keeps a wider copy of each parameter, with this many bits. The copy takes
-            the steps, and the parameter is its rounding.
+        weight_mant_bits: the width of each parameter's master copy. The copy takes the steps, and
+            the parameter is its rounding. None keeps no copy.
         tile: the side of a block, as for `quantize`.
         rounding: "stochastic" or "nearest".
         num_format: "fp32" turns all rounding off.
@@ -45,7 +45,7 @@ class RoundedOptimizer(Optimizer):
         optimizer: Optimizer,
         mant_bits: int | None = None,
         *,
-        weight_mant_bits: int | None = None,
+        weight_mant_bits: int | None = 23,
         tile: int = 0,
         rounding: str = "stochastic",
         num_format: str = "bfp",

@@ -15,25 +15,25 @@ class WideCopy:
     def __init__(self, parameter: Tensor) -> None:
         self.parameter = parameter
         self.values = parameter.detach().to(compute_dtype(parameter.dtype), copy=True)
-        # How the parameter was last rounded from the values, and its version after that.
+        # How the parameter was last rounded from the values.
         self._last: tuple[WeightFormat, Tensor] | None = None
-        self._version: int | None = parameter._version
 
     def publish(self, weight_format: WeightFormat, seed: Tensor) -> None:
         weight_format.round_into(self.parameter, self.values, seed)
-        self._last, self._version = (weight_format, seed), self.parameter._version
+        self._last = weight_format, seed
 
     def adopt_changes(self) -> None:
         """Takes over the values that something else has written to the parameter."""
         parameter = self.parameter.detach()
         self.values = self.values.to(parameter.device)
-        if self._version == parameter._version:
-            return
-        published = torch.empty_like(parameter).copy_(self.values)
-        if self._last is not None:
+        # Only the values can tell, as a write through `.data` changes no version.
+        published = torch.empty_like(parameter)
+        if self._last is None:
+            published.copy_(self.values)
+        else:
             self._last[0].round_into(published, self.values, self._last[1].to(parameter.device))
-        self.values.copy_(self.values.where(published == parameter, parameter))
-        self._version = parameter._version
+        if not published.equal(parameter):
+            self.values.copy_(self.values.where(published == parameter, parameter))
 
     def state(self) -> dict[str, Any]:
         if self._last is None:
@@ -51,11 +51,7 @@ class WideCopy:
             )
         copy = cls(parameter)
         copy.values.copy_(values)
-        copy._version = None  # The model may be loaded before the optimizer, or after it.
         if "format" in state:
             seed = torch.tensor(checks.integer("seed", state["seed"], 0, 2**62))
             copy._last = WeightFormat(**state["format"]), seed
         return copy
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_version": None}

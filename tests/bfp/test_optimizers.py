@@ -48,9 +48,29 @@ def test_the_worked_example():
     assert results == [[0.375, -0.4375], [0.4375, -0.25]]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("ours", "theirs"), [pair[:2] for pair in PAIRS])
+def test_by_default_weights_grow_as_they_do_in_float(ours, theirs, dtype):
+    w, exact = (nn.Parameter(torch.full((64,), 0.875, dtype=d)) for d in (dtype, torch.float32))
+    w.grad, exact.grad = -torch.ones_like(w), -torch.ones_like(exact)
+    for optimizer in (ours([w], 2e-3, mant_bits=7), theirs([exact], 2e-3)):
+        for _ in range(150):
+            optimizer.step()
+    assert exact.min() > 1.17 and (w - exact).abs().max() < 2**-6
+
+
+def test_a_run_without_a_master_copy_resumes_without_one():
+    first = bfp.BFPAdam((model := mlp()).parameters(), mant_bits=4, weight_mant_bits=None)
+    run(model, first, 2)
+    resumed = bfp.BFPAdam((twin := copy.deepcopy(model)).parameters(), mant_bits=4)
+    resumed.load_state_dict(copy.deepcopy(first.state_dict()))
+    assert run(twin, resumed, 3).equal(run(model, first, 3))
+
+
 def test_stochastic_rounding_keeps_small_updates():
     w = nn.Parameter(torch.full((20_000,), 0.5))
-    optimizer, w.grad = bfp.BFPSGD([w], 0.01, mant_bits=3), torch.full_like(w, -0.1)
+    optimizer = bfp.BFPSGD([w], 0.01, mant_bits=3, weight_mant_bits=None)
+    w.grad = torch.full_like(w, -0.1)
     for _ in range(20):
         optimizer.step()
     assert w.mean().item() == pytest.approx(0.52, abs=2e-3)
@@ -172,10 +192,11 @@ def test_groups_have_their_own_formats():
     assert not model[0].bias.equal(bfp.quantize(model[0].bias, 15)) and frozen.equal(before)
 
 
-def test_what_others_write_to_a_parameter_stays():
-    optimizer = bfp.BFPSGD((model := mlp()).parameters(), 1e-6, mant_bits=7, weight_mant_bits=15)
+@pytest.mark.parametrize("untracked", [False, True])
+def test_what_others_write_to_a_parameter_stays(untracked):
+    optimizer = bfp.BFPSGD((model := mlp()).parameters(), 1e-6, mant_bits=7)
     run(model, optimizer, 2)
-    nn.init.constant_(model[0].weight, 0.25)
+    nn.init.constant_(model[0].weight.data if untracked else model[0].weight, 0.25)
     run(model, optimizer, 1)
     assert (model[0].weight - 0.25).abs().max() < 0.005
 

@@ -77,9 +77,10 @@ def main() -> None:
                 yield [f"`{name}`", "", *measure(name, earlier, x)]
                 continue
             for size in (8192, 1024) if name in ("qinf", "alq", "optimal", "rotated") else (8192,):
-                for zero in ({}, {"zero": True})[: 1 + (name in WITH_ZERO)]:
-                    cells = measure(name, earlier, x, bits=BITS, bucket_size=size, **zero)
-                    yield [f"`{name}`" + ", with zero" * bool(zero), str(size), *cells]
+                for zero in (False, True)[: 1 + (name in WITH_ZERO)]:
+                    table = {"zero": zero} if name in WITH_ZERO else {}
+                    cells = measure(name, earlier, x, bits=BITS, bucket_size=size, **table)
+                    yield [f"`{name}`" + ", with zero" * zero, str(size), *cells]
 
     print(f"{len(x)} values\n")
     header = ["Relative variance", "Predicted", "Bits a value", "Time / `clone()`", "Refit, ms"]

@@ -45,7 +45,8 @@ def wrap(model: nn.Module, name: str, warm_up: int = 2) -> tuple[nn.Module, Any]
     elif hook is None:
         method, _, zero = name.partition(", ")
         sizes = {} if method in ("top_k", "one_bit") else _WHOLE.get(method, {"bits": 3})
-        compressor = compress.create(method, **sizes, **{"zero": True} if zero else {})
+        table = {"zero": bool(zero)} if method in ("q", "qinf", "nuq") else {}
+        compressor = compress.create(method, **sizes, **table)
         state, hook = compress.HookState(compressor), compress.hook
     ddp.register_comm_hook(state, hook)
     return ddp, state

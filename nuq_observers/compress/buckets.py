@@ -2,7 +2,7 @@
 
 import dataclasses
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from nuq_observers._kernels import reference
 from nuq_observers._support import checks
 from nuq_observers.compress import base
 from nuq_observers.compress.base import Compressor, Decoder
-from nuq_observers.compress.message import Reader, Writer, damaged
+from nuq_observers.compress.message import Message, Reader, Writer, damaged, is_from
 from nuq_observers.compress.options import FamilyOptions
 from nuq_observers.formats import Blocks, Granularity, code_bits, compute_dtype
 
@@ -141,6 +141,27 @@ class FixedLevels(BucketQuantizer):
     def __init__(self, name: str, options: FamilyOptions) -> None:
         table, by_l2 = FIXED[name]
         super().__init__(name, options, table(options), by_l2)
+
+
+class ZeroByDefault(FixedLevels):
+    """Where `zero` was left open: the table has zero, unless a message or a state says not."""
+
+    def __init__(self, name: str, options: FamilyOptions) -> None:
+        super().__init__(name, dataclasses.replace(options, zero=True))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        with checks.loading("the compressor's state"):
+            stored = self._with_zero(dict(state["options"]).get("zero", True))
+        stored.load_state_dict(state)
+        vars(self).update(vars(stored))
+
+    def _decode(self, message: Message, dtype: torch.dtype) -> Tensor:
+        if is_from(message, self._settings):
+            return super()._decode(message, dtype)
+        return base.decode(self._with_zero(not self._options.zero), message, dtype)
+
+    def _with_zero(self, zero: bool) -> FixedLevels:
+        return FixedLevels(self.name, dataclasses.replace(self._options, zero=zero))
 
 
 class Qsgd(BucketQuantizer):

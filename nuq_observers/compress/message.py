@@ -78,6 +78,10 @@ class Message:
         return f"Message(shape={tuple(self.shape)}, dtype={self.dtype}, nbytes={self.nbytes})"
 
 
+def is_from(message: Message, settings: bytes) -> bool:
+    return message._check == _check_of(message.shape, message.dtype, settings)
+
+
 def damaged(reason: str) -> ValueError:
     return ValueError(f"the message is damaged: {reason}")
 
@@ -152,7 +156,7 @@ class Reader:
     """Takes a message apart. It checks every size against the bytes left before it allocates."""
 
     def __init__(self, message: Message, settings: bytes) -> None:
-        if message._check != _check_of(message.shape, message.dtype, settings):
+        if not is_from(message, settings):
             raise ValueError(
                 "the message comes from a compressor with another method or other options, "
                 "or its header is damaged"

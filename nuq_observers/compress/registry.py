@@ -44,4 +44,7 @@ def create(name: str = "rotated", **options: Any) -> Compressor:
         if option not in allowed:
             hint = " Exact updates have replaced it." if option in _REPLACED else ""
             raise TypeError(f"{name} has no option {option!r}, only {', '.join(allowed)}.{hint}")
-    return cls(name, options_class(cls)(**options))
+    checked = options_class(cls)(**options)
+    if name in ("q", "nuq") and "zero" not in options and checked.bits > 1:
+        cls = buckets.ZeroByDefault
+    return cls(name, checked)

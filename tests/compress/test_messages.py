@@ -92,9 +92,26 @@ def test_a_huge_size_is_refused_from_the_header():
 
 def test_a_message_for_other_options_is_refused():
     message = compress.create("q").compress(torch.randn(100))
-    for other in (compress.create("qinf"), compress.create("q", zero=True)):
+    for other in (compress.create("qinf"), compress.create("q", zero=False)):
         with pytest.raises(ValueError, match="another method or other options"):
             other.decompress(message)
+
+
+@pytest.mark.parametrize("name", ["q", "nuq"])
+def test_the_default_reads_and_resumes_what_was_stored_without_zero(name):
+    old, new, x = compress.create(name, zero=False), compress.create(name), torch.randn(100)
+    messages = old.compress(x), new.compress(x)
+    expected = old.decompress(messages[0]), compress.create(name, zero=True).decompress(messages[1])
+    assert new.decompress(messages[0]).equal(expected[0])
+    with pytest.raises(ValueError, match="bits=3"):
+        new.load_state_dict(compress.create(name, bits=3, zero=False).state_dict())
+    assert 0 in new.levels
+
+    compress.HookState(new).load_state_dict(compress.HookState(old).state_dict())
+    assert new.state_dict() == old.state_dict() and new.levels.equal(old.levels)
+    assert new.decompress(messages[1]).equal(expected[1])
+    with pytest.raises(ValueError, match="zero=False"):
+        compress.create(name, zero=True).load_state_dict(old.state_dict())
 
 
 def test_a_code_without_a_level_is_refused():

@@ -94,9 +94,11 @@ def test_rotated_has_the_levels_of_lloyd_and_max():
 @pytest.mark.parametrize(
     ("name", "options", "levels", "order"),
     [
-        ("q", {"bits": 2}, [1 / 3, 1], 2),
+        ("q", {"bits": 3}, [0, 1 / 3, 2 / 3, 1], 2),
+        ("q", {"bits": 2, "zero": False}, [1 / 3, 1], 2),
+        ("nuq", {"bits": 1}, [-1, 1], 2),
         ("qinf", {"bits": 3, "zero": True}, [0, 1 / 3, 2 / 3, 1], math.inf),
-        ("nuq", {"bits": 3, "multiplier": 0.25}, [1 / 64, 1 / 16, 1 / 4, 1], 2),
+        ("nuq", {"bits": 3, "multiplier": 0.25}, [0, 1 / 16, 1 / 4, 1], 2),
         ("nuq2", {"bits": 2}, [scipy.stats.norm.ppf(2 / 3) / 10, 1], 2),
         ("nuq2inf", {"bits": 2, "zero": True}, [0, 1], math.inf),
         ("trn", {}, [0, 1], math.inf),

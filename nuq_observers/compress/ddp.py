@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from nuq_observers.compress.adaptive import Adaptive, has_fit, look_at, refit_wi
 from nuq_observers.compress.base import Compressor, for_error_feedback
 from nuq_observers.compress.exchange import Exchange
 from nuq_observers.compress.segments import Segment, Segments
+from nuq_observers.compress.wrapper import after_backward, find_wrapper
 from nuq_observers.fit.schedule import is_due
 
 STATE_VERSION = 1
@@ -40,7 +42,7 @@ class HookState:
 
     Args:
         compressor: the result of `create`.
-        process_group: the group that DDP was given.
+        process_group: the ranks to average over. None takes DDP's group.
         error_feedback: adds what a step failed to send, its residual, to the next step's gradient.
             None turns it on for biased methods. It diverges if the compressor's expected variance
             is above one.
@@ -117,7 +119,16 @@ class HookState:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no process group and no thread."""
-        live = ("_worker", "_exchange", "_segments", "_step", "_error", "_stream", "_device")
+        live: tuple[str, ...] = (
+            "_worker",
+            "_exchange",
+            "_segments",
+            "_step",
+            "_error",
+            "_stream",
+            "_device",
+        )
+        live += ("_wrapper", "_unfinished")
         return {k: v for k, v in vars(self).items() if k not in live} | {"process_group": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -132,19 +143,37 @@ class HookState:
         self._error: Exception | None = None
         self._stream: Any = None
         self._device: torch.device | None = None
+        self._wrapper: Any = lambda: None
+        self._unfinished: tuple[Tensor, bool | None] | None = None
 
     def _submit(self, bucket: Any) -> Any:
         buffer = bucket.buffer()
         for tensor in (buffer, *bucket.parameters()):  # DDP's buffer hides a complex dtype.
             checks.float_tensor("a gradient", tensor)
         if self._exchange is None:
-            self._exchange, self._device = Exchange(self._sender, self.process_group), buffer.device
+            if (found := find_wrapper(self, bucket.parameters()[0])) is not None:
+                self._wrapper = weakref.ref(found)
+            group = self.process_group or getattr(found, "process_group", None)
+            self._exchange, self._device = Exchange(self._sender, group), buffer.device
         if buffer.device != self._device:
             raise ValueError(f"the hook serves one device, got {self._device} and {buffer.device}")
+        in_backward = after_backward(self._end_pass)
+        counts_all = getattr(self._wrapper(), "_divide_by_initial_world_size", True)
+        is_active, last = None if counts_all else in_backward, bucket.is_last()
+        may_skip = getattr(self._wrapper(), "skip_all_reduce_unused_params", True)
+        self._unfinished = (buffer, is_active) if may_skip and not last else None
+        return self._enqueue(buffer, is_active, bucket.parameters(), bucket.gradients(), last)
+
+    def _end_pass(self) -> None:
+        """DDP may skip the last bucket, and would then wait for ever for the others."""
+        unfinished, self._unfinished = self._unfinished, None
+        if unfinished is not None:
+            self._enqueue(*unfinished, [], [], True).wait()
+
+    def _enqueue(self, buffer: Tensor, *contents: Any) -> Any:
         is_cuda = buffer.is_cuda
         future: Any = torch.futures.Future(devices=[buffer.device] if is_cuda else None)
         written = torch.cuda.current_stream(buffer.device).record_event() if is_cuda else None
-        contents = bucket.parameters(), bucket.gradients(), bucket.is_last()
         self._worker.submit(self._work, future, buffer, written, *contents)
         # DDP takes a failed future's error for its result, unless another future raises it.
         return future.then(lambda done: done.wait())
@@ -158,10 +187,10 @@ class HookState:
             if self._error is not None:  # The ranks' calls no longer match.
                 raise self._error
             with torch.no_grad(), self._stream_after(written, buffer.device):
-                parameters, gradients, last = contents
+                is_active, parameters, gradients, last = contents
                 touched |= self._segments.add(parameters, gradients)
                 for segment in self._segments.ready(last):
-                    self._average(segment, step)
+                    self._average(segment, step, is_active)
                 if last:
                     self._finish(step)
                 while step.waiting and not any(s.gradients for s in step.waiting[0][2]):
@@ -182,7 +211,8 @@ class HookState:
         self._stream.wait_event(written)
         return torch.cuda.stream(self._stream)
 
-    def _average(self, segment: Segment, step: _Step) -> None:
+    def _average(self, segment: Segment, step: _Step, is_active: bool | None) -> None:
+        """With `is_active`, the mean leaves out the ranks that have run out of data."""
         assert self._exchange is not None
         _check_sizes(segment, self._sizes)
         x, number, exchange = segment.gather(), segment.number, self._exchange
@@ -202,6 +232,9 @@ class HookState:
             mean.split(segment.sizes)[place].zero_()
             if owed is not None:
                 owed.split(segment.sizes)[place].copy_(residual)
+        if is_active is not None:
+            own = torch.arange(exchange.world, device=x.device) == exchange.rank
+            mean *= exchange.world / exchange.anywhere(own & is_active).sum()
         segment.scatter(mean := mean.to(segment.dtype))
         if owed is not None:
             step.residuals[number] = owed
@@ -220,15 +253,15 @@ class HookState:
         if self._exchange is not None:
             self.bytes_sent += self._exchange.bytes_sent
             self._exchange.bytes_sent = 0
-        self._sizes = {segment.number: segment.sizes for segment in self._segments.all}
+        self._sizes = self._sizes | {own.number: own.sizes for own in self._segments.all}
         self._step, self.steps = _Step(), self.steps + 1
 
 
 def _check_sizes(segment: Segment, known: dict[int, list[int]]) -> None:
-    if known and known.get(segment.number) != segment.sizes:
+    if known.get(segment.number, segment.sizes) != segment.sizes:
         raise ValueError(
             f"the hook's state is of another model: it has parameters of the sizes "
-            f"{known.get(segment.number)} where this one has {segment.sizes}"
+            f"{known[segment.number]} where this one has {segment.sizes}"
         )
 
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from nuq_observers import compress
 from nuq_observers.compress import segments
@@ -30,15 +31,15 @@ class Net(nn.Module):
 
 
 class Job:
-    def __init__(self, group, name, dtype=torch.float32, ddp=None, hook=None, **options):
+    def __init__(self, group, name, dtype=torch.float32, ddp=None, hook=None, model=Net, **options):
         torch.manual_seed(0)
-        self.group, self.dtype, self.model = group, dtype, Net().to(dtype)
+        self.group, self.dtype, self.model = group, dtype, model().to(dtype)
         self.ddp = DistributedDataParallel(
             self.model, process_group=group, bucket_cap_mb=0.005, **ddp or {}
         )
         if name is not None:
             compressor = compress.create(name, **options)
-            self.state = compress.HookState(compressor, group, **hook or {})
+            self.state = compress.HookState(compressor, **hook or {})
             self.ddp.register_comm_hook(self.state, compress.hook)
 
     def loss(self, step, module=None, **options):
@@ -225,6 +226,42 @@ def uneven_inputs(group):
     assert job.state.steps == dist.get_world_size(group)
 
 
+def a_mean_over_the_ranks_that_still_have_data(group):
+    results = []
+    for name in (None, "none"):
+        job = Job(group, name)
+        with job.ddp.join(divide_by_initial_world_size=False):
+            for step in range(1 + dist.get_rank()):
+                job.model.zero_grad()
+                job.loss(step).backward()
+        results.append(job.model.first.weight.grad)
+    assert error(*results) < 1e-12
+
+
+class Spare(nn.Module):
+    """Its first layer, which is in DDP's last bucket, never runs."""
+
+    def __init__(self, reentrant):
+        super().__init__()
+        self.spare, self.net, self.reentrant = nn.Linear(64, 64), Net(), reentrant
+
+    def forward(self, x):
+        if self.reentrant:
+            hidden = checkpoint(self.net.first, x.requires_grad_(), use_reentrant=True)
+            return self.net.last(checkpoint(self.net.middle, hidden, use_reentrant=True))
+        return self.net(x)
+
+
+def buckets_that_ddp_skips(group):
+    for option in ("find_unused_parameters", "static_graph"):
+        options, results = {option: True, "skip_all_reduce_unused_params": True}, []
+        for name in (None, "none"):
+            job = Job(group, name, ddp=options, model=lambda o=option: Spare(o == "static_graph"))
+            results.append(torch.cat([job.gradient(step) for step in range(3)]))
+        assert error(*results) < 1e-12 and job.model.spare.weight.grad is None
+        assert option == "static_graph" or job.state.steps == 3
+
+
 def mistakes_are_errors(group):
     with pytest.raises(RuntimeError, match="another method or other options"):
         Job(group, "q", bits=2 + dist.get_rank()).gradient(0)
@@ -252,6 +289,8 @@ CHECKS = [
     the_hook_returns_before_the_other_ranks_arrive,
     the_hooks_connection_ends_with_it,
     uneven_inputs,
+    a_mean_over_the_ranks_that_still_have_data,
+    buckets_that_ddp_skips,
     mistakes_are_errors,
 ]
 

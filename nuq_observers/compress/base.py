@@ -35,6 +35,8 @@ class Compressor:
     unbiased = True
     # Whether a sum of messages can be compressed again, and is then no larger than one.
     _reducible = True
+    # Whether it sends only values that are there, even with a residual added.
+    _keeps_zeros = False
 
     def __init__(self, name: str, options: Any) -> None:
         self.name, self._options = name, options
@@ -140,6 +142,10 @@ def decode(compressor: Compressor, message: Message, dtype: torch.dtype) -> Tens
 
 def is_reducible(compressor: Compressor) -> bool:
     return compressor._reducible
+
+
+def keeps_zeros(compressor: Compressor) -> bool:
+    return compressor._keeps_zeros
 
 
 def for_error_feedback(compressor: Compressor) -> Compressor:

@@ -15,7 +15,7 @@ from nuq_observers import ops
 from nuq_observers._kernels import reference
 from nuq_observers._support import checks
 from nuq_observers.compress.adaptive import Adaptive, has_fit, look_at, refit_with
-from nuq_observers.compress.base import Compressor, for_error_feedback
+from nuq_observers.compress.base import Compressor, for_error_feedback, keeps_zeros
 from nuq_observers.compress.exchange import Exchange
 from nuq_observers.compress.segments import Segment, Segments
 from nuq_observers.compress.wrapper import after_backward, find_wrapper
@@ -44,8 +44,8 @@ class HookState:
         compressor: the result of `create`.
         process_group: the ranks to average over. None takes DDP's group.
         error_feedback: adds what a step failed to send, its residual, to the next step's gradient.
-            None turns it on for biased methods. It diverges if the compressor's expected variance
-            is above one.
+            None turns it on for biased methods. An unbiased one keeps no residual that would
+            grow from step to step.
         refit_every: the steps between an adaptive method's refits. None refits after steps 0, 1, 2,
             4, 8 and 16, and then every 32 steps.
         seed: that of the rounding noise, which also differs by rank and step. None takes torch's
@@ -218,20 +218,20 @@ class HookState:
         x, number, exchange = segment.gather(), segment.number, self._exchange
         if isinstance(self.compressor, Adaptive) and self._refits(self.compressor):
             step.seen[number] = look_at(self.compressor, x)
-        # A parameter that no rank used gets no noise. DDP would drop its residual, so that waits.
-        unused = (~exchange.anywhere(segment.nonzero(x))).nonzero()[:, 0].tolist()
-        if number in self._residuals:
-            x += self._residuals[number].to(x)
-        parts = x.split(segment.sizes)
-        held = {place: parts[place].clone() for place in unused}
-        for place in unused:
-            parts[place].zero_()
+        # What no rank used gets no noise, which Adam would take for a gradient. Its residual waits.
+        idle = segment.idle(x, exchange.anywhere, not keeps_zeros(self.compressor))
+        if (residual := self._residuals.get(number)) is not None:
+            x += (residual := residual.to(x))
+            if idle is not None:
+                x.masked_fill_(idle, 0)
         generator = ops.keyed_generator(x.device, self._seed, exchange.rank, self.steps, number)
         mean, owed = exchange.average(x, segment.dtype, generator, self.error_feedback)
-        for place, residual in held.items():
-            mean.split(segment.sizes)[place].zero_()
+        if owed is not None and self.compressor.unbiased and not exchange.is_stable(x):
+            owed.zero_()
+        if idle is not None:
+            mean.masked_fill_(idle, 0)
             if owed is not None:
-                owed.split(segment.sizes)[place].copy_(residual)
+                owed = torch.where(idle, 0 if residual is None else residual, owed)
         if is_active is not None:
             own = torch.arange(exchange.world, device=x.device) == exchange.rank
             mean *= exchange.world / exchange.anywhere(own & is_active).sum()

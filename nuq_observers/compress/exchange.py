@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from nuq_observers import ops
 from nuq_observers.compress.base import Compressor, decode, is_reducible
 from nuq_observers.compress.channel import Channel
 from nuq_observers.compress.message import Message
@@ -24,13 +26,18 @@ class Exchange:
     def __init__(self, compressor: Compressor, group: Any) -> None:
         self.compressor, self.channel, self.bytes_sent = compressor, Channel(group), 0
         self.rank, self.world = self.channel.rank, self.channel.world
+        # Between two ranks, shards would send as much, and round twice.
+        self._has_shards = is_reducible(compressor) and self.world > 2
 
     def anywhere(self, flags: Tensor) -> Tensor:
-        """Whether any rank has set each flag."""
-        own = flags.to(torch.uint8).repeat(self.world, 1)
-        self.channel.all_to_all(gathered := torch.empty_like(own), own)
-        self.bytes_sent += len(flags) * (self.world - 1)
-        return gathered.bool().any(0)
+        """Whether any rank has set each flag. Each merges a share, so traffic stays bounded."""
+        shares = F.pad(flags.to(torch.uint8), (0, -len(flags) % (8 * self.world)))
+        merged = self._swap_bits(shares).view(self.world, -1).amax(0)
+        return self._swap_bits(merged.repeat(self.world))[: len(flags)].bool()
+
+    def is_stable(self, x: Tensor) -> bool:
+        """Whether rounding adds less than `x` holds, so that a residual that is fed back fades."""
+        return (1 + self.compressor.expected_variance(x)) ** (1 + self._has_shards) < 2
 
     def average(
         self, x: Tensor, dtype: torch.dtype, generator: torch.Generator, feedback: bool
@@ -39,8 +46,7 @@ class Exchange:
 
         `x` and the results are in the compute dtype, and the messages in `dtype`.
         """
-        # Between two ranks, shards would send as much, and round twice.
-        if is_reducible(self.compressor) and self.world > 2:
+        if self._has_shards:
             return self._by_shards(x, dtype, generator, feedback)
         own = self.compressor.compress(x.to(dtype), generator)
         mean, owed = torch.zeros_like(x), None
@@ -82,6 +88,12 @@ class Exchange:
             for shard, message in zip(shards, sent, strict=True)
         ]
         return torch.cat(means), torch.cat(owed)
+
+    def _swap_bits(self, bits: Tensor) -> Tensor:
+        own = ops.pack(bits, 1)
+        self.channel.all_to_all(others := torch.empty_like(own), own)
+        self.bytes_sent += len(own) // self.world * (self.world - 1)
+        return ops.unpack(others, 1, len(bits))
 
     def _swap(self, messages: list[Any], count: int) -> list[Any]:
         """Sends each rank its message, and returns theirs. Lengths go first, as they may vary."""

@@ -24,6 +24,7 @@ class TopK(Compressor):
     """The largest magnitudes, as they are."""
 
     unbiased = _reducible = False
+    _keeps_zeros = True
 
     @dataclasses.dataclass
     class _Options:
@@ -62,7 +63,7 @@ class Sparse(Compressor):
     Divided by that chance, the smaller values all become the threshold, so only signs travel.
     """
 
-    _reducible = False
+    _reducible, _keeps_zeros = False, True
 
     @dataclasses.dataclass
     class _Options:

@@ -177,6 +177,43 @@ def a_parameter_that_no_rank_used_keeps_its_residual_and_gets_no_noise(group):
     assert before[0].any() and after[0].equal(before[0]) and not after[1].equal(before[1])
 
 
+class Tables(nn.Module):
+    """Rows in three layouts, of which each rank uses its own, and an input that is always zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.plain, self.linear = nn.Embedding(50, 32), nn.Linear(32, 40)
+        self.stacked = nn.Parameter(torch.randn(2, 50, 32))
+        self.transposed = nn.Parameter(torch.randn(32, 50).T)
+
+    def forward(self, x, first=0):
+        ids = torch.arange(16) % 4 + 4 * dist.get_rank() + first
+        hidden = x * (self.plain(ids) + self.stacked[1, ids] + self.transposed[ids])
+        return self.linear(hidden * (torch.arange(32) > 0))
+
+
+def rows_and_columns_without_a_gradient_get_none(group):
+    plain = Job(group, None, model=Tables)
+    exact = [plain.gradient(step, first=20 * step) for step in range(2)]
+    for name in compress.METHODS:
+        job = Job(group, name, model=Tables)
+        results = [job.gradient(step, first=20 * step) for step in range(2)]
+        assert not results[0][exact[0] == 0].any(), name
+        assert name == "top_k" or not results[1][exact[1] == 0].any(), name
+        assert error(results[1], exact[1]) < {"none": 1e-12, "rotated": 0.03}.get(name, 1e3), name
+        if name == "rotated":
+            assert job.state.bytes_sent < 2 * 4 * len(exact[0]) / 5
+
+
+def a_residual_never_runs_away(group):
+    exact = Job(group, None).gradient(0)
+    for bits, name in ((2, "q"), (3, "rotated")):
+        job = Job(group, name, hook={"error_feedback": True}, bits=bits)
+        errors = [error(job.gradient(0), exact) for _ in range(8)]
+        assert errors[-1] < 5 * errors[0]
+    assert all(residual.any() for residual in job.state.state_dict()["residuals"].values())
+
+
 def two_models_in_one_backward_pass(group):
     for _ in range(10):
         jobs = Job(group, "none"), Job(group, "none")
@@ -284,6 +321,8 @@ CHECKS = [
     an_overflow_reaches_all_and_leaves_no_trace,
     accumulation_unused_parameters_and_half_precision,
     a_parameter_that_no_rank_used_keeps_its_residual_and_gets_no_noise,
+    rows_and_columns_without_a_gradient_get_none,
+    a_residual_never_runs_away,
     two_models_in_one_backward_pass,
     float16_does_not_saturate_in_silence,
     the_hook_returns_before_the_other_ranks_arrive,

@@ -10,7 +10,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def find_wrapper(state: object, parameter: Tensor) -> Any:
-    """The DDP module that averages `parameter`, or None if `gc.freeze` hides it."""
+    """The DDP module that averages `parameter`, if there is one."""
+    wrapper = _search(state, parameter)
+    if wrapper is None and gc.get_freeze_count():  # The search does not see frozen objects.
+        gc.unfreeze()
+        wrapper = _search(state, parameter)
+        gc.freeze()
+    return wrapper
+
+
+def _search(state: object, parameter: Tensor) -> Any:
     classes = [DistributedDataParallel]
     for cls in classes:
         classes += cls.__subclasses__()

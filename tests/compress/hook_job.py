@@ -299,6 +299,12 @@ def buckets_that_ddp_skips(group):
         assert option == "static_graph" or job.state.steps == 3
 
 
+def a_frozen_wrapper_still_gives_its_group(group):
+    job = Job(group, "none")
+    gc.freeze()
+    assert error(job.gradient(0), Job(group, None).gradient(0)) < 1e-12
+
+
 def mistakes_are_errors(group):
     with pytest.raises(RuntimeError, match="another method or other options"):
         Job(group, "q", bits=2 + dist.get_rank()).gradient(0)
@@ -330,12 +336,14 @@ CHECKS = [
     uneven_inputs,
     a_mean_over_the_ranks_that_still_have_data,
     buckets_that_ddp_skips,
+    a_frozen_wrapper_still_gives_its_group,
     mistakes_are_errors,
 ]
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     segments._FIRST_SIZE = 2000
+    gc.freeze()  # Each hook then finds its wrapper sooner.
     pair = dist.new_group([0, 1])
     dist.new_group([1, 2])  # The pair now belongs to different numbers of groups.
     dist.new_group([0], use_local_synchronization=True)  # And now the ranks number them apart.

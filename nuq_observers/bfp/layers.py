@@ -70,6 +70,38 @@ class TransposedConvolution(BFPLayer):
         return self._product(op, input, self._rounded(self.weight), self.bias)
 
 
+class Attention(BFPLayer):
+    """Rounds the projections. torch's function does the rest, with identities for its weights."""
+
+    def forward(
+        self: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.in_proj_weight is None:
+            weights = [self._rounded(getattr(self, f"{name}_proj_weight")) for name in "qkv"]
+        else:
+            weights = self._rounded(self.in_proj_weight).chunk(3)
+        biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+        batch = int(self.batch_first and query.dim() == 3)
+        parts = zip((query, key, value), weights, biases, strict=True)
+        q, k, v = (self._product(F.linear, *part).transpose(0, batch) for part in parts)
+        eye = torch.eye(self.embed_dim, dtype=q.dtype, device=q.device)
+        out, scores = F.multi_head_attention_forward(
+            q, k, v, self.embed_dim, self.num_heads, None, None, self.bias_k, self.bias_v,
+            self.add_zero_attn, self.dropout, eye, None, self.training, key_padding_mask,
+            need_weights, attn_mask, True, eye, eye, eye,
+            average_attn_weights=average_attn_weights, is_causal=is_causal,
+        )  # fmt: skip
+        return self.out_proj(out.transpose(0, batch)), scores
+
+
 class BFPLinear(Dense, nn.Linear):
     """``linear(Q(x), Q(weight)) + bias``, and Q of the gradient that comes back.
 

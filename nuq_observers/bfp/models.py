@@ -24,6 +24,7 @@ _MIXINS: dict[type, type] = {
     ),
     **dict.fromkeys((nn.RNN, nn.GRU, nn.LSTM), recurrent.Recurrent),
     **dict.fromkeys((nn.RNNCell, nn.GRUCell, nn.LSTMCell), recurrent.Cell),
+    nn.MultiheadAttention: layers.Attention,
 }
 _MULTIPLY_NOTHING = nn.Embedding, parametrize.ParametrizationList
 _PUBLIC: dict[type, type] = {nn.Linear: layers.BFPLinear, nn.Conv2d: layers.BFPConv2d}
@@ -40,8 +41,8 @@ def apply(
 ) -> Model:
     """Makes the layers of a model multiply in block floating point, as `BFPLinear` does.
 
-    That covers Linear, GPT-2's Conv1D, convolutions and recurrent layers. Other layers that
-    multiply by a weight stay float, with a warning. The `state_dict` does not change.
+    That covers Linear, GPT-2's Conv1D, convolutions, recurrent layers and MultiheadAttention. Other
+    layers that multiply by a weight stay float, with a warning. The `state_dict` does not change.
 
     Args:
         model: any module.
@@ -68,6 +69,7 @@ def apply(
                     "Set it after bfp.apply, or name the layer in skip=."
                 )
             chosen.append(own[0])
+            uncalled -= set(module.children())  # Our attention calls its `out_proj`.
         elif holds_a_matrix(module) and not isinstance(module, _MULTIPLY_NOTHING):
             unsupported.append(own[0])
     if not chosen:

@@ -98,10 +98,31 @@ def test_each_step_is_rounded_by_itself():
     torch.testing.assert_close(bfp.apply(plain, 3)(x)[0][-2], hidden)
 
 
+@pytest.mark.parametrize(
+    "options", [{"batch_first": True}, {"kdim": 6, "vdim": 6, "bias": False, "add_bias_kv": True}]
+)
+@pytest.mark.parametrize("shape", [(3, 3), (3,)])
+def test_attention_is_torchs_on_rounded_operands(options, shape):
+    plain = nn.MultiheadAttention(8, 2, **options)
+    for parameter in plain.parameters():
+        nn.init.normal_(parameter, std=0.5)
+    rounded, weight = copy.deepcopy(bfp.apply(plain, 3)), bfp.quantize(plain.out_proj.weight, 3)
+    inputs = [torch.randn(*shape, width) for width in (8, plain.kdim, plain.vdim)]
+    masks = {"attn_mask": torch.ones(3, 3).triu(1).bool(), "average_attn_weights": False}
+    for name, parameter in plain.named_parameters():
+        if name.endswith("proj_weight"):
+            parameter.data = bfp.quantize(parameter.data, 3)
+    plain.out_proj.weight.data, bias, plain.out_proj.bias = torch.eye(8), plain.out_proj.bias, None
+    mixed, scores = plain(*(bfp.quantize(x, 3) for x in inputs), **masks)
+    expected = nn.functional.linear(bfp.quantize(mixed, 3), weight, bias)
+    torch.testing.assert_close(rounded(*inputs, **masks), (expected, scores))
+
+
 def test_apply_keeps_the_model_and_says_what_stays_float():
     model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    model.unknown = nn.Bilinear(2, 2, 2)
     before, x = snapshot(model), torch.randn(2, 5, 8)
-    with pytest.warns(UserWarning, match="stay float: 'self_attn', because"):
+    with pytest.warns(UserWarning, match="stay float: 'unknown', because"):
         result = bfp.apply(model, 2, skip=["linear2"])
     assert snapshot(model) == before and snapshot(result)[2] == before[2]
     assert (type(result.linear1), type(result.linear2)) == (bfp.BFPLinear, nn.Linear)

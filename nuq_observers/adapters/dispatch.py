@@ -4,7 +4,7 @@ import os
 
 from torch import nn
 
-from nuq_observers._support import checks
+from nuq_observers._support import checks, ranks
 from nuq_observers.adapters import eager, graphs
 from nuq_observers.model import config
 from nuq_observers.model.conversion import ConvertsElsewhere
@@ -37,11 +37,11 @@ def convert(prepared: Model, *, inplace: bool = False) -> Model:
             raise ValueError(
                 "the model has no observers: call nuq.prepare or nuq.prepare_qat first"
             )
-        return _plan(model).applied(model, inplace)
+        return _plan(model, prepared).applied(model, inplace)
     if any(hasattr(child, "convert") for child in model.children()):
         raise ValueError("the model comes from prepare_pt2e: call torchao's convert_pt2e")
     graph = graphs.with_plain_layers(model)
-    graph = _plan(graph).applied(graph, inplace)
+    graph = _plan(graph, prepared).applied(graph, inplace)
     if inplace:
         vars(model).clear()
         vars(model).update(vars(graph))
@@ -68,8 +68,9 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
         return loading.Reader([file]).build(model)
 
 
-def _plan(prepared: nn.Module) -> Plan:
-    plan = eager.plan(prepared)
+def _plan(prepared: nn.Module, wrapped: nn.Module) -> Plan:
+    with ranks.among_replicas(wrapped):
+        plan = eager.plan(prepared)
     if not plan.layers and not plan.activations:
         raise ValueError("the model has nothing to quantize: check its qconfig")
     return plan

@@ -65,6 +65,7 @@ def allocate_bits(
     widths = [checks.bits(width) for width in widths]
 
     with statistics_mode():
+        ranks.require_replicas(model.parameters())
         space = Workspace(model)
         if space.weights.are_offloaded:
             raise ValueError("allocate_bits needs the model's gradients, so it cannot be offloaded")

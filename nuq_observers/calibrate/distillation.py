@@ -50,7 +50,7 @@ def distill(
         quantized: a converted model. It is not changed.
         teacher: the model to imitate, usually the float original. It is not changed.
         batches: at least two, as for `quantize_model`. A step takes one batch, or from a padded
-            batch the rows of one length. Under torch.distributed, each rank passes its own.
+            batch the rows of one length. Inside `merge_across`, each rank passes its own.
         steps: None is two passes over the batches, and at least 64 steps.
         loss: "kl" or "mse", as for the `metric` of `allocate_bits`, or a function of the model's
             output and the teacher's.
@@ -67,6 +67,7 @@ def distill(
         modules = (plain := unwrapped(quantized)).named_modules()
         forwards.require_copyable(plain, [n for n, m in modules if isinstance(m, PackedLayer)])
         result = copy_sharing(plain)
+        ranks.require_replicas(_tensors(result).values())
         lessons = _Lessons(unwrapped(teacher), batches, loss)
         steps = steps or max(_PASSES * len(lessons.training), _LEAST_STEPS)
         has_improved = _train(result, lessons, max(ranks.gather("steps", steps)), progress)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from nuq_observers._support import checks, memory
+from nuq_observers._support import checks, memory, ranks
 from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.calibrate import curvature, driver
 from nuq_observers.calibrate.outputs import NoGradientError
@@ -130,7 +130,7 @@ class Job:
     def plan(
         self, model: nn.Module, batches: Iterable[Any] | None, sink: Sink | None = None
     ) -> Plan:
-        with statistics_mode():
+        with statistics_mode(), ranks.among_replicas(model):
             return _Run(self, model, sink or Sink()).plan(batches)
 
     def run(self, model: Model, batches: Iterable[Any] | None, inplace: bool = False) -> Model:

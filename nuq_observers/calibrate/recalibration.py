@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from nuq_observers import qat
-from nuq_observers._support import checks
+from nuq_observers._support import checks, ranks
 from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.model.batches import each_batch, run_batch
 from nuq_observers.observers.activations import InputQuantizer
@@ -35,7 +35,7 @@ def recalibrate(model: nn.Module, batches: Iterable[Any]) -> None:
     if not quantizers:
         raise ValueError("the model has no FakeQuantize on an activation: call nuq.prepare_qat")
     modes = {module: module.training for module in model.modules()}
-    with statistics_mode(), contextlib.ExitStack() as stack:
+    with statistics_mode(), ranks.among_replicas(model), contextlib.ExitStack() as stack:
         for quantizer in quantizers.values():
             stack.enter_context(quantizer.recalibrating())
         try:

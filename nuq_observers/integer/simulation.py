@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nuq_observers import qat
-from nuq_observers._support import checks
+from nuq_observers._support import checks, ranks
 from nuq_observers._support.devices import float64_home
 from nuq_observers.calibrate.pipeline import quantize_model
 from nuq_observers.integer.stages import Accumulating, Product, Stage
@@ -88,8 +88,9 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
         recipe, plain = self._recipe, copy_sharing(self, [*self.parameters(), self._recipe])
         if not recipe.batches:
             raise ValueError("the model is not calibrated: run batches through it first")
-        for quantizer in _quantizers(self, weights=False):
-            quantizer.calculate_levels()
+        with ranks.among_replicas(self):
+            for quantizer in _quantizers(self, weights=False):
+                quantizer.calculate_levels()
         for module in (plain, *plain.stages):
             module.quantizer = module.weight_quantizer = None
         names = {f"stages.{index}.layer": self.stages[index] for index in recipe.qconfigs}

@@ -115,9 +115,14 @@ class InputQuantizer(Quantizer):
             own = copy.deepcopy(own)
             pending = Sample(self.sample.values, self.sample.counts.clone())
             drain(pending, self.spec, own, self.stored.padded()[1].dtype)
-        if not ranks.are_several():
-            return own
-        return merged(self.spec, ranks.gather(self.name, own.on_host()))
+        return self._merged(self.name, own)
+
+    def _merged(self, purpose: str, own: Statistics) -> Statistics:
+        """FSDP2 does not tell a quantizer of its replicas, so in QAT all ranks count as such."""
+        with ranks.by_default(ranks.everyone() if self.will_train else None):
+            if not ranks.are_several():
+                return own
+            return merged(self.spec, ranks.gather(purpose, own.on_host()))
 
     def _refit_if_stale(self) -> None:
         if not self.is_stale:
@@ -180,9 +185,7 @@ class InputQuantizer(Quantizer):
         if teams.current() is not None:
             self._propose(in_training=True, is_urgent=self.is_stale or not stored.status.trained)
             return
-        known = self.statistics
-        if ranks.are_several():
-            known = merged(spec, ranks.gather(f"{self.name} in step {self.steps}", known.on_host()))
+        known = self._merged(f"{self.name} in step {self.steps}", self.statistics)
         stored.write(self._fit(known, quick=True), trained=1)
         self.is_stale = False
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from helpers import assert_same_bits, mlp, optimal, relative_error, train
@@ -69,7 +70,8 @@ def check_training(wrap, quantizer):
 def check_other_grids():
     for options in ({"axis": 1}, {"group_size": 4}, {"axis": 1, "per_channel_levels": True}):
         observer = calibrated(nuq.OptimalObserver(**options), OWN if dist.get_rank() else OWN[:0])
-        levels, scale = observer.calculate_levels()  # Rank 0 has seen nothing.
+        with nuq.merge_across(dist.group.WORLD):
+            levels, scale = observer.calculate_levels()  # Rank 0 has seen nothing.
         with nuq.merge_across(None):
             alone = calibrated(nuq.OptimalObserver(**options), DATA[:, 1])
             torch.testing.assert_close((levels, scale), alone.calculate_levels())
@@ -77,7 +79,8 @@ def check_other_grids():
 
 def check_error_feedback():
     qconfig = nuq.qconfig(optimal(bits=3, group_size=8))
-    quantized = nuq.quantize_model(MODEL, qconfig, list(OWN), progress=False)
+    with nuq.merge_across(dist.group.WORLD):
+        quantized = nuq.quantize_model(MODEL, qconfig, list(OWN), progress=False)
     assert_ranks_agree(quantized)
     with nuq.merge_across(None):
         alone = nuq.quantize_model(MODEL, qconfig, list(ALL), progress=False)
@@ -86,15 +89,62 @@ def check_error_feedback():
 
 def check_distillation():
     blind = nuq.quantize_model(MODEL, nuq.qconfig(optimal(bits=2, axis=0)), progress=False)
-    tuned = nuq.distill(blind, MODEL, list(OWN), steps=20 + dist.get_rank(), progress=False)
+    with nuq.merge_across(dist.group.WORLD):
+        tuned = nuq.distill(blind, MODEL, list(OWN), steps=20 + dist.get_rank(), progress=False)
     assert_ranks_agree(tuned)
     assert relative_error(tuned(ALL), MODEL(ALL)) < relative_error(blind(ALL), MODEL(ALL))
+
+
+def ptq_flows(model):
+    """Each gives a tensor."""
+    both, quiet, x = nuq.qconfig(optimal(axis=0), optimal()), {"progress": False}, OWN[0]
+    blind = nuq.quantize_model(model, nuq.qconfig(optimal(bits=2, axis=0)), **quiet)
+
+    def allocated():
+        mapping = nuq.allocate_bits(model, both, list(OWN), bits_per_weight=6, **quiet)
+        return nuq.convert(calibrated(nuq.prepare(model, mapping), OWN))(x)
+
+    def recalibrated():
+        nuq.recalibrate(prepared := nuq.prepare_qat(model, both).eval(), list(OWN))
+        return prepared(x)
+
+    def in_integers():
+        fixed = nuq.APoTObserver.with_args(bits=4)
+        prepared = nuq.integer.prepare(model, nuq.qconfig(fixed, fixed), x)
+        return nuq.integer.convert(calibrated(prepared, OWN), **quiet)(x)
+
+    return [
+        lambda: nuq.quantize_model(model, both, list(OWN), recipe="best", **quiet)(x),
+        lambda: nuq.convert(calibrated(nuq.prepare(model, both), OWN))(x),
+        lambda: nuq.distill(blind, model, list(OWN), steps=8, **quiet)(x),
+        allocated,
+        recalibrated,
+        in_integers,
+    ]
+
+
+def check_that_ptq_is_local():
+    torch.manual_seed(dist.get_rank())
+    for flow in ptq_flows(mlp()):
+        with nuq.merge_across(None):
+            alone = flow()
+        for _ in range(1 + dist.get_rank()):  # The second time, one rank is alone.
+            assert_same_bits(flow(), alone)
+        with nuq.merge_across(dist.group.WORLD), pytest.raises(ValueError, match="different mod"):
+            flow()
+
+
+def check_a_group_without_a_wrapper():
+    with nuq.merge_across(dist.group.WORLD):
+        check_calibration(lambda model: model)
 
 
 for wrapper in (DistributedDataParallel, sharded):
     check_calibration(wrapper)
     check_training(wrapper, optimal())
     check_training(wrapper, nuq.FakeQuantize.with_args(learn_scale=True))
+check_that_ptq_is_local()
+check_a_group_without_a_wrapper()
 check_other_grids()
 check_error_feedback()
 check_distillation()

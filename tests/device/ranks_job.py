@@ -32,7 +32,8 @@ with ddp.join():
     train(ddp, BATCHES[: 3 + 4 * dist.get_rank()])
 assert_ranks_agree(converted := nuq.convert(ddp))
 assert_same_bits(converted(BATCHES[0]), ddp.module.eval()(BATCHES[0]))
-assert_ranks_agree(nuq.quantize_model(MODEL, QCONFIG, list(BATCHES), progress=False))
+with nuq.merge_across(dist.group.WORLD):
+    assert_ranks_agree(nuq.quantize_model(MODEL, QCONFIG, list(BATCHES), progress=False))
 
 if (DEVICE, BACKEND) != ("cuda", "gloo"):  # There gloo lacks the collectives that these need.
     mesh, policy = (

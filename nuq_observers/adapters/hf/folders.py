@@ -155,7 +155,8 @@ def _process_group(device: torch.device | None) -> Iterator[None]:
         on_gpu = device is not None and device.type == "cuda"
         dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
     try:
-        yield
+        with ranks.by_default(ranks.everyone()):
+            yield
     finally:
         if is_ours:
             dist.destroy_process_group()

@@ -172,7 +172,8 @@ class _Moments(NamedTuple):
             for side in (square, square.mT):
                 for part in side.split(math.ceil(side.shape[1] / 8), 1):
                     part.copy_(basis.inputs(part))
-        return Hessian(self.own, self.drift if self.drift.any() else None, self.samples)
+        drift = self.drift if self.drift.any() else None
+        return Hessian(self.own, drift, self.samples, basis.rotation)
 
 
 def _moments(

@@ -17,6 +17,8 @@ from nuq_observers.formats import Blocks, scales
 
 _BLOCK = 96  # Columns that one native sweep covers. Matrix products carry its errors further.
 _DAMPING = 0.01
+_RESCUE = 1e-6  # Of the largest energy: about the rounding error of sums in float32.
+_RESTORED = 0.3
 _DRIFT_SHARE = 0.75
 _ROUNDS = 2
 
@@ -28,14 +30,21 @@ class Hessian:
         moments: the sum of ``q^T q`` over samples q of the quantized model's inputs. It is
             damped in place.
         drift: the sum of ``(x - q)^T q``, where x is the float model's input.
+        rotation: how many neighbouring columns a rotation has mixed.
     """
 
-    def __init__(self, moments: Tensor, drift: Tensor | None, samples: int) -> None:
+    def __init__(
+        self, moments: Tensor, drift: Tensor | None, samples: int, rotation: int = 1
+    ) -> None:
         diagonal = moments.diagonal(0, 1, 2)
         self.order = diagonal.argsort(dim=-1, descending=True, stable=True)
         # With few samples the correlations are mostly chance, and count for less.
         scarcity = diagonal.shape[-1] / max(samples, 1)
-        diagonal.copy_(damped(diagonal, scarcity / 4))
+        # A rotation gathers alike inputs in a few columns. The others would then seem free to take
+        # any error, so those below half the energy of their neighbours get a part of it back.
+        mixed = diagonal.unflatten(1, (-1, rotation)).mean(2).repeat_interleave(rotation, 1)
+        least = diagonal + _RESTORED * (mixed - 2 * diagonal)
+        diagonal.copy_(damped(diagonal, scarcity / 4).maximum(least))
         self.in_given_order, self.drift = moments, drift
         groups = torch.arange(len(moments), device=moments.device)[:, None, None]
         self.matrix = moments[groups, self.order[..., None], self.order[:, None]]
@@ -43,8 +52,20 @@ class Hessian:
 
     @functools.cached_property
     def factor(self) -> Tensor:
-        """The upper triangular R with ``R R^T = H``."""
-        return torch.linalg.cholesky(self.matrix.flip(1, 2)).flip(1, 2)
+        """The upper triangular R with ``R R^T = H``. If rounding spoiled H, it is damped more."""
+        diagonal = self.matrix.diagonal(0, 1, 2)
+        for attempt in itertools.count():
+            factor, failed = torch.linalg.cholesky_ex(self.matrix.flip(1, 2))
+            if not failed.any():
+                break
+            del factor
+            if not self.matrix.isfinite().all():
+                raise ValueError("GPTQ met inputs or gradients whose squares are not finite")
+            largest = diagonal.abs().amax(1, keepdim=True).clamp(min=1e-30)
+            more = largest * (failed[:, None] > 0) * _RESCUE * 10**attempt
+            diagonal += more
+            self.in_given_order.diagonal(0, 1, 2).add_(more)
+        return factor.flip(1, 2)
 
     def residual_importance(self) -> Tensor:
         """What an error in each column costs after the later columns have made up for it."""

@@ -67,7 +67,7 @@ def quantize_model(
             errors of earlier layers.
         inplace: changes `model` itself, and not a copy.
         rotate: stores a Hadamard rotation of each Linear's weight, and rotates its input to match.
-            This is more accurate, and a little slower. It needs GPTQ.
+            This is more accurate, and a little slower. It needs GPTQ, and spares pruned weights.
         memory_budget: the bytes that GPTQ may use for one layer's Hessian and the batches'
             activations. Batches that do not fit are left out of GPTQ, with a warning. None is three
             quarters of the free memory.
@@ -154,7 +154,7 @@ class _Run:
             sink.begin(self.prepared, self.chosen, 0)
         else:
             self._calibrate(batches)
-        self._require(ROTATION, "a Linear of even width that gets GPTQ")
+        self._require(ROTATION, "a Linear of even width that gets GPTQ, and is not pruned")
         plan = Plan(activations=plan_activations(self.prepared))
         rest = [path for path in self.layers if path not in sink.layers]
         scales_columns = COLUMN_SCALES in self.recipe.steps

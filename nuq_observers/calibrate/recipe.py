@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from nuq_observers._support import checks
 from nuq_observers.calibrate import curvature
+from nuq_observers.model.weights import is_pruned
 from nuq_observers.nn import history
 from nuq_observers.nn.history import CALIBRATION, COLUMN_SCALES, GPTQ, OUTPUT_AWARE, ROTATION, STEPS
 from nuq_observers.nn.kinds import kind_of
@@ -17,7 +18,6 @@ NO_BACKWARD_PASS = "a model that is read block by block has no backward pass"
 KEYWORDS = {ROTATION: "rotate", COLUMN_SCALES: "column_scales", OUTPUT_AWARE: "output_aware"}
 _NO_DATA, _NO_GPTQ = "it needs calibration batches", "it needs error_feedback=True"
 _UNCOVERED = "it does not cover this kind of layer"
-_MANY_ZEROS = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,10 +71,8 @@ class Recipe:
         return [step for step in STEPS if step not in self.left_out]
 
     def rotates(self, weight: Tensor) -> bool:
-        """Unless the caller insists, a pruned weight keeps its zeros."""
-        if ROTATION in self.left_out or ROTATION in self.required:
-            return ROTATION in self.required
-        return bool((weight == 0).float().mean() < _MANY_ZEROS)
+        """A pruned weight keeps its zeros."""
+        return ROTATION not in self.left_out and not is_pruned(weight)
 
     def without(self, step: str, reason: str) -> "Recipe":
         """For an obstacle that shows only during the work."""

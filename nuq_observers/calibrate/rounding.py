@@ -19,7 +19,6 @@ from nuq_observers.nn.inputs import Energy
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of
 from nuq_observers.packed import PackedTensor, from_codes
-from nuq_observers.qat import grid_of
 
 
 def pack_weight(
@@ -36,7 +35,7 @@ def pack_weight(
     observer = weights.fitted_observer(
         constructor, target.flatten(0, 1), hessian.residual_importance()
     )
-    grid, landing = _landing(observer, zeros.shape)
+    grid, landing = _landing(observer, target.flatten(0, 1))
     minimum = ops.minima_of(target.flatten(0, 1), grid.format)
     target, landing = _above(target, zeros, grid.format, minimum, landing)
     if curvature is None:
@@ -46,7 +45,7 @@ def pack_weight(
         codes, scale = two_sided.round_for_output(target[0], hessian, landing, bands, samples)
     history = weights.history(observer, GPTQ if curvature is None else OUTPUT_AWARE, *basis.steps)
     matrix = _packed(codes, grid._replace(scale=scale), minimum, weight.dtype)
-    return PackedWeight(matrix, view, history, basis)
+    return weights.with_zeros_of(weight, PackedWeight(matrix, view, history, basis))
 
 
 def pack_experts(
@@ -61,7 +60,7 @@ def pack_experts(
     view = weights.checked_view(layer, key, weight)
     matrix = view.to_matrix(weight)
     observer = weights.fitted_observer(constructor, matrix, weights.importance_of(energy))
-    grid, whole = _landing(observer, matrix.shape)
+    grid, whole = _landing(observer, matrix)
     nearest, scale = weights.rounded(matrix, grid), whole.scale.clone()
     codes, minimum, blocks = nearest.codes(), nearest.minimum, whole.blocks
     refits = whole.refits_scale and not blocks.is_whole
@@ -77,7 +76,8 @@ def pack_experts(
             own.copy_(refitted)
         del hessian
     packed = _packed(codes, grid._replace(scale=scale), minimum, weight.dtype)
-    return PackedWeight(packed, view, weights.history(observer, GPTQ, energy=energy))
+    history = weights.history(observer, GPTQ, energy=energy)
+    return weights.with_zeros_of(weight, PackedWeight(packed, view, history))
 
 
 def _target(matrix: Tensor, hessian: feedback.Hessian) -> tuple[Tensor, Tensor]:
@@ -97,9 +97,9 @@ def _above(
     return target, dataclasses.replace(landing, zeros=zeros if keeps else None)
 
 
-def _landing(observer: NonUniformObserverBase, shape: torch.Size) -> tuple[Grid, Landing]:
-    levels, scale, format, _ = grid = grid_of(observer)
-    blocks, rule = format.granularity.of(shape), format.scales
+def _landing(observer: NonUniformObserverBase, matrix: Tensor) -> tuple[Grid, Landing]:
+    levels, scale, format, _ = grid = weights.grid_for(observer, matrix)
+    blocks, rule = format.granularity.of(matrix.shape), format.scales
     assert scale is not None
     if levels.dim() == 2 and blocks.axis != 0:
         raise ValueError("GPTQ takes a table for each output channel: use axis=0")

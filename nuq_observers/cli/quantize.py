@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
             quantized = job.run(model, batches)
         else:  # The folder outlives a failure, so that the same command resumes.
             if earlier := shards.unfinished_job(unfinished):
-                # Release 0.2 insisted on rotating even pruned weights. Its runs end as they began.
+                # Release 0.2 asked for its steps by name, and the stored job must match.
                 required = tuple(earlier["inputs"].get(shards.REQUIRED, ()))
                 job.recipe = dataclasses.replace(job.recipe, required=required)
             fill_folder(model, unfinished, job, batches, stays_resumable=True)

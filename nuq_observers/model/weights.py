@@ -22,6 +22,7 @@ from nuq_observers.packed import PackedTensor, pack
 from nuq_observers.qat import FakeQuantize, basis_of, grid_of, shipped
 
 _FEW_SAMPLES = 4  # With this many, an expert's inputs count as much as their typical size.
+_PRUNED_SHARE, _FEW_ZEROS = 0.01, 16
 
 
 def pack_trained(layer: Any, key: str, weight: Tensor, trained: Any) -> PackedWeight:
@@ -47,7 +48,8 @@ def pack_fitted(
     if config.observer_of(built := constructor()) is None:
         observer = getattr(built, "activation_post_process", built).to(matrix.device)
         observer(matrix)
-        return PackedWeight(uniform.pack(matrix, observer), view, History("torch.ao"))
+        packed = PackedWeight(uniform.pack(matrix, observer), view, History("torch.ao"))
+        return with_zeros_of(weight, packed)
     importance, basis = importance_of(energy), Basis()
     if scales_columns and kind_of(layer).is_dense:
         columns = column_scale(matrix, None if importance is None else importance[0])
@@ -57,7 +59,33 @@ def pack_fitted(
     observer = fitted_observer(constructor, matrix, importance)
     steps = [CALIBRATION] * (importance is not None) + basis.steps
     made = history(observer, *steps, energy=None if importance is None else energy)
-    return PackedWeight(rounded(matrix, grid_of(observer)), view, made, basis)
+    packed = PackedWeight(rounded(matrix, grid_for(observer, matrix)), view, made, basis)
+    return with_zeros_of(weight, packed)
+
+
+def is_pruned(matrix: Tensor) -> bool:
+    """Whether it has more zeros than chance, padding or an earlier quantization explain."""
+    zeros = matrix == 0
+    count, (rows, columns) = int(zeros.count_nonzero()), matrix.shape
+    if count < (least := max(_PRUNED_SHARE * matrix.numel(), _FEW_ZEROS)):
+        return False
+    count -= columns * bool(zeros.all(1).any()) + rows * bool(zeros.all(0).any())
+    # In a weight that lay on a grid, zero is one level of many, and the others repeat as often.
+    repeats = int(((matrix[:, 1:] == matrix[:, :-1]) & ~zeros[:, 1:]).count_nonzero())
+    return count >= least and repeats < count**2 / matrix.numel()
+
+
+def with_zeros_of(weight: Tensor, packed: PackedWeight) -> PackedWeight:
+    """`packed`, unless it has lost the zeros of a pruned `weight`."""
+    if is_pruned(matrix := packed.view.to_matrix(weight)):
+        lost = int(packed.view.to_matrix(packed.dequantize())[matrix == 0].count_nonzero())
+        if lost:
+            raise ValueError(
+                f"its weight is pruned, and this format would make {lost:,} of its zeros nonzero. "
+                "Choose one with a level at zero and without minima, such as OptimalObserver, "
+                "NF4 or GGUF's q4_0, or leave the layer float."
+            )
+    return packed
 
 
 def importance_of(energy: Energy | None) -> Tensor | None:
@@ -101,10 +129,21 @@ def fitted_observer(
         importance = (importance / importance.max()).float().to(matrix.device)
         rows = len(matrix) // len(importance)
         importance = importance[:, None].expand(-1, rows, -1).flatten(0, 1)
+        if is_pruned(matrix):  # Pruning picks weights that hardly count, yet zero must be a level.
+            importance = importance.where(matrix != 0, importance.mean())
     quantizer = quantizer_of(observer)
     assert isinstance(quantizer, WeightQuantizer)
     quantizer.observe(matrix, importance)
     return observer
+
+
+def grid_for(observer: NonUniformObserverBase, matrix: Tensor) -> Grid:
+    """A fit may overlook pruned zeros that all lie in groups with small scales."""
+    levels = (grid := grid_of(observer)).levels
+    if not (grid.format.codebook.is_free and is_pruned(matrix)):
+        return grid
+    nearest = levels.gather(-1, levels.abs().argmin(-1, keepdim=True))
+    return grid._replace(levels=levels.masked_fill(levels == nearest, 0))
 
 
 def rounded(matrix: Tensor, grid: Grid) -> PackedTensor:

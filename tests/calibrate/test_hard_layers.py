@@ -22,7 +22,7 @@ def normal_layer(columns=128, rows=32):
 
 
 @pytest.mark.parametrize("options", [{"rotate": True}, {"recipe": "best"}])
-@pytest.mark.parametrize(("alike", "noise"), [(2, 1e-2), (8, 1e-3), (64, 0)])
+@pytest.mark.parametrize(("alike", "noise"), [(2, 1e-2), (8, 1e-3), (128, 1e-3)])
 def test_rotation_on_narrow_data_is_about_as_good_as_none(options, alike, noise):
     layer, later = normal_layer(), torch.randn(512, 128)
     seen = torch.randn(4096, 128 // alike).repeat_interleave(alike, 1)
@@ -47,3 +47,73 @@ def test_a_hessian_that_will_not_factor_is_damped_more():
     torch.testing.assert_close(product[1], bad[[2, 0, 1]][:, [2, 0, 1]], atol=0.3, rtol=0)
     with pytest.raises(ValueError, match="not finite"):
         feedback.Hessian(bad[None] * torch.nan, None, 1000).residual_importance()
+
+
+def pruned(layer):
+    layer.weight.data[torch.rand_like(layer.weight) < 0.3] = 0
+    return layer
+
+
+WITHOUT_ZERO = [
+    nuq.FixedLevelsObserver.with_args(levels=[-1, -0.3, 0.3, 1]),
+    nuq.gguf.preset("iq4_nl"),
+    nuq.FixedLevelsObserver.with_args(levels="q5_1"),
+]
+WAYS = [None, {"error_feedback": False}, {}, {"column_scales": True}, {"recipe": "best"}]
+
+
+def in_way(layer, weight, way, sizes=1.0):
+    batches = None if way is None else [torch.randn(256, 128) * sizes]
+    return quantized(layer, weight, batches, **way or {})
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("weight", WITHOUT_ZERO)
+def test_a_format_that_would_lose_pruned_zeros_is_refused(weight, way):
+    with pytest.raises(ValueError, match=r"pruned.*such as OptimalObserver, NF4 or GGUF's q4_0"):
+        in_way(pruned(normal_layer()), weight, way)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "weight",
+    [
+        GROUPS,
+        optimal(bits=2),
+        optimal(bits=3, axis=0, per_channel_levels=True),
+        optimal(bits=4, axis=0, level_bits=8),
+        nuq.QuantileObserver.with_args(bits=3),
+        nuq.FixedLevelsObserver.with_args(levels=nuq.levels.nf4(), group_size=64),
+        nuq.gguf.preset("q4_0"),
+    ],
+)
+def test_pruned_zeros_stay_even_where_their_inputs_hardly_count(weight, way):
+    layer, sizes = normal_layer(), torch.logspace(-2, 2, 128)
+    layer.weight.data[:, :64][torch.rand(32, 64) < 0.5] = 0
+    assert not in_way(layer, weight, way, sizes).weight[layer.weight == 0].any()
+
+
+@pytest.mark.parametrize("way", [None, {}])
+@pytest.mark.parametrize("weight", [optimal(bits=2, group_size=32), optimal(bits=4, axis=0)])
+def test_a_few_pruned_zeros_stay_in_the_smallest_rows(weight, way):
+    values = (layer := normal_layer()).weight.data.mul_(torch.logspace(-1, 1, 32)[:, None])
+    values[values.abs() < values.abs().quantile(0.02)] = 0
+    assert not in_way(layer, weight, way).weight[values == 0].any()
+
+
+def test_rotation_spares_a_pruned_layer():
+    model = nn.Sequential(pruned(normal_layer()), normal_layer(32))
+    result = in_way(model, GROUPS, {"rotate": True})
+    assert not result[0].weight[model[0].weight == 0].any()
+    assert result[1].weight_packed.rotation
+
+
+@pytest.mark.parametrize("zeros", ["chance", "a row", "a column", "an earlier grid"])
+@pytest.mark.parametrize("weight", WITHOUT_ZERO)
+def test_other_zeros_are_not_taken_for_pruning(weight, zeros):
+    values = (layer := normal_layer(32, 16)).weight.data
+    if zeros == "an earlier grid":
+        values.mul_(2).round_()
+    else:
+        values[{"chance": (range(8), range(8)), "a row": 0, "a column": (..., 0)}[zeros]] = 0
+    assert relative_error(quantized(layer, weight).weight, values) < 0.5

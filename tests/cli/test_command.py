@@ -186,7 +186,7 @@ def test_a_run_that_is_interrupted_after_its_last_block_repeats_none(run, monkey
     assert run(*command, "--json")["kl"] < 0.05
 
 
-def test_a_run_of_release_0_2_ends_as_it_began(run, monkeypatch):
+def test_a_run_of_release_0_2_resumes(run, monkeypatch):
     model = writers.model()
     model.model.layers[1].mlp.up_proj.weight.data[:, ::2] = 0
     model.save_pretrained("float")
@@ -199,8 +199,7 @@ def test_a_run_of_release_0_2_ends_as_it_began(run, monkeypatch):
     job["inputs"]["error_feedback or rotate"] = [True, True]
     job["inputs"]["column_scales or recipe"] = [True, None]
     write(folder / shards.JOB, {}, {"nuq_observers_part": json.dumps(job)})
-    assert "pruned zeros" not in run(*command)
-    assert "pruned zeros" in run(*command, "--force")
+    assert "pruned zeros" in run(*command)
 
 
 def test_a_step_that_memory_bars_is_told_and_stored_without_a_warning(run, capsys):

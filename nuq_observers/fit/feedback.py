@@ -58,7 +58,6 @@ class Hessian:
             factor, failed = torch.linalg.cholesky_ex(self.matrix.flip(1, 2))
             if not failed.any():
                 break
-            del factor
             if not self.matrix.isfinite().all():
                 raise ValueError("GPTQ met inputs or gradients whose squares are not finite")
             largest = diagonal.abs().amax(1, keepdim=True).clamp(min=1e-30)

@@ -28,8 +28,8 @@ class NuqConfig(QuantizationConfigMixin):
     Args:
         bits: the width of a code, from 1 to 8.
         group_size: how many weights share a scale. None gives each output channel one scale.
-        skip: names and globs of modules that stay float. The output embedding and the routers of a
-            mixture of experts always do.
+        skip: names and globs of modules that stay float. The head, the routers of a mixture of
+            experts, and layers whose weights the checkpoint lacks always do.
         quant_method: the name by which transformers finds this class in a saved folder. Leave it as
             it is.
         calibration: batches, as from `text_batches`, or "sampled" for those of `sample_batches`.
@@ -85,12 +85,19 @@ def qconfig_of(options: NuqConfig) -> Any:
     )
 
 
-def rules_of(options: Any, model: Any, qconfig: Any = None) -> Rules:
-    """From a `NuqConfig`, whose observers `qconfig` may replace, or from a QConfig or a mapping."""
+def rules_of(options: Any, model: Any, qconfig: Any = None, packs_task_head: bool = False) -> Rules:
+    """From a `NuqConfig`, whose observers `qconfig` may replace, or from a QConfig or a mapping.
+
+    Args:
+        packs_task_head: as in release 0.2, for a folder that it began.
+    """
     if not isinstance(options, NuqConfig):
         return Rules.of(options)
     head = model.get_output_embeddings()
     heads = [name for name, module in model.named_modules() if module is head]
+    if not (heads or packs_task_head or model.can_generate() or model.base_model is model):
+        # PEFT trains a classifier's head in full.
+        heads = [name for name, child in model.named_children() if child is not model.base_model]
     return Rules.of(qconfig or qconfig_of(options), options.skip + heads + experts.routers(model))
 
 

@@ -13,6 +13,8 @@ from nuq_observers.calibrate.pipeline import Job
 from nuq_observers.model.dequantization import dequantize
 from nuq_observers.model.plan import LayerPlan, Plan
 from nuq_observers.model.preparation import require_float_model
+from nuq_observers.model.rules import Rules
+from nuq_observers.nn.kinds import weight_names
 from nuq_observers.nn.names import join
 from nuq_observers.nn.packed import packed_weights
 from nuq_observers.storage import checkpoint, loading
@@ -69,6 +71,7 @@ class Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         if not self.pre_quantized:
+            self._fresh = _watch_fresh_weights(model)
             return
         paths = kwargs.get("checkpoint_files") or []
         if not paths or not all(str(path).endswith(".safetensors") for path in paths):
@@ -94,7 +97,9 @@ class Quantizer(HfQuantizer):
             given = self.quantization_config
             self.quantization_config = options.NuqConfig(given.bits, given.group_size, given.skip)
             require_float_model(model)
-            rules = options.rules_of(given, model)
+            fresh = (key.rpartition(".") for key in self.__dict__.pop("_fresh"))
+            skip = {n for n, _, key in fresh if key in weight_names(model.get_submodule(n))}
+            rules = Rules.of(options.rules_of(given, model), skip)
             recipe, batches = options.resolve(model, given.calibration, given.recipe)
             return Job(rules, recipe).run(model, batches, inplace=True)
         plan = self.__dict__.pop("_plan")
@@ -111,6 +116,19 @@ class Quantizer(HfQuantizer):
 
 
 pickled(Quantizer, f"{PACKAGE}.hf")
+
+
+def _watch_fresh_weights(model: Any) -> set[str]:
+    """Fills with the keys that get random values. transformers tells a quantizer none of them."""
+    fresh: set[str] = set()
+
+    def noting(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        del model._move_missing_keys_from_meta_to_device
+        fresh.update(set(keys) - model.all_tied_weights_keys.keys())
+        return model._move_missing_keys_from_meta_to_device(keys, *args, **kwargs)
+
+    model._move_missing_keys_from_meta_to_device = noting
+    return fresh
 
 
 def _places(model: Any, manifest: dict[str, Any]) -> dict[str, str]:

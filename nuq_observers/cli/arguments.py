@@ -102,6 +102,7 @@ def _export(add: Add) -> None:
     add("--out", type=Path, required=True, metavar="FILE", help="the GGUF file")
     base = "the float model's name or folder, for what the saved model lacks"
     add("--base", metavar="MODEL", help=base)
+    _hub(add)
     _force(add)
 
 
@@ -114,8 +115,14 @@ def _text(add: Add, purpose: str) -> None:
     add("--device", help="such as cpu or cuda:1 (default: cuda if there is one)")
     memory = "what the work may take on that device (default: three quarters of what is free)"
     add("--memory", type=_between(float, 0.01, 2**20), metavar="GIB", help=memory)
-    add("--trust-remote-code", action="store_true", help="run Python code that the model brings")
+    _hub(add)
     add("--quiet", action="store_true", help="show no progress")
+
+
+def _hub(add: Add) -> None:
+    revision = "a branch, tag or commit of the float model on the hub (default: main)"
+    add("--revision", metavar="NAME", help=revision)
+    add("--trust-remote-code", action="store_true", help="run Python code that the model brings")
 
 
 def _force(add: Add) -> None:

@@ -19,7 +19,8 @@ _SEED = 1  # Calibration samples with 0, so this text is new to the quantized mo
 def run(options: argparse.Namespace) -> dict[str, Any]:
     paths.is_gguf(options.quantized)  # A wrong path fails before anything is downloaded.
     text = options.text and paths.read_text(options.text, options.tokens * CHARACTERS_PER_TOKEN)
-    place, source = Place(options), Source(options.model, options.trust_remote_code)
+    place = Place(options)
+    source = Source(options.model, options.trust_remote_code, revision=options.revision)
     batches = text and _batches(text, source, options)
     with source.opened(place) as model:
         quantized = load_saved(options.quantized, model, options.trust_remote_code)

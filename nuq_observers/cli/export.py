@@ -18,12 +18,14 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         raise UsageError(f"{path} holds only weights: name its float model with --base")
     paths.check_output(out, options.force, path)
     is_whole = path.is_dir() and (options.base is None or (path / "tokenizer.json").exists())
-    source = Source(str(path) if is_whole else options.base, is_float=False)
+    revision = None if is_whole and options.base else options.revision
+    name, trusts = str(path) if is_whole else options.base, options.trust_remote_code
+    source = Source(name, trusts, is_float=False, revision=revision)
     try:
         tokenizer = source.tokenizer()
     except (OSError, ValueError) as error:
         raise type(error)(f"{error}. --base names a model to take it from.") from error
-    model = load_saved(path, source.skeleton)
+    model = load_saved(path, source.skeleton, trusts)
     nuq.gguf.export(model, tokenizer, out)
     packed = len(all_packed_weights(model))
     return {"out": str(out), "bytes": paths.size_of(out), "packed_tensors": packed}

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from nuq_observers.cli import paths
 with extras.required("transformers"):
     import transformers
     from transformers import AutoModelForCausalLM
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 # In memory, each weight takes four bytes, and as many again go to gradients and Hessians.
 _BYTES_PER_WEIGHT, _LEAST_WORK = 8, 2 << 30
@@ -31,30 +33,29 @@ class Source:
         skeleton: the model on the meta device.
     """
 
-    def __init__(self, name: str, trusts: bool = False, is_float: bool = True) -> None:
-        self.name, self.trust = name, {"trust_remote_code": trusts}
+    def __init__(
+        self, name: str, trusts: bool = False, is_float: bool = True, revision: str | None = None
+    ) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         if Path(name).is_file():
             raise ValueError(f"{name} is a file: give a model's folder, or its name on the hub")
-        if Path(name).is_dir():
-            sources.require_no_adapter(name)
-            if not Path(name, "config.json").is_file():
-                raise FileNotFoundError(f"{name} holds no model: it has no config.json")
+        self.name, commit = name, sources.commit_of(name, revision)
+        self.options: dict[str, Any] = {"trust_remote_code": trusts, "revision": commit}
         with self._explaining():
             read = sources.float_config if is_float else transformers.AutoConfig.from_pretrained
-            self.config = config = read(name, **self.trust)
+            self.config = config = read(name, **self.options)
             self._require_causal()
             self.dtype = config.dtype  # It may be None.
-            with torch.device("meta"):
-                self.skeleton = AutoModelForCausalLM.from_config(config, **self.trust).eval()
+            self.skeleton = self._without_weights().eval()
         with contextlib.suppress(OSError):  # Not every model has one. It may name more end tokens.
-            self.skeleton.generation_config = transformers.GenerationConfig.from_pretrained(name)
+            own = transformers.GenerationConfig.from_pretrained(name, revision=commit or "main")
+            self.skeleton.generation_config = own
 
     def tokenizer(self) -> Any:
         with self._explaining():
             try:
-                found = transformers.AutoTokenizer.from_pretrained(self.name, **self.trust)
+                found = transformers.AutoTokenizer.from_pretrained(self.name, **self.options)
             except (ValueError, TypeError) as error:
                 raise ValueError(f"cannot load the tokenizer of {self.name}: {error}") from error
         # Without its files, transformers makes one that knows only the special tokens.
@@ -69,7 +70,7 @@ class Source:
         return found
 
     def load(self, **options: Any) -> Any:
-        return sources.load(AutoModelForCausalLM, self.name, **self.trust, **options)
+        return sources.load(AutoModelForCausalLM, self.name, **self.options, **options)
 
     @contextlib.contextmanager
     def opened(self, place: "Place", scratch: Path | None = None) -> Iterator[Any]:
@@ -79,9 +80,18 @@ class Source:
             return
         with (
             tempfile.TemporaryDirectory(prefix=".nuq-offload-", dir=scratch) as folder,
-            sources.on_disk(AutoModelForCausalLM, self.name, Path(folder), **self.trust) as model,
+            sources.on_disk(AutoModelForCausalLM, self.name, Path(folder), **self.options) as model,
         ):
             yield model
+
+    def _without_weights(self) -> Any:
+        own = getattr(self.config, "auto_map", {}).get(AutoModelForCausalLM.__name__)
+        build = functools.partial(AutoModelForCausalLM.from_config, trust_remote_code=False)
+        if own and self.options["trust_remote_code"]:  # from_config would take the newest code.
+            cls: Any = get_class_from_dynamic_module(own, self.name, **self.options)
+            build = cls._from_config
+        with torch.device("meta"):
+            return build(self.config)
 
     def _require_causal(self) -> None:
         config = self.config
@@ -98,16 +108,11 @@ class Source:
     def _explaining(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:
+        except ValueError as error:
             if "trust_remote_code" in str(error):
                 raise ValueError(
                     f"{self.name} needs Python code of its own, which runs only with "
                     "--trust-remote-code"
-                ) from error
-            if isinstance(error, OSError) and not Path(self.name).is_dir():
-                raise OSError(
-                    f"{self.name} is no folder, and the hub does not give a model of that name: "
-                    f"{str(error).splitlines()[0]}"
                 ) from error
             raise
 

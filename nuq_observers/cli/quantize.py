@@ -43,7 +43,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     paths.check_output(out, options.force, *inputs, is_folder=not is_gguf)
     tokens = options.tokens * _HELD_OUT // (_HELD_OUT - 1)
     text = options.text and paths.read_text(options.text, tokens * CHARACTERS_PER_TOKEN)
-    place, source = Place(options), Source(options.model, options.trust_remote_code)
+    place = Place(options)
+    source = Source(options.model, options.trust_remote_code, revision=options.revision)
     tokenizer = source.tokenizer()
     if is_gguf:
         _require_gguf(source.skeleton, tokenizer)

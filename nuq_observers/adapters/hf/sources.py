@@ -1,6 +1,7 @@
 """Opens a model by its name or folder. Weights come from safetensors only, and all of them must."""
 
 import contextlib
+import json
 import logging
 import shutil
 import warnings
@@ -9,45 +10,56 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError
 from transformers.utils.versions import require_version
 
 from nuq_observers._support import extras
 from nuq_observers.nn.names import list_names
 from nuq_observers.storage.files import AnyPath
-from nuq_observers.storage.loading import open_shard, shards_of
+from nuq_observers.storage.loading import INDEX, open_shard, reading, shards_of
+
+_WEIGHTS = "model.safetensors"
 
 
-def require_no_adapter(name: AnyPath) -> None:
-    """transformers would load it too, and then save nothing but the adapter."""
-    if transformers.utils.find_adapter_config_file(str(name)) is not None:
+def commit_of(name: AnyPath, revision: str | None = None) -> str | None:
+    """Where all files come from, even if the branch moves. None for a folder.
+
+    For a commit, transformers never asks the hub for a pull request that converts the weights.
+    """
+    if (is_folder := Path(name).is_dir()) and revision is not None:
+        raise ValueError(f"{name} is a folder, and has no revisions: give a name on the hub")
+    config = _fetch(name, "config.json", revision, is_needed=True)
+    if config and not is_folder:
+        revision = config.parent.name  # As the hub's cache is laid out.
+    # transformers would load an adapter too, and then save nothing but the adapter.
+    if _fetch(name, "adapter_config.json", revision):
         raise ValueError(
             f"{name} holds a PEFT adapter: save the result of merge_and_unload() first"
         )
+    if config is None:
+        raise FileNotFoundError(f"{name} holds no model: it has no config.json")
+    return revision
 
 
-def float_config(name: AnyPath, trust_remote_code: bool = False) -> Any:
-    require_no_adapter(name)
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+def float_config(name: AnyPath, revision: str | None = None, **options: Any) -> Any:
+    options = {"trust_remote_code": False, "revision": commit_of(name, revision)} | options
+    config = transformers.AutoConfig.from_pretrained(name, **options)
     if getattr(config, "quantization_config", None) is not None:
         raise ValueError(f"{name} is quantized already: start from a float model")
     return config
 
 
-def load(cls: Any, name: AnyPath, **options: Any) -> Any:
+def load(cls: Any, name: AnyPath, revision: str | None = None, **options: Any) -> Any:
     with extras.required("accelerate", "transformers"):
         import accelerate  # noqa: F401
-    if Path(name).is_dir() and not shards_of(name):
-        raise FileNotFoundError(
-            f"{name} has no model.safetensors. Pickled weights are never loaded"
-        )
+    _require_safetensors(name, revision := commit_of(name, revision))
     for path in shards_of(name):  # transformers would not say which one is damaged.
         open_shard(path)
     # Mismatches are refused below, by name.
     options = {"trust_remote_code": False, "ignore_mismatched_sizes": True} | options
-    model, info = cls.from_pretrained(
-        name, use_safetensors=True, output_loading_info=True, **options
-    )
+    options |= {"revision": revision, "use_safetensors": True, "use_kernels": False}
+    model, info = cls.from_pretrained(name, output_loading_info=True, **options)
     if info["missing_keys"]:
         raise ValueError(f"the files of {name} lack {min(info['missing_keys'])!r}")
     if info["mismatched_keys"]:
@@ -80,6 +92,48 @@ def on_disk(cls: Any, name: AnyPath, scratch: Path, **options: Any) -> Iterator[
     finally:
         logger.removeFilter(_is_error)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _fetch(name: AnyPath, file: str, revision: str | None, is_needed: bool = False) -> Path | None:
+    """None if the file is absent. Unless it is needed, also if it is out of reach."""
+    options: Any = {"revision": revision, "_raise_exceptions_for_missing_entries": is_needed}
+    try:
+        path = transformers.utils.cached_file(name, file, **options)
+    except OSError as error:
+        if isinstance(error.__cause__, GatedRepoError):
+            raise PermissionError(
+                f"{name} is gated: ask for access at https://huggingface.co/{name}, and log in "
+                "with `hf auth login` or set HF_TOKEN"
+            ) from error
+        reason = str(error).splitlines()[0]
+        raise OSError(f"{name} is no folder, and the hub does not give it: {reason}") from error
+    return None if path is None else Path(path)
+
+
+def _require_safetensors(name: AnyPath, revision: str | None) -> None:
+    """`use_safetensors` does not cover the files that a configuration or an index names."""
+    config, _ = transformers.PreTrainedConfig.get_config_dict(name, revision=revision)
+    usual = _WEIGHTS if _fetch(name, _WEIGHTS, revision) else INDEX
+    for file in (files := [*_named_weights(config), usual]):
+        parts = [file]
+        if file.endswith(".safetensors.index.json"):
+            if (index := _fetch(name, file, revision)) is None:
+                continue
+            with reading(index):
+                parts = [str(p) for p in json.loads(index.read_bytes())["weight_map"].values()]
+        if others := [part for part in parts if not part.endswith(".safetensors")]:
+            raise ValueError(f"{name} has weights in {others[0]}. Pickled weights are never loaded")
+    if not any(_fetch(name, file, revision) for file in files):
+        raise FileNotFoundError(f"{name} has no {_WEIGHTS}. Pickled weights are never loaded")
+
+
+def _named_weights(config: dict[str, Any]) -> Iterator[str]:
+    """At any depth, as a model may be built from a part of its configuration."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _named_weights(value)
+        elif key == "transformers_weights" and value is not None:
+            yield str(value)
 
 
 def _is_error(record: logging.LogRecord) -> bool:

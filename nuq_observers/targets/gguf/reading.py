@@ -18,6 +18,7 @@ from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.packed import PackedTensor
 from nuq_observers.storage import files
+from nuq_observers.targets.gguf import header
 from nuq_observers.targets.gguf.architectures import Layout
 from nuq_observers.targets.gguf.blocks import TYPES
 from nuq_observers.targets.gguf.writing import EMBEDDING, HEAD, STEPS_KEY
@@ -48,9 +49,8 @@ class Stored:
 def contents(path: files.AnyPath) -> tuple[dict[str, Stored], list[dict[str, Any]]]:
     """The tensors, and if we wrote the file, the tally of the steps that made them."""
     stored, fields = _read(path)
-    field = fields.get(STEPS_KEY)
     with checks.loading(str(path)):
-        history.in_words(steps := [] if field is None else json.loads(field.contents()))
+        history.in_words(steps := json.loads(fields.get(STEPS_KEY, "[]")))
     return stored, steps
 
 
@@ -58,12 +58,10 @@ def _read(path: files.AnyPath) -> tuple[dict[str, Stored], dict[str, Any]]:
     """The tensors, and the fields of the metadata."""
     files.check_source(path)
     try:
-        reader = gguf.GGUFReader(path)
-    except (ValueError, KeyError, IndexError, OverflowError) as error:
+        tensors, fields = header.parse(np.memmap(path, mode="r"))
+    except ValueError as error:
         raise ValueError(f"cannot load {path}: it is cut off, or not GGUF ({error})") from error
-    found = reader.tensors
-    stored = {t.name: Stored(t.tensor_type, tuple(t.shape[::-1].tolist()), t.data) for t in found}
-    return stored, reader.fields
+    return {name: Stored(*parts) for name, parts in tensors.items()}, fields
 
 
 def load(model: Model, path: files.AnyPath) -> Model:
@@ -100,14 +98,16 @@ def _require_same_settings(
     path: files.AnyPath, fields: dict[str, Any], stored: dict[str, Stored], layout: Layout
 ) -> None:
     pairs: dict[str, tuple[Any, Any]] = {
-        key: (fields[key].contents() if key in fields else None, own)
-        for key, own in layout.settings().items()
+        key: (fields.get(key), own) for key, own in layout.settings().items()
     }
     for key, own in layout.own_tensors().items():
-        pairs[key] = stored[key].data.tolist() if key in stored else None, own.tolist()
+        pairs[key] = (
+            stored[key].values(slice(None)).numpy() if key in stored else None,
+            own.tolist(),
+        )
     for key, (theirs, own) in pairs.items():
         are_numbers = not any(value is None or isinstance(value, str) for value in (theirs, own))
-        if not (np.allclose(theirs, own, 1e-4, 0) if are_numbers else theirs == own):
+        if not (np.allclose(theirs, own, 1e-4, 0) if are_numbers else np.array_equal(theirs, own)):
             raise ValueError(
                 f"{key} is {theirs} in {path}, and {own} in the model: it holds another one"
             )

@@ -89,7 +89,8 @@ def _work(pipe: Any, set_up: Callable[..., Work], arguments: tuple[object, ...])
 def to_folder(source: Path, batches: int) -> Work:
     assert transformers.LlamaForCausalLM  # It is imported at its first use.
     data, folder = tokens(32000, batches) or None, source.with_name("packed")
-    return lambda: hf.quantize_to_folder(source, folder, None, data, progress=False)
+    config = hf.NuqConfig(column_scales=False)
+    return lambda: hf.quantize_to_folder(source, folder, config, data, progress=False)
 
 
 def folder_cost(sizes: dict[str, int], blocks: int, batches: int, **options: int) -> list[object]:

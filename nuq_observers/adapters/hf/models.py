@@ -49,8 +49,10 @@ def _update(model: Any) -> None:
     is_quantized = any(isinstance(m, PackedLayer | ActivationQuantizer) for m in model.modules())
     if is_quantized and not isinstance(quantizer, Quantizer):
         # This describes the first layer. The file's manifest has the truth about all.
-        first = next((weight.matrix for weight in all_packed_weights(model)), None)
-        options = NuqConfig() if first is None else NuqConfig(first.bits, first.group_size)
+        options = NuqConfig(column_scales=False)
+        if (first := next(iter(all_packed_weights(model)), None)) is not None:
+            is_scaled = first.column_scale is not None
+            options = NuqConfig(first.matrix.bits, first.matrix.group_size, column_scales=is_scaled)
         model.config.quantization_config, model.hf_quantizer = options, Quantizer(options)
     elif is_quantized:  # A part that shares the configuration may have cleared it.
         model.config.quantization_config = quantizer.quantization_config  # type: ignore[union-attr]

@@ -1,6 +1,7 @@
 """What `from_pretrained` takes as its `quantization_config`."""
 
 import copy
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from nuq_observers.calibrate.recipe import NAMES, Recipe
 from nuq_observers.model import config
 from nuq_observers.model.rules import Rules
 from nuq_observers.model.workspace import streams
+from nuq_observers.nn.history import COLUMN_SCALES
 from nuq_observers.nn.kinds import experts
 from nuq_observers.observers.fitted import OptimalObserver
 
@@ -36,10 +38,13 @@ class NuqConfig(QuantizationConfigMixin):
             They turn on GPTQ, which gives a far better model. They are not saved.
         recipe: "best" is as for `quantize_model`. Without `calibration` it samples text, if the
             model can generate any.
+        column_scales: gives each input column of a Linear a 16-bit scale too. The best recipe
+            always does.
     """
 
     calibration: Iterable[Any] | None = None
     recipe: str | None = None
+    column_scales: bool = False  # For the pickles of releases that had none.
 
     def __init__(
         self,
@@ -50,17 +55,23 @@ class NuqConfig(QuantizationConfigMixin):
         quant_method: str = METHOD,
         calibration: Iterable[Any] | None = None,
         recipe: str | None = None,
+        column_scales: bool = True,
     ) -> None:
         if isinstance(calibration, str) and calibration != SAMPLED:
             raise TypeError(
                 'calibration takes batches or "sampled": make them with nuq.hf.text_batches'
             )
         checks.one_of("recipe", recipe, NAMES)
-        self.recipe = recipe
+        self.recipe, self.column_scales = recipe, checks.flag("column_scales", column_scales)
         self.quant_method: Any = quant_method
         self.bits, self.group_size, self.calibration = bits, group_size, calibration
         self.skip = [skip] if isinstance(skip, str) else list(skip)
         qconfig_of(self)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """One that does not mention column scales was stored without them."""
+        return super().from_dict({"column_scales": False, **config_dict}, *args, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
         return copy.deepcopy({key: v for key, v in vars(self).items() if key not in _UNSAVED})
@@ -107,11 +118,19 @@ def resolve(
     name: str | None,
     device: Any = None,
     progress: bool = True,
+    prefers_columns: bool = False,
     **steps: Any,
 ) -> tuple[Recipe, Any]:
-    """The recipe and its batches. The best one samples text, if it has none and the model can."""
+    """The recipe and its batches. The best one samples text, if it has none and the model can.
+
+    Args:
+        prefers_columns: turns on column scales, without insisting that some layer can have them.
+    """
     is_asked = isinstance(calibration, str) and calibration == SAMPLED
     samples = is_asked or (calibration is None and name == "best" and can_write(model))
     has_data = samples or calibration is not None
     recipe = Recipe.resolve(name, has_data=has_data, streams=streams(model, device), **steps)
+    if prefers_columns:
+        left_out = {step: why for step, why in recipe.left_out.items() if step != COLUMN_SCALES}
+        recipe = dataclasses.replace(recipe, left_out=left_out)
     return recipe, sample_batches(model, progress=progress) if samples else calibration

@@ -95,12 +95,14 @@ class Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if not self.pre_quantized:
             given = self.quantization_config
-            self.quantization_config = options.NuqConfig(given.bits, given.group_size, given.skip)
+            self.quantization_config = options.NuqConfig.from_dict(given.to_dict())
             require_float_model(model)
             fresh = (key.rpartition(".") for key in self.__dict__.pop("_fresh"))
             skip = {n for n, _, key in fresh if key in weight_names(model.get_submodule(n))}
             rules = Rules.of(options.rules_of(given, model), skip)
-            recipe, batches = options.resolve(model, given.calibration, given.recipe)
+            recipe, batches = options.resolve(
+                model, given.calibration, given.recipe, prefers_columns=given.column_scales
+            )
             return Job(rules, recipe).run(model, batches, inplace=True)
         plan = self.__dict__.pop("_plan")
         for name, planned in plan.layers.items():

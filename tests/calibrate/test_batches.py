@@ -107,13 +107,14 @@ def test_batches_move_to_the_models_device():
 
 def test_nuqconfig_takes_batches_and_does_not_save_them(tmp_path):
     source, qconfig = tiny.saved(tmp_path / "float"), nuq.qconfig(optimal(group_size=32))
-    config = nuq.hf.NuqConfig(4, 32, calibration=iter(tiny.batches(2)))
+    config = nuq.hf.NuqConfig(4, 32, calibration=iter(tiny.batches(2)), column_scales=False)
     model = tiny.Auto.from_pretrained(source, quantization_config=config)
     plain = tiny.Auto.from_pretrained(source)
     expected = nuq.quantize_model(plain, qconfig, tiny.batches(2), skip="lm_head")
     assert_same_bits(tiny.logits(model), tiny.logits(expected))
     model.save_pretrained(tmp_path / "packed")
     stored = json.loads((tmp_path / "packed" / "config.json").read_text())["quantization_config"]
+    assert stored.pop("column_scales") is False
     assert stored == {"quant_method": "nuq_observers", "bits": 4, "group_size": 32, "skip": []}
     assert "calibration" not in repr(config)
 

@@ -135,7 +135,7 @@ def test_transformers_own_dequantize(source, tmp_path):
 def test_adapters_stay_float_and_reload(source, tmp_path):
     model = adapted(tiny.Auto.from_pretrained(source), init_lora_weights=False)
     qconfig = nuq.qconfig(optimal(bits=4, group_size=32))
-    result = nuq.quantize_model(model, qconfig, skip="*lm_head", progress=False)
+    result = nuq.quantize_model(model, qconfig, skip="*lm_head", column_scales=True, progress=False)
     packed_names = [n for n, m in result.named_modules() if isinstance(m, nuq.nn.PackedLayer)]
     assert len(packed_names) == 14 and not any("lora" in name for name in packed_names)
     result.save_pretrained(tmp_path / "adapter")

@@ -85,7 +85,7 @@ def test_the_config_samples_and_the_folder_reloads(tmp_path):
     model.save_pretrained(tmp_path / "best")
     assert_same_bits(tiny.logits(tiny.Auto.from_pretrained(tmp_path / "best")), tiny.logits(model))
     saved = json.loads((tmp_path / "best" / "config.json").read_text())["quantization_config"]
-    assert saved.keys() == {"bits", "group_size", "skip", "quant_method"}
+    assert saved.keys() == {"bits", "group_size", "skip", "quant_method", "column_scales"}
 
 
 def test_block_by_block_it_samples_and_scales_columns_alike(tmp_path):

@@ -1,12 +1,20 @@
 """The files that a user names."""
 
+import itertools
 import json
 import os
+import re
 from pathlib import Path
 
 from nuq_observers.storage import files
 
 _GGUF_MAGIC = b"GGUF"
+_WEIGHTS = r"model\.safetensors(\.index\.json)?|(model-\d{5}-of|packed|float)-\d{5}\.safetensors"
+# transformers would read these as part of the next model. The user may have written them.
+_SETTINGS = (
+    r"(generation_config|special_tokens_map|added_tokens|tokenizer|chat_template)\.json"
+    r"|(chat_template|additional_chat_templates/.*)\.jinja"
+)
 
 
 def read_text(path: Path, limit: int = -1) -> str:
@@ -37,15 +45,15 @@ def check_output(path: Path, force: bool, *inputs: object, is_folder: bool = Fal
     """Refuses now what would fail after the work, or would destroy something."""
     target = path.resolve()
     for source in (Path(str(name)) for name in inputs if name is not None):
-        if source.exists() and source.resolve().is_relative_to(target):
+        if source.exists() and target.exists() and source.samefile(target):
             raise ValueError(f"writing {path} would replace the input {source}")
     if not is_folder or not target.exists():
         files.check_target(path)
     elif not target.is_dir():
         raise NotADirectoryError(f"{path} is a file. The name of a GGUF file must end in .gguf")
-    elif Path.cwd().is_relative_to(target):
-        raise ValueError(f"cannot replace {path}, which is the current folder: name a new one")
-    elif not any(target.iterdir()):
+    elif not os.access(target, os.W_OK):
+        raise PermissionError(f"cannot save to {path}: the folder is read-only")
+    elif all(entry.name.startswith(".nuq-") for entry in target.iterdir()):
         force = True
     elif not _holds_our_model(target):
         raise FileExistsError(
@@ -56,6 +64,18 @@ def check_output(path: Path, force: bool, *inputs: object, is_folder: bool = Fal
         raise FileExistsError(f"{path} exists: pass --force to replace it")
     if not os.access(target.parent, os.W_OK):
         raise PermissionError(f"cannot save to {path}: the folder {target.parent} is read-only")
+
+
+def earlier_model(folder: Path) -> dict[str, str | None]:
+    """Its files, each with a free name to keep it under. The weights have None."""
+    stale: dict[str, str | None] = {}
+    for name in (str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()):
+        if re.fullmatch(_WEIGHTS, name):
+            stale[name] = None
+        elif re.fullmatch(_SETTINGS, name):
+            names = (name + ".old" * count for count in itertools.count(1))
+            stale[name] = next(own for own in names if not os.path.lexists(folder / own))
+    return stale
 
 
 def size_of(path: Path) -> int:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import shutil
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from nuq_observers.formats import FORMATS
 from nuq_observers.model.rules import Rules
 from nuq_observers.nn import history
 from nuq_observers.nn.packed import all_packed_weights
-from nuq_observers.storage import files, shards
+from nuq_observers.storage import files, loading, shards
 from nuq_observers.targets.gguf import blocks
 
 _STREAMS = "the model exceeds --memory, and block by block there is no backward pass"
@@ -77,12 +78,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
     dtype = _restore_dtype(quantized, source.dtype)
     paths.check_output(out, options.force, *inputs, is_folder=not is_gguf)
-    if is_gguf:
-        nuq.gguf.export(quantized, tokenizer, out)
-    else:
-        with files.replacing_folder(out) as folder:
-            quantized.save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
+    size = _write(quantized, tokenizer, out, is_gguf)
     shutil.rmtree(unfinished, ignore_errors=True)
     weights = all_packed_weights(quantized)
     return {
@@ -91,7 +87,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         "block_by_block": not place.fits(source),
         "calibration": "text" if text else "sampled",
         "steps": history.tally(weight.history for weight in weights),
-        "bytes": paths.size_of(out),
+        "bytes": size,
         "float_bytes": source.skeleton.num_parameters() * dtype.itemsize,
         "bits_per_weight": _bits_per_weight(weights, quantized),
         "seconds": round(time.perf_counter() - started, 1),
@@ -110,6 +106,18 @@ def describe(result: dict[str, Any]) -> str:
         f"{evaluate.figures(result)}\n"
         f"Measured on {result['tokens']:,} tokens of {origin}, which calibration did not see."
     )
+
+
+def _write(model: Any, tokenizer: Any, out: Path, is_gguf: bool) -> int:
+    """Returns the bytes written."""
+    if is_gguf:
+        nuq.gguf.export(model, tokenizer, out)
+        return paths.size_of(out)
+    keys = loading.INDEX, "model.safetensors"
+    with files.replacing_files(out, keys, paths.earlier_model(out)) as folder:
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return paths.size_of(folder)
 
 
 def _job(options: argparse.Namespace, block_type: str | None, source: Source, place: Place) -> Job:

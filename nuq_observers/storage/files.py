@@ -1,11 +1,12 @@
 """Writes a file whole or not at all, and tells why a path cannot be used."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -51,7 +52,7 @@ def write(path: AnyPath, tensors: dict[str, Tensor], metadata: dict[str, str]) -
 def replacing(path: AnyPath) -> Iterator[Path]:
     """A file to write, which takes the place of `path` once it is whole."""
     target = check_target(path)
-    with _scratch_beside(target, path) as scratch:
+    with _saving(path), scratch_in(target.parent) as scratch:
         (partial := scratch / "file").touch()
         mode = (target if target.exists() else partial).stat().st_mode
         yield partial
@@ -60,21 +61,50 @@ def replacing(path: AnyPath) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def replacing_folder(path: AnyPath) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `path`, and of all in it, once it is whole."""
-    target = Path(path).resolve()
-    with _scratch_beside(target, path) as scratch:
-        (partial := scratch / "new").mkdir()
-        yield partial
-        for file in filter(Path.is_file, partial.iterdir()):
-            _settle(file, partial.stat().st_mode & 0o666)
-        try:
-            if target.exists():
-                target.rename(scratch / "old")
-            partial.rename(target)
-        finally:
-            if not target.exists() and (scratch / "old").exists():
-                (scratch / "old").rename(target)
+def replacing_files(
+    path: AnyPath, keys: Collection[str], stale: Mapping[str, str | None] | None = None
+) -> Iterator[Path]:
+    """A folder to fill. Once all its files are whole, they join those in the folder `path`.
+
+    Args:
+        keys: the files without which no reader takes the folder. They leave first, and come last.
+        stale: files that must give up their names, each with a new one, or None to delete it.
+    """
+    target, stale = Path(path).resolve(), stale or {}
+    with _saving(path), scratch_in(target if target.exists() else target.parent) as scratch:
+        (new := scratch / "new").mkdir()
+        yield new
+        names = [str(file.relative_to(new)) for file in new.rglob("*") if file.is_file()]
+        for name in names:
+            model = target / name if (target / name).is_file() else new
+            _settle(new / name, model.stat().st_mode & 0o666)
+        if not target.exists():
+            new.rename(target)
+            return
+        moves = []
+        for name in sorted({*names, *stale}, key=lambda name: name not in keys):
+            if (target / name).is_dir():
+                raise OSError(errno.EISDIR, f"{name} is a folder")
+            if os.path.lexists(target / name):
+                kept = None if name in names else stale[name]
+                moves.append((target / name, target / kept if kept else scratch / "old" / name))
+        moves += [(new / name, target / name) for name in sorted(names, key=keys.__contains__)]
+        _move_all(moves)
+
+
+def _move_all(moves: list[tuple[Path, Path]]) -> None:
+    """Or none, if one fails."""
+    with contextlib.ExitStack() as undo:
+        for source, target in moves:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            undo.callback(_move_back, source, target)
+            source.rename(target)
+        undo.pop_all()
+
+
+def _move_back(source: Path, target: Path) -> None:
+    if not os.path.lexists(source):
+        target.rename(source)
 
 
 def _settle(path: Path, mode: int) -> None:
@@ -84,31 +114,38 @@ def _settle(path: Path, mode: int) -> None:
 
 
 @contextlib.contextmanager
-def _scratch_beside(target: Path, path: AnyPath) -> Iterator[Path]:
-    """A folder even for one file, since safetensors has temporary files of its own."""
-    from filelock import FileLock
-
-    clear_leftovers(target.parent)
-    folder = target.with_name(_PARTIAL + uuid.uuid4().hex)
+def _saving(path: AnyPath) -> Iterator[None]:
     try:
-        folder.mkdir()
-        with FileLock(folder / _LOCK):
-            yield folder
+        yield
     except SafetensorError as error:
         raise OSError(f"cannot save to {path}: {error}") from error
     except OSError as error:
         raise OSError(error.errno, f"cannot save to {path}: {error.strerror or error}") from error
+
+
+@contextlib.contextmanager
+def scratch_in(parent: Path) -> Iterator[Path]:
+    """A temporary folder. If its process is killed, the next one made in `parent` removes it."""
+    from filelock import FileLock
+
+    _clear_leftovers(parent)
+    folder = parent / (_PARTIAL + uuid.uuid4().hex)
+    try:
+        folder.mkdir(0o700)
+        with FileLock(folder / _LOCK):
+            (work := folder / "work").mkdir()
+            yield work
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def clear_leftovers(parent: Path) -> None:
-    """Removes what killed saves left behind. A save that is still running holds its lock."""
+def _clear_leftovers(parent: Path) -> None:
+    """A folder in use is locked, or holds nothing but the lock that is about to be taken."""
     from filelock import FileLock
 
     for folder in parent.glob(_PARTIAL + "*"):
         with contextlib.suppress(OSError):  # The lock's timeout is one, too.
-            if any(entry.name != _LOCK for entry in folder.iterdir()):
+            if not folder.is_symlink() and any(own.name != _LOCK for own in folder.iterdir()):
                 with FileLock(folder / _LOCK, timeout=0):
                     shutil.rmtree(folder)
 

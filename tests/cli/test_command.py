@@ -12,6 +12,7 @@ from pathlib import Path
 
 import gguf
 import pytest
+import safetensors.torch
 import tiny
 import torch
 import transformers
@@ -284,7 +285,7 @@ def test_nothing_is_replaced_unasked(run, fails):
     Path("thesis/chapter.tex").touch()
     fails("is not empty", "quantize", "float", "--out", "thesis", "--force")
     fails("replace the input", "quantize", "float", "--out", "float", "--force")
-    fails("replace the input", "quantize", "float", "--out", ".", "--force")
+    fails("is not empty", "quantize", "float", "--out", ".", "--force")
     fails("replace the input", "inspect", "x.gguf", "--html", "x.gguf", "--force")
     fails("must end in .gguf", "quantize", "float", "--out", "text.txt", "--force")
     fails("pass --force", "inspect", "x.gguf", "--html", "text.txt")
@@ -300,6 +301,26 @@ def test_a_failed_save_keeps_the_old_folder(run, fails, monkeypatch):
 
     monkeypatch.setattr(transformers.PreTrainedTokenizerBase, "save_pretrained", full)
     fails("No space left", *command, "--bits", 2)
+
+
+def test_force_replaces_only_the_earlier_model(run):
+    nuq.hf.quantize_to_folder("float", "packed", progress=False)  # Its shards have other names.
+    Path("packed/runs").mkdir()
+    own = {"notes.txt": writers.TEXT, "runs/config.json": "{}", "lora.safetensors": "weights"}
+    for name, text in (own | {"chat_template.jinja": "Mine"}).items():
+        Path("packed", name).write_text(text, "utf-8")
+    Path("float/chat_template.jinja").unlink()
+    for out in ("packed", "fresh"):
+        run("quantize", "float", "--out", out, "--text", "packed/notes.txt", *SHORT[2:], "--force")
+    found, fresh = (
+        {str(p.relative_to(out)): p.read_bytes() for p in Path(out).rglob("*") if p.is_file()}
+        for out in ("packed", "fresh")
+    )
+    load = safetensors.torch.load  # The order of the metadata varies.
+    ours, expected = (load(each.pop("model.safetensors")) for each in (found, fresh))
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+    own["chat_template.jinja.old"] = "Mine"  # Under its name, it would be part of the new model.
+    assert found == fresh | {name: text.encode() for name, text in own.items()}
 
 
 def test_mistakes_get_one_line(fails):

@@ -1,5 +1,6 @@
 """Writes an integer model as C99: its constants, and calls of the functions in kernels.h."""
 
+import contextlib
 import importlib.resources
 import math
 import re
@@ -51,8 +52,9 @@ def write(
     Path(folder).mkdir(parents=True, exist_ok=True)
     for file in texts:
         files.check_target(Path(folder, file))
-    for file, text in texts.items():
-        with files.replacing(Path(folder, file)) as partial:
+    with contextlib.ExitStack() as stack:  # All are written before any replaces an older one.
+        for file, text in texts.items():
+            partial = stack.enter_context(files.replacing(Path(folder, file)))
             partial.write_text(text, encoding="ascii")
 
 

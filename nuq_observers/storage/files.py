@@ -120,6 +120,8 @@ def _saving(path: AnyPath) -> Iterator[None]:
     except SafetensorError as error:
         raise OSError(f"cannot save to {path}: {error}") from error
     except OSError as error:
+        if "cannot save to" in str(error):  # One save within another.
+            raise
         raise OSError(error.errno, f"cannot save to {path}: {error.strerror or error}") from error
 
 

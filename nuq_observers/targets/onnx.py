@@ -58,17 +58,15 @@ def export_onnx(
     model = unwrapped(model)
     twin = copy_sharing(model, [*all_packed_weights(model), *model.parameters(), *model.buffers()])
     reasons = _use_operators(twin, int8_activations)
-    with files.replacing(target) as partial:
+    with files.replacing_files(target.parent, [target.name]) as partial:
         # The graph names its file of weights, so both are written under their final names.
-        (staged := partial.with_name("onnx") / target.name).parent.mkdir()
+        staged = partial / target.name
         program = torch.onnx.export(twin, args, staged, **options)
         reasons |= _read_directly(twin, program, reasons)
         if reasons:
             warnings.warn(_decoding_warning(reasons), stacklevel=2)
         if _weights_file(staged).exists():
-            with files.replacing(_weights_file(target)) as weights:
-                _weights_file(staged).replace(weights)
-        staged.replace(partial)
+            _complete_weights(program, staged)
 
 
 class _ByOperator(nn.Module):
@@ -79,6 +77,21 @@ class _ByOperator(nn.Module):
 
 def _weights_file(graph: Path) -> Path:
     return graph.with_name(graph.name + ".data")
+
+
+def _complete_weights(program: Any, graph: Path) -> None:
+    """The exporter writes arrays with NumPy, which does not report the loss of its last buffer."""
+    from onnxscript import ir
+
+    with _weights_file(graph).open("rb+") as file:
+        for stored, own in zip(ir.load(graph).graphs(), program.model.graphs(), strict=True):
+            for name, value in stored.initializers.items():
+                if isinstance(place := value.const_value, ir.ExternalTensor):
+                    data = own.initializers[name].const_value.tobytes()
+                    file.seek(place.offset or 0)
+                    if file.read(len(data)) != data:
+                        file.seek(place.offset or 0)
+                        file.write(data)
 
 
 def _packed_layers(model: nn.Module) -> dict[str, PackedLayer]:

@@ -141,12 +141,13 @@ def _finish(model: Any, plan: Plan, source: offload.Weights, sink: shards.ShardS
     }
     model.config.architectures = [type(model).__name__]
     model.config.dtype = model.dtype
-    if model.is_remote_code():
-        transformers.dynamic_module_utils.custom_object_save(model, sink.folder, model.config)
-    model.config.save_pretrained(sink.folder)
-    if model.can_generate():
-        model.generation_config.save_pretrained(sink.folder)
-    (sink.folder / loading.INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
+    with files.replacing_files(sink.folder, [loading.INDEX]) as partial:
+        if model.is_remote_code():
+            transformers.dynamic_module_utils.custom_object_save(model, partial, model.config)
+        model.config.save_pretrained(partial)
+        if model.can_generate():
+            model.generation_config.save_pretrained(partial)
+        (partial / loading.INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 
 @contextlib.contextmanager

@@ -37,6 +37,12 @@ class _Entry(NamedTuple):
     type: Type
 
 
+class _Bytes(np.ndarray[Any, Any]):
+    def tofile(self, file: Any, *_: Any, **__: Any) -> None:
+        """NumPy's own does not report a failure to write its last buffer."""
+        file.write(self.data)
+
+
 def export(model: nn.Module, tokenizer: Any, path: files.AnyPath) -> None:
     """Writes a language model as one GGUF file, which appears whole or not at all.
 
@@ -108,7 +114,8 @@ class _Contents:
             else:
                 values = values.float() if kind is Type.F32 else values.contiguous()
                 rows = values.reshape(shape[0], -1).view(torch.uint8)
-            writer.write_tensor_data(rows[self.layout.row_order(name, shape[0])].numpy())
+            rows = rows[self.layout.row_order(name, shape[0])].contiguous()
+            writer.write_tensor_data(rows.numpy().view(_Bytes))
 
     def _describe(self, writer: gguf.GGUFWriter) -> None:
         writer.add_type(gguf.GGUFType.MODEL)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import io
 import json
 import os
 import signal
@@ -21,6 +22,33 @@ _EXPECTED = OSError, ValueError, TypeError, ImportError, MemoryError, torch.OutO
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code."""
+    with contextlib.redirect_stderr(_Lossy(sys.stderr, OSError)):
+        return _main(argv)
+
+
+class _Lossy:
+    """A stream that drops what it is given, from the first error of this kind on."""
+
+    def __init__(self, stream: Any, kind: type[OSError]) -> None:
+        self.stream, self.kind = stream or io.StringIO(), kind
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self.stream.write(text)
+            self.stream.flush()
+        except self.kind:  # Python would otherwise fail again as it flushes at exit.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.stream.fileno())
+        return len(text)
+
+    def flush(self) -> None:
+        self.write("")
+
+
+def _main(argv: Sequence[str] | None) -> int:
     options = None
     try:
         options = arguments.parse(argv)
@@ -30,11 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = importlib.import_module(f"{__name__}.{options.command}")
             result = command.run(options)
         text = json.dumps(result, indent=2) if options.json else command.describe(result)
-        print(text, flush=True)
+        print(text, file=_Lossy(sys.stdout, BrokenPipeError))  # `head` may have seen enough.
         return _FAILED if result.get("ok") is False else 0
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except KeyboardInterrupt:
         _say("interrupted", "nothing was written under the final name")
         return _INTERRUPTED

@@ -323,6 +323,18 @@ def test_force_replaces_only_the_earlier_model(run):
     assert found == fresh | {name: text.encode() for name, text in own.items()}
 
 
+@pytest.mark.parametrize("more, code", [((), 0), (("--bits", "3"), 2)])
+def test_a_closed_pipe_changes_nothing(more, code):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = "quantize", "float", "--out", "x.gguf", *map(str, SHORT), *more
+    with open(writer, "wb") as pipe:
+        done = subprocess.run(
+            [sys.executable, "-m", "nuq_observers", *command], stdout=pipe, stderr=pipe
+        )
+    assert (done.returncode, Path("x.gguf").exists()) == (code, code == 0)
+
+
 def test_mistakes_get_one_line(fails):
     def quantize(cause, *more, model="float", code=1):
         fails(cause, "quantize", model, "--out", "x.gguf", *more, code=code)

@@ -27,6 +27,7 @@ from nuq_observers.storage import checkpoint, files, loading
 
 JOB = ".nuq-job.safetensors"  # It exists for as long as the folder is unfinished.
 REQUIRED = "rotate or column_scales"
+MODULES, SETTINGS = "modules", "settings"  # Version 1 has neither.
 _JOB_VERSION = 2
 _PART_KEY = checkpoint.MANIFEST_KEY + "_part"
 _BATCHES = "number of batches within memory_budget"
@@ -131,7 +132,7 @@ class ShardSink(Sink):
                 files.write(self.folder / file, {k: t.cpu() for k, t in tensors.items()}, metadata)
             except OSError as error:
                 raise OSError(
-                    f"{error}. Finished blocks are kept: mend this, and make the same call again."
+                    f"{error}. Finished blocks are kept: mend this, and repeat the run."
                 ) from error
         self.stored |= {name: (file, tensor.nbytes) for name, tensor in tensors.items()}
 
@@ -148,12 +149,17 @@ class ShardSink(Sink):
                 self._file_of |= dict.fromkeys(names, file)
 
     def _resume(self, earlier: dict[str, Any], inputs: dict[str, Any]) -> None:
-        if changed := [key for key in inputs if inputs[key] != earlier["inputs"].get(key)]:
+        before = {key: inputs[key] for key in (MODULES, SETTINGS)} | earlier["inputs"]
+        old, new = before[SETTINGS], inputs[SETTINGS]
+        changed = [f"setting {key}" for key in old | new if old.get(key) != new.get(key)]
+        changed += [key for key in inputs if key != SETTINGS and inputs[key] != before.get(key)]
+        if changed:
             budget = earlier["memory_budget"]
             hint = f" It had {memory.gib(budget)}." if changed == [_BATCHES] and budget else ""
             raise ValueError(
                 f"cannot resume in {self.folder}: the unfinished run there differs in its "
-                f"{' and its '.join(changed)}.{hint} Repeat that call, or use an empty folder."
+                f"{' and its '.join(changed)}.{hint} Repeat that run, or delete {self.folder} "
+                "to start over."
             )
         for file in self._members:
             if (self.folder / file).exists():

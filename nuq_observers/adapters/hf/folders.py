@@ -28,6 +28,7 @@ from nuq_observers.nn.replicas import copy_sharing
 from nuq_observers.storage import files, loading, shards
 
 _SHARD_BYTES = 2**28
+_ORIGINS = "_name_or_path", "transformers_version"
 
 
 def quantize_to_folder(
@@ -97,6 +98,8 @@ def fill_folder(
             "float model": shards.digest(_values(model, source)),
             "calibration batches": shards.digest(batches or ()),
             "number of ranks": count,
+            shards.MODULES: shards.digest(map(_constants, model.modules())),
+            shards.SETTINGS: _settings(model.config.to_json_string(use_diff=False)),
         }
         own = inputs, job.recipe
         if any(other != own for other in ranks.gather("the job", own)):
@@ -115,6 +118,19 @@ def _values(model: Any, source: offload.Weights) -> Iterator[torch.Tensor]:
         if (value := source.fetch(tensor)).is_meta:
             raise ValueError(f"{name} is on the meta device, and has no values")
         yield value
+
+
+def _constants(module: torch.nn.Module) -> tuple[str, list[tuple[str, float]]]:
+    """Such as a norm's epsilon, which a caller may have changed without the configuration."""
+    floats = ((key, value) for key, value in vars(module).items() if isinstance(value, float))
+    return type(module).__name__, sorted(floats)
+
+
+def _settings(config: str) -> dict[str, Any]:
+    def without_origins(own: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in own.items() if key not in _ORIGINS}
+
+    return dict(json.loads(config, object_hook=without_origins))
 
 
 def _finish(model: Any, plan: Plan, source: offload.Weights, sink: shards.ShardSink) -> None:

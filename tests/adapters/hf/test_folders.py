@@ -114,6 +114,23 @@ def test_a_mismatched_resume_is_refused_and_loses_nothing(source, tmp_path, monk
         assert contents(folder) == before
 
 
+def test_a_resume_names_the_setting_that_changed(source, tmp_path, monkeypatch):
+    before = contents(folder := interrupted(source, tmp_path / "packed", monkeypatch, 2))
+    moved = shutil.copytree(source, tmp_path / "moved")
+    settings = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(settings | {"rms_norm_eps": 0.1}))
+    with pytest.raises(ValueError, match=f"differs in its .*rms_norm_eps.* delete {folder}"):
+        to_folder(source, folder, 2)
+    model = tiny.Auto.from_pretrained(moved)
+    model.model.layers[0].input_layernorm.variance_epsilon = 0.1
+    with pytest.raises(ValueError, match="differs in its modules"):
+        to_folder(model, folder, 2)
+    assert contents(folder) == before
+    model = tiny.Auto.from_pretrained(moved)
+    expected = contents(to_folder(moved, tmp_path / "whole", 2))
+    assert contents(to_folder(model, folder, 2)) == expected
+
+
 def test_an_unfinished_folder_of_release_0_2_gets_its_reasons(tmp_path):
     shutil.unpack_archive(Path(tiny.__file__).with_name("data") / "unfinished-v1.zip", tmp_path)
     batches = [{"input_ids": torch.arange(64).view(2, 32)}]

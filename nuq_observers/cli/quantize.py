@@ -35,13 +35,21 @@ _HELD_OUT = 5  # One batch in this many measures the result, and takes no part i
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    started, out, progress = time.perf_counter(), options.out, not options.quiet
-    is_gguf = out.suffix.lower() == ".gguf"
+    out, is_gguf = options.out, options.out.suffix.lower() == ".gguf"
     if out.suffix.lower() in (".safetensors", ".bin", ".pt", ".onnx"):
         raise UsageError(f"--out must name a .gguf file or a folder, and not a {out.suffix} file")
     block_type = _block_type(options, is_gguf)
-    inputs = options.model, options.text
-    paths.check_output(out, options.force, *inputs, is_folder=not is_gguf)
+    paths.check_output(out, options.force, options.model, options.text, is_folder=not is_gguf)
+    with files.sole_writer(out, _beside(out, "nuq-lock")):
+        return _quantize(options, block_type, is_gguf)
+
+
+def _beside(out: Path, suffix: str) -> Path:
+    return out.resolve().with_name(f".{out.resolve().name}.{suffix}")
+
+
+def _quantize(options: argparse.Namespace, block_type: str | None, is_gguf: bool) -> dict[str, Any]:
+    started, out, progress = time.perf_counter(), options.out, not options.quiet
     tokens = options.tokens * _HELD_OUT // (_HELD_OUT - 1)
     text = options.text and paths.read_text(options.text, tokens * CHARACTERS_PER_TOKEN)
     place = Place(options)
@@ -55,7 +63,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         raise ValueError(f"{options.text} is too short: give {_LEAST} tokens or more, or no --text")
     batches = text and hf.text_batches(tokenizer, text, tokens=tokens, window=window)
 
-    unfinished = out.resolve().with_name(f".{out.resolve().name}.unfinished")
+    unfinished = _beside(out, "unfinished")
     with source.opened(place, unfinished.parent) as model:
         if progress:
             print(job.recipe)
@@ -77,7 +85,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         quality = evaluation.compare(model, quantized, held_out, progress)
 
     dtype = _restore_dtype(quantized, source.dtype)
-    paths.check_output(out, options.force, *inputs, is_folder=not is_gguf)
+    paths.check_output(out, options.force, is_folder=not is_gguf)
     size = _write(quantized, tokenizer, out, is_gguf)
     shutil.rmtree(unfinished, ignore_errors=True)
     weights = all_packed_weights(quantized)

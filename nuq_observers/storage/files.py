@@ -141,6 +141,25 @@ def scratch_in(parent: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def sole_writer(path: AnyPath, lock: Path) -> Iterator[None]:
+    """Refuses at once if another run holds `lock`. That of a killed run is free."""
+    from filelock import FileLock, Timeout
+
+    try:
+        held = FileLock(lock, timeout=0).acquire()
+    except Timeout:
+        raise OSError(f"another run is writing {path}: wait for it, or stop it") from None
+    with held:
+        own = lock.stat()
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # Its folder may have been deleted and begun again.
+                if os.path.samestat(own, lock.stat()):
+                    lock.unlink()
+
+
 def _clear_leftovers(parent: Path) -> None:
     """A folder in use is locked, or holds nothing but the lock that is about to be taken."""
     from filelock import FileLock

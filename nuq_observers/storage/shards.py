@@ -1,9 +1,10 @@
 """A sink that writes each block's packed layers to a file, from which a later run can resume."""
 
 import collections
+import contextlib
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ def unfinished_job(folder: Path, streams: bool = True) -> dict[str, Any] | None:
             inputs = dict(job["inputs"])
             if job["version"] == 1:
                 inputs |= _recorded(_recipe_of_version_1(inputs, streams))
-            return {"inputs": inputs, "memory_budget": job["memory_budget"]}
+            return {"inputs": inputs, "memory_budget": job["memory_budget"], "run": job.get("run")}
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"cannot write to {folder}: it is a file")
     if folder.exists() and any(not entry.name.startswith(".nuq-") for entry in folder.iterdir()):
@@ -98,6 +99,7 @@ class ShardSink(Sink):
             "layers or their qconfig": digest((n, _settings(own)) for n, own in chosen.items()),
             _BATCHES: ranks.gather("the number of batches", batches),
         }
+        self._run = self._job_run = digest([json.dumps(inputs, sort_keys=True)])
         self._assign_files(sites.weights_by_layer(sites.of_layers(prepared, chosen)))
         if (earlier := unfinished_job(self.folder, OUTPUT_AWARE not in recipe.steps)) is not None:
             self._resume(earlier, inputs)
@@ -106,7 +108,7 @@ class ShardSink(Sink):
         if earlier is None and ranks.place()[0] == 0:
             self.folder.mkdir(parents=True, exist_ok=True)
             job = {"version": _JOB_VERSION, "inputs": inputs, "memory_budget": budget}
-            self.write(JOB, {}, {_PART_KEY: json.dumps(job)})
+            files.write(self.folder / JOB, {}, {_PART_KEY: json.dumps(job | {"run": self._run})})
 
     def put(self, name: str, weights: dict[str, PackedWeight]) -> None:
         while self._in_memory:
@@ -117,7 +119,7 @@ class ShardSink(Sink):
             own = {member: self.layers[member] for member in members}
             entries = {name: checkpoint.describe_layer(w, False) for name, w in own.items()}
             manifest = {"version": checkpoint.FORMAT_VERSION, "layers": entries}
-            manifest |= {"activations": {}, "aliases": {}}
+            manifest |= {"activations": {}, "aliases": {}, "run": self._run}
             self.write(file, _tensors(own), {_PART_KEY: json.dumps(manifest)})
             self._in_memory = [weight for layer in own.values() for weight in layer.values()]
 
@@ -128,6 +130,7 @@ class ShardSink(Sink):
 
     def write(self, file: str, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
         if ranks.place()[0] == 0:
+            self._require_own_folder()
             try:
                 files.write(self.folder / file, {k: t.cpu() for k, t in tensors.items()}, metadata)
             except OSError as error:
@@ -135,6 +138,18 @@ class ShardSink(Sink):
                     f"{error}. Finished blocks are kept: mend this, and repeat the run."
                 ) from error
         self.stored |= {name: (file, tensor.nbytes) for name, tensor in tensors.items()}
+
+    def verify(self) -> None:
+        """Requires that the folder, and every block in it, is still this run's."""
+        self._require_own_folder()
+        for file in self._members.keys() & {file for file, _ in self.stored.values()}:
+            with self._block(file):
+                pass
+
+    def _require_own_folder(self) -> None:
+        job = unfinished_job(self.folder) if (self.folder / JOB).exists() else None
+        if job is None or job["run"] != self._job_run:
+            raise ValueError(f"{self.folder} was deleted during the work, or taken by another run")
 
     def _assign_files(self, paths: Iterable[str]) -> None:
         users = collections.Counter(id(p) for _, _, _, p in tensor_slots(self._model))
@@ -161,6 +176,7 @@ class ShardSink(Sink):
                 f"{' and its '.join(changed)}.{hint} Repeat that run, or delete {self.folder} "
                 "to start over."
             )
+        self._job_run = earlier["run"]  # None in version 1, whose blocks name no run either.
         for file in self._members:
             if (self.folder / file).exists():
                 own = self._read(file)
@@ -172,14 +188,21 @@ class ShardSink(Sink):
                 weight.history = weight.history._replace(left_out=self.job.recipe.left_out)
 
     def _read(self, file: str) -> dict[str, dict[str, PackedWeight]]:
+        with self._block(file) as reader:
+            return {name: own.weights for name, own in reader.plan(self._model).layers.items()}
+
+    @contextlib.contextmanager
+    def _block(self, file: str) -> Iterator[loading.Reader]:
         try:
             with loading.open_shard(path := self.folder / file) as opened, loading.reading(path):
-                layers = loading.Reader([opened], _PART_KEY).plan(self._model).layers
-                if list(layers) != self._members[file]:
+                reader = loading.Reader([opened], _PART_KEY)
+                if reader.manifest.get("run") not in (self._run, self._job_run):
+                    raise ValueError("it comes from another run")
+                if list(reader.manifest["layers"]) != self._members[file]:
                     raise ValueError("it holds another block")
+                yield reader
         except ValueError as error:
             raise ValueError(f"{error}. Delete it, and its block is quantized again.") from error
-        return {name: planned.weights for name, planned in layers.items()}
 
 
 def _tensors(layers: dict[str, dict[str, PackedWeight]]) -> dict[str, Tensor]:

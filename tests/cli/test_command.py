@@ -335,6 +335,20 @@ def test_a_closed_pipe_changes_nothing(more, code):
     assert (done.returncode, Path("x.gguf").exists()) == (code, code == 0)
 
 
+def test_a_second_run_on_an_output_is_refused(run, fails, monkeypatch):
+    command = "quantize", "float", "--out", "x.gguf", *SHORT, "--quiet"
+    compare = evaluation.compare
+
+    def with_a_second_run(*arguments):
+        monkeypatch.setattr(evaluation, "compare", compare)
+        fails("another run is writing x.gguf", *command, "--bits", 8)
+        return compare(*arguments)
+
+    monkeypatch.setattr(evaluation, "compare", with_a_second_run)
+    run(*command, "--memory", 1)
+    assert types("x.gguf")["blk.0.attn_q.weight"] == "IQ4_NL" and not list(Path().glob(".*"))
+
+
 def test_mistakes_get_one_line(fails):
     def quantize(cause, *more, model="float", code=1):
         fails(cause, "quantize", model, "--out", "x.gguf", *more, code=code)

@@ -72,7 +72,7 @@ def quantize_to_folder(
     at_best = Recipe.resolve(name, has_data=True, streams=False, **steps)
     job = Job(Rules(), at_best, memory_budget, progress, device)
     shards.unfinished_job(folder)
-    with _process_group(job.device), _opened(model, folder) as model:
+    with _process_group(job.device), _claimed(folder), _opened(model, folder) as model:
         require_float_model(model)
         job.rules = Rules.of(configs.rules_of(config, model), skip)
         job.progress = progress and ranks.place()[0] == 0
@@ -157,6 +157,7 @@ def _finish(model: Any, plan: Plan, source: offload.Weights, sink: shards.ShardS
     }
     model.config.architectures = [type(model).__name__]
     model.config.dtype = model.dtype
+    sink.verify()
     with files.replacing_files(sink.folder, [loading.INDEX]) as partial:
         if model.is_remote_code():
             transformers.dynamic_module_utils.custom_object_save(model, partial, model.config)
@@ -179,6 +180,23 @@ def _process_group(device: torch.device | None) -> Iterator[None]:
     finally:
         if is_ours:
             dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    """The first rank locks the folder. One that it made, and that stays empty, goes again."""
+    is_new = not folder.exists()
+    try:
+        with contextlib.ExitStack() as stack:
+            if ranks.place()[0] == 0:
+                folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(files.sole_writer(folder, folder / ".nuq-lock"))
+            ranks.gather("the lock", None)
+            yield
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
 
 
 @contextlib.contextmanager

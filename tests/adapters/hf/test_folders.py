@@ -131,6 +131,57 @@ def test_a_resume_names_the_setting_that_changed(source, tmp_path, monkeypatch):
     assert contents(to_folder(model, folder, 2)) == expected
 
 
+def after_the_first_block(monkeypatch, action):
+    write, actions = files.write, [action]
+
+    def writing(path, *others):
+        write(path, *others)
+        if path.name.startswith("packed-") and actions:
+            actions.pop()()
+
+    monkeypatch.setattr(files, "write", writing)
+
+
+def test_a_second_run_on_a_folder_is_refused(source, tmp_path, monkeypatch):
+    expected, folder = contents(to_folder(source, tmp_path / "whole", 2)), tmp_path / "packed"
+
+    def second():
+        with pytest.raises(OSError, match="another run is writing"):
+            to_folder(source, folder, 2)
+
+    after_the_first_block(monkeypatch, second)
+    assert contents(to_folder(source, folder, 2)) == expected
+
+
+def test_a_run_stops_when_another_has_taken_its_folder(source, tmp_path, monkeypatch):
+    other, folder = interrupted(source, tmp_path / "other", monkeypatch, 3), tmp_path / "packed"
+
+    def swap():
+        shutil.rmtree(folder)
+        shutil.copytree(other, folder)
+
+    after_the_first_block(monkeypatch, swap)
+    with pytest.raises(ValueError, match="another run"):
+        to_folder(source, folder, 2)
+    assert contents(folder) == contents(other)
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_a_block_of_another_run_is_never_taken(source, is_running, tmp_path, monkeypatch):
+    other, folder = interrupted(source, tmp_path / "other", monkeypatch, 3), tmp_path / "packed"
+
+    def copy():
+        shutil.copy(other / "packed-00001.safetensors", folder)
+
+    if is_running:
+        after_the_first_block(monkeypatch, copy)
+    else:
+        interrupted(source, folder, monkeypatch, 2)
+        copy()
+    with pytest.raises(ValueError, match="packed-00001.* another run.*Delete it"):
+        to_folder(source, folder, 2)
+
+
 def test_an_unfinished_folder_of_release_0_2_gets_its_reasons(tmp_path):
     shutil.unpack_archive(Path(tiny.__file__).with_name("data") / "unfinished-v1.zip", tmp_path)
     batches = [{"input_ids": torch.arange(64).view(2, 32)}]

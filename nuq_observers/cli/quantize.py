@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -64,7 +63,7 @@ def _quantize(options: argparse.Namespace, block_type: str | None, is_gguf: bool
     batches = text and hf.text_batches(tokenizer, text, tokens=tokens, window=window)
 
     unfinished = _beside(out, "unfinished")
-    with source.opened(place, unfinished.parent) as model:
+    with files.scratch_in(unfinished.parent) as scratch, source.opened(place, scratch) as model:
         if progress:
             print(job.recipe)
         batches = batches or hf.sample_batches(model, tokens=tokens, progress=progress)
@@ -87,7 +86,9 @@ def _quantize(options: argparse.Namespace, block_type: str | None, is_gguf: bool
     dtype = _restore_dtype(quantized, source.dtype)
     paths.check_output(out, options.force, is_folder=not is_gguf)
     size = _write(quantized, tokenizer, out, is_gguf)
-    shutil.rmtree(unfinished, ignore_errors=True)
+    if (unfinished / shards.JOB).exists():
+        with files.scratch_in(unfinished.parent) as scratch:  # Half of it would bar the next run.
+            unfinished.rename(scratch / "done")
     weights = all_packed_weights(quantized)
     return {
         "out": str(out),

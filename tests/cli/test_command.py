@@ -349,6 +349,22 @@ def test_a_second_run_on_an_output_is_refused(run, fails, monkeypatch):
     assert types("x.gguf")["blk.0.attn_q.weight"] == "IQ4_NL" and not list(Path().glob(".*"))
 
 
+def test_the_next_run_clears_what_a_killed_one_left(run):
+    writers.saved("mixtral", "mixtral")
+    command = "quantize", "mixtral", "--out", "packed", *map(str, SHORT), "--memory", "1"
+    code = """
+import signal, sys
+from nuq_observers import cli
+from nuq_observers.storage import shards
+shards.ShardSink.put = lambda *_: signal.raise_signal(signal.SIGKILL)
+cli.main(sys.argv[1:])
+"""
+    assert subprocess.run([sys.executable, "-c", code, *command]).returncode == -signal.SIGKILL
+    assert list(Path().glob(".nuq-*/**/*experts*"))
+    run(*command)
+    assert not list(Path().rglob(".*"))
+
+
 def test_mistakes_get_one_line(fails):
     def quantize(cause, *more, model="float", code=1):
         fails(cause, "quantize", model, "--out", "x.gguf", *more, code=code)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from nuq_observers.nn.replicas import copy_sharing
 from nuq_observers.storage import files, loading, shards
 
 _SHARD_BYTES = 2**28
+_OFFLOAD = ".nuq-offload-"
 _ORIGINS = "_name_or_path", "transformers_version"
 
 
@@ -191,6 +193,8 @@ def _claimed(folder: Path) -> Iterator[None]:
             if ranks.place()[0] == 0:
                 folder.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(files.sole_writer(folder, folder / ".nuq-lock"))
+                for leftover in folder.glob(_OFFLOAD + "*"):
+                    shutil.rmtree(leftover, ignore_errors=True)
             ranks.gather("the lock", None)
             yield
     finally:
@@ -214,5 +218,5 @@ def _opened(model: Any, folder: Path) -> Iterator[Any]:
         raise ValueError(
             f"transformers has no {config.architectures[0]}: load it and pass the model"
         )
-    with sources.on_disk(cls, model, folder / f".nuq-offload-{ranks.place()[0]}") as loaded:
+    with sources.on_disk(cls, model, folder / f"{_OFFLOAD}{ranks.place()[0]}") as loaded:
         yield loaded

@@ -182,6 +182,12 @@ def test_a_block_of_another_run_is_never_taken(source, is_running, tmp_path, mon
         to_folder(source, folder, 2)
 
 
+def test_what_killed_ranks_had_offloaded_is_cleared(source, tmp_path):
+    (left := tmp_path / "packed" / ".nuq-offload-1").mkdir(parents=True)
+    (left / "experts.safetensors").touch()
+    assert not list(to_folder(source, tmp_path / "packed").glob(".*"))
+
+
 def test_an_unfinished_folder_of_release_0_2_gets_its_reasons(tmp_path):
     shutil.unpack_archive(Path(tiny.__file__).with_name("data") / "unfinished-v1.zip", tmp_path)
     batches = [{"input_ids": torch.arange(64).view(2, 32)}]

@@ -5,6 +5,7 @@ import importlib
 import io
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -18,6 +19,17 @@ from nuq_observers.cli import arguments
 
 _FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
 _EXPECTED = OSError, ValueError, TypeError, ImportError, MemoryError, torch.OutOfMemoryError
+# The library's messages speak of its keywords, where a user of the command has flags.
+_FLAGS = {
+    r", use smaller batches, or pass error_feedback=False": "",
+    r"(?<= )memory_budget\b": "--memory",
+    r"(?<= )device='(.*?)'": r"--device \1",
+    r"its calibration batches": "its calibration text (--text, --tokens)",
+    r"its layers or their qconfig": "its format (--bits, --format)",
+    r"its rotate or column_scales": "its required steps",
+    r'nuq\.gguf\.preset\("(\w+)"\), and without [\w, ]+': r"--format \1",
+    r"load it with a language modelling head, .* text_batches": "pass --text",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -72,7 +84,10 @@ def _main(argv: Sequence[str] | None) -> int:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"nuq: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+    line = " ".join(str(message).split())
+    for keywords, flags in _FLAGS.items():
+        line = re.sub(keywords, flags, line)
+    print(f"nuq: {kind}: {line}", file=sys.stderr)
 
 
 def _show_warning(message: object, *place: Any, **more: Any) -> None:

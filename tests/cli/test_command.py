@@ -4,6 +4,7 @@ import html.parser
 import json
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -23,7 +24,7 @@ import nuq_observers as nuq
 from nuq_observers import cli
 from nuq_observers._kernels import abi, cpu, cuda
 from nuq_observers.adapters.hf import evaluation
-from nuq_observers.calibrate import pipeline
+from nuq_observers.calibrate import pipeline, solver
 from nuq_observers.cli.models import load_saved
 from nuq_observers.storage import shards
 from nuq_observers.storage.files import write
@@ -365,6 +366,28 @@ cli.main(sys.argv[1:])
     assert not list(Path().rglob(".*"))
 
 
+def test_advice_names_the_flags_and_no_keywords(run, capsys, monkeypatch):
+    def said(*arguments):
+        capsys.readouterr()
+        cli.main(list(map(str, arguments)))
+        text = capsys.readouterr().err
+        assert not re.search(r"memory_budget|qconfig|column_scales|nuq\.|=|\bcall\b", text)
+        return text
+
+    command = "quantize", "float", "--out", "x.gguf", "--text", "text.txt", "--quiet", "--memory"
+    assert "--memory" in said(*command, 0.01)
+    with monkeypatch.context() as patch:
+        patch.setattr(solver, "bytes_for_weights", lambda layer: 2**31)
+        assert said(*command, 1, "--force").endswith("and --memory is 1 GiB. Raise it.\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(shards.ShardSink, "put", lambda *_: signal.raise_signal(signal.SIGTERM))
+        said(*command, 1, "--force")
+    advice = said(*command, 1, "--force", "--bits", 8, "--tokens", 1024)
+    assert "--bits" in advice and "--tokens" in advice and ".x.gguf.unfinished" in advice
+    run("quantize", "float", "--out", "packed", *SHORT)
+    assert "with --format iq4_nl" in said("export", "packed", "--out", "y.gguf")
+
+
 def test_mistakes_get_one_line(fails):
     def quantize(cause, *more, model="float", code=1):
         fails(cause, "quantize", model, "--out", "x.gguf", *more, code=code)
@@ -374,7 +397,7 @@ def test_mistakes_get_one_line(fails):
     quantize("has 5 bits", "--bits", 4, "--format", "q5_0", code=2)
     quantize("invalid choice", "--format", "q4_k_m", code=2)
     quantize("--tokens: must be from", "--tokens", "many", code=2)
-    quantize("device='gpu'", "--device", "gpu")
+    quantize("--device gpu", "--device", "gpu")
     quantize("does not exist", "--out", "absent/x.gguf")
     quantize("is no folder", model="./absent")
     quantize("is a file", model="text.txt")

@@ -176,7 +176,7 @@ def _block_type(name: str, weight: PackedWeight) -> str:
         raise ValueError(
             f"GGUF cannot hold {name!r}: {', and '.join(faults)}. Quantize the float model with "
             f'nuq.gguf.preset("{[*alike, nearest][0]}"), and without rotate, column_scales, recipe '
-            f"or learn_levels. The command's option is --format {[*alike, nearest][0]}."
+            "or learn_levels."
         )
     _require_whole_blocks(name, matrix.shape[1])
     return alike[0]

@@ -11,6 +11,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ class _Lossy:
             self.stream.write(text)
             self.stream.flush()
         except self.kind:  # Python would otherwise fail again as it flushes at exit.
-            with open(os.devnull, "wb") as nowhere:
+            with Path(os.devnull).open("wb") as nowhere:
                 os.dup2(nowhere.fileno(), self.stream.fileno())
         return len(text)
 

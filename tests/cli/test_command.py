@@ -329,7 +329,7 @@ def test_a_closed_pipe_changes_nothing(more, code):
     reader, writer = os.pipe()
     os.close(reader)
     command = "quantize", "float", "--out", "x.gguf", *map(str, SHORT), *more
-    with open(writer, "wb") as pipe:
+    with os.fdopen(writer, "wb") as pipe:
         done = subprocess.run(
             [sys.executable, "-m", "nuq_observers", *command], stdout=pipe, stderr=pipe
         )

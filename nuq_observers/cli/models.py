@@ -16,6 +16,7 @@ from nuq_observers import hf as hf  # Without it, transformers cannot load our f
 from nuq_observers._support import checks, extras, memory
 from nuq_observers.adapters.hf import sources
 from nuq_observers.cli import paths
+from nuq_observers.storage import files
 
 with extras.required("transformers"):
     import transformers
@@ -79,8 +80,8 @@ class Source:
             yield self.load(dtype=torch.float32, device_map={"": place.device})
             return
         with (
-            tempfile.TemporaryDirectory(prefix=".nuq-offload-", dir=scratch) as folder,
-            sources.on_disk(AutoModelForCausalLM, self.name, Path(folder), **self.options) as model,
+            files.scratch_in(scratch or Path(tempfile.gettempdir())) as folder,
+            sources.on_disk(AutoModelForCausalLM, self.name, folder, **self.options) as model,
         ):
             yield model
 

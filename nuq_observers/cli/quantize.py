@@ -63,7 +63,7 @@ def _quantize(options: argparse.Namespace, block_type: str | None, is_gguf: bool
     batches = text and hf.text_batches(tokenizer, text, tokens=tokens, window=window)
 
     unfinished = _beside(out, "unfinished")
-    with files.scratch_in(unfinished.parent) as scratch, source.opened(place, scratch) as model:
+    with source.opened(place, unfinished.parent) as model:
         if progress:
             print(job.recipe)
         batches = batches or hf.sample_batches(model, tokens=tokens, progress=progress)

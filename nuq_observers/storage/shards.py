@@ -47,7 +47,8 @@ def unfinished_job(folder: Path, streams: bool = True) -> dict[str, Any] | None:
             inputs = dict(job["inputs"])
             if job["version"] == 1:
                 inputs |= _recorded(_recipe_of_version_1(inputs, streams))
-            return {"inputs": inputs, "memory_budget": job["memory_budget"], "run": job.get("run")}
+            own = {key: job[key] for key in ("version", "memory_budget")}
+            return own | {"inputs": inputs, "run": job.get("run")}
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"cannot write to {folder}: it is a file")
     if folder.exists() and any(not entry.name.startswith(".nuq-") for entry in folder.iterdir()):

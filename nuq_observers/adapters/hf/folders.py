@@ -73,10 +73,11 @@ def quantize_to_folder(
     # A wrong option, or a folder that cannot be used, fails before anything is loaded.
     at_best = Recipe.resolve(name, has_data=True, streams=False, **steps)
     job = Job(Rules(), at_best, memory_budget, progress, device)
-    shards.unfinished_job(folder)
+    is_old = (shards.unfinished_job(folder) or {}).get("version") == 1  # It ends as it began.
+    steps["prefers_columns"] = getattr(config, "column_scales", False) and not is_old
     with _process_group(job.device), _claimed(folder), _opened(model, folder) as model:
         require_float_model(model)
-        job.rules = Rules.of(configs.rules_of(config, model), skip)
+        job.rules = Rules.of(configs.rules_of(config, model, packs_task_head=is_old), skip)
         job.progress = progress and ranks.place()[0] == 0
         job.recipe, data = configs.resolve(model, calibration, name, device, job.progress, **steps)
         fill_folder(model, folder, job, data)

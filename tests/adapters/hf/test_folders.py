@@ -18,6 +18,7 @@ from nuq_observers.nn import offload
 from nuq_observers.storage import files, shards
 
 CONFIG = nuq.hf.NuqConfig(4, 32)
+AS_CONFIG = {"skip": "lm_head", "column_scales": True}
 with_and_without_data = pytest.mark.parametrize("count", [0, 2])
 
 
@@ -301,7 +302,7 @@ def test_a_model_with_one_block_on_the_disk(source, count, tmp_path):
     before, batches = tiny.logits(model), tiny.batches(count) or None
     qconfig = nuq.qconfig(optimal(group_size=32))
     results = [
-        nuq.quantize_model(model, qconfig, batches, skip="lm_head", progress=False),
+        nuq.quantize_model(model, qconfig, batches, **AS_CONFIG, progress=False),
         tiny.Auto.from_pretrained(to_folder(model, tmp_path / "packed", count)),
         in_memory(source, count, **options),
     ]
@@ -309,7 +310,7 @@ def test_a_model_with_one_block_on_the_disk(source, count, tmp_path):
     assert nuq.report(model, results[0], batches) == nuq.report(
         tiny.Auto.from_pretrained(source), expected, batches
     )
-    results.append(nuq.quantize_model(model, qconfig, batches, skip="lm_head", inplace=True))
+    results.append(nuq.quantize_model(model, qconfig, batches, **AS_CONFIG, inplace=True))
     for number, result in enumerate(results):
         result.save_pretrained(tmp_path / str(number))
         for each in (result, tiny.Auto.from_pretrained(tmp_path / str(number))):
@@ -318,7 +319,7 @@ def test_a_model_with_one_block_on_the_disk(source, count, tmp_path):
 
 def test_the_device_of_the_work_changes_nothing(source):
     model, qconfig = tiny.Auto.from_pretrained(source), nuq.qconfig(optimal(group_size=32))
-    result = nuq.quantize_model(model, qconfig, tiny.batches(2), skip="lm_head", device="cpu")
+    result = nuq.quantize_model(model, qconfig, tiny.batches(2), **AS_CONFIG, device="cpu")
     assert_same_bits(tiny.logits(result), tiny.logits(in_memory(source, 2)))
     with pytest.raises(ValueError, match="cannot work on device='gpu'"):
         nuq.quantize_model(model, qconfig, device="gpu")

@@ -54,7 +54,7 @@ def record(
     if x.dtype is torch.float64:
         check_size(*ends.tolist())
     if wait and blocks.is_whole:
-        _update_pivot(summary, x)
+        update_pivot(summary, x)
 
     if unit is None:
         unit, weights = x.new_ones((), dtype=compute_dtype(x.dtype)), ends.new_ones(())
@@ -111,10 +111,12 @@ def block_weights(unit: Tensor, capped: bool = True) -> Tensor:
     return size.square() if capped else size.clamp(1e-140, 1e140).square() * (size > 0)
 
 
-def _update_pivot(summary: Summary, x: Tensor) -> None:
+def update_pivot(summary: Summary, x: Tensor) -> None:
     """Moves the bins' centre onto data that lies far from zero, for as long as it stays there."""
     least, greatest = summary.ends.tolist()
     undecided = least > greatest or least == greatest == 0
+    # What drew the pivot to zero may have faded since.
+    undecided |= summary.pivot == 0 and greatest - least < min(abs(least), abs(greatest))
     if not undecided and summary.pivot == 0:
         return
     sample = strided_sample(x)

@@ -8,6 +8,7 @@ a weight and a weighted sum, so its mean is exact. Exact zeros have a bin of the
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,12 +30,18 @@ def merge_range(known: Tensor, batch: Tensor, momentum: float | None = None) -> 
     torch.where(averaged.abs() < math.inf, averaged, known, out=known)
 
 
+def narrow_range(known: Tensor, share: float) -> None:
+    """Moves both ends towards their middle, in place. An empty range stays."""
+    narrowed = known * (1 - share / 2) + known.flip(0) * (share / 2)
+    torch.where(narrowed.isfinite(), narrowed, known, out=known)
+
+
 @pickled
 class Summary:
     """What an observer remembers. `nuq_observers.fit.record` adds tensors to it.
 
     Its tensors follow the data onto a GPU and are updated in place, so that recording never makes
-    the host wait, and can be part of a CUDA graph.
+    the host wait. After `compact` it holds only the filled bins, until `bins` is next used.
 
     Attributes:
         ends: the least and the greatest value.
@@ -49,6 +56,7 @@ class Summary:
             self.left_out = torch.zeros((), dtype=torch.int64, device="cpu")
         # Allocated on first use, because torch.ao builds and discards many observers.
         self._bins: Tensor | None = None
+        self._filled: tuple[Tensor, Tensor] | None = None
 
     @property
     def low(self) -> float:
@@ -68,6 +76,9 @@ class Summary:
         if self._bins is None:
             with torch.inference_mode(False):
                 self._bins = self.ends.new_zeros((512 << self.mantissa_bits) + 1, 2)
+            if (filled := self._filled) is not None:
+                self._filled = None
+                self._add(*filled)
         return self._bins
 
     def to(self, device: torch.device) -> "Summary":
@@ -85,15 +96,44 @@ class Summary:
 
     def filled(self) -> tuple[Tensor, Tensor]:
         """The indices and the contents of the bins that have weight, on the CPU."""
+        if self._filled is not None:
+            return self._filled[0].clone(), self._filled[1].clone()
         bins = (self.ends.new_empty(0, 2) if self._bins is None else self._bins).cpu()
         indices = torch.from_numpy((bins.numpy()[:, 0] > 0).nonzero()[0])
         return indices, bins[indices]
+
+    def compact(self) -> None:
+        """Frees the empty bins, which take a megabyte. On a GPU the host would have to wait."""
+        if self._bins is not None and self._bins.is_cpu:
+            with torch.inference_mode(False):
+                self._filled, self._bins = self.filled(), None
+
+    def add_batches(self, values: np.ndarray, weights: np.ndarray, kept: np.ndarray) -> None:
+        """For each row, multiplies the contents by its `kept`, and adds its values. `ends` stay.
+
+        The bits are the same, however the rows are spread over calls.
+        """
+        old, moments = (tensor.numpy() for tensor in self.filled())
+        new = bin_indices(torch.from_numpy(values), self.pivot, self.mantissa_bits).numpy()
+        places = np.zeros((512 << self.mantissa_bits) + 1, np.int32)
+        places[old] = places[new] = 1
+        indices = (places > 0).nonzero()[0]
+        places[indices] = np.arange(len(indices))
+        totals = np.zeros((2, len(indices)))
+        totals[:, places[old]] = moments.T
+        for own, *terms, factor in zip(places[new], weights, weights * values, kept, strict=True):
+            totals *= factor
+            for total, term in zip(totals, terms, strict=True):
+                total += np.bincount(own, term, len(indices))
+        present = totals[0] > 0
+        self._filled = torch.from_numpy(indices[present]), torch.from_numpy(totals.T[present])
+        self._bins = None
 
     def move_pivot(self, pivot: float) -> None:
         """Bins the contents again. Each bin moves whole, so values shift by less than a bin."""
         if pivot != self.pivot:
             _, moments = self.filled()
-            self.pivot, self._bins = pivot, None
+            self.pivot, self._bins, self._filled = pivot, None, None
             self._add_moments(moments)
 
     def merge(self, other: "Summary") -> None:
@@ -119,7 +159,7 @@ class Summary:
         """
         indices, moments = self.filled()
         if most is not None and len(indices) > most:
-            is_zero = indices == len(self.bins) - 1
+            is_zero = indices == 512 << self.mantissa_bits
             sizes = (indices % (256 << self.mantissa_bits)).masked_fill(is_zero, 2**31)
             order, surplus = sizes.argsort(stable=True), len(indices) - most
             moments[order[surplus]] += moments[order[:surplus]].sum(0)
@@ -135,10 +175,11 @@ class Summary:
             raise ValueError("the histogram's contents are not finite float64 numbers")
         if ((indices < 0) | (indices > 512 << self.mantissa_bits)).any():
             raise ValueError("the histogram has bins out of range")
-        self.pivot, self._bins = float(limits[0]), None
+        self.pivot, self._bins, self._filled = float(limits[0]), None, None
         self.ends.copy_(limits[1:])
         if len(indices):
             self._add(indices.long(), moments)
+            self.compact()
 
     def __getstate__(self) -> tuple[int, int, dict[str, Tensor]]:
         return self.mantissa_bits, int(self.left_out), self.state()

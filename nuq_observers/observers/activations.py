@@ -11,13 +11,13 @@ from torch import Tensor
 from nuq_observers import ops
 from nuq_observers._kernels import step
 from nuq_observers._support import ranks
-from nuq_observers._support.tracing import is_capturing, statistics_mode
+from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.formats import Blocks, Grid, compute_dtype
 from nuq_observers.observers import fitter, teams
 from nuq_observers.observers.grid import Fit
 from nuq_observers.observers.modes import Learned, Mode
 from nuq_observers.observers.quantizer import Quantizer
-from nuq_observers.observers.sample import Sample, can_sample, drain
+from nuq_observers.observers.sample import BATCHES, Sample, can_sample, drain
 from nuq_observers.observers.statistics import ChannelCountError, Statistics, merged
 
 # With fewer in the sample, a refit takes many more values from its own batch.
@@ -42,11 +42,12 @@ class InputQuantizer(Quantizer):
         channels = Blocks(shape, spec.granularity.axis).scale_shape
         self.stored.reshape(channels * spec.per_channel_levels, channels * spec.is_per_channel)
 
-    def observe(self, x: Tensor) -> None:
-        self._drain(compute_dtype(x.dtype))
-        self.record(x, self.statistics)
-        self.is_stale, self.is_provisional = True, False
-        self.collect_left_out()
+    def observe(self, x: Tensor, trains: bool = False) -> None:
+        with self._lock:
+            self._drain(compute_dtype(x.dtype))
+            self.record(x, self.statistics, trains=trains)
+            self.is_stale, self.is_provisional = True, False
+            self.collect_left_out()
 
     def observed_grid(self) -> Grid:
         with statistics_mode():
@@ -77,12 +78,16 @@ class InputQuantizer(Quantizer):
                 self.sample = Sample(*(tensor.to(device) for tensor in self.sample))
 
     def replace_sample(self, sample: Sample | None) -> None:
-        """In place if it can be, as a CUDA graph may be writing there."""
-        if self.sample is None or sample is None or self.sample.values.shape != sample.values.shape:
-            self.sample = sample
-            self.move(self.stored.device)
-        else:
-            torch._foreach_copy_(self.sample, sample)
+        self.sample = sample
+        self.move(self.stored.device)
+
+    def known(self) -> Statistics:
+        own = self.statistics
+        if self.sample is not None and int(self.sample.counts[0]):
+            pending = Sample(self.sample.values, self.sample.counts.clone())
+            with statistics_mode():
+                drain(pending, self.spec, own := copy.deepcopy(own), self.stored.padded()[1].dtype)
+        return own
 
     @contextlib.contextmanager
     def recalibrating(self) -> Iterator[None]:
@@ -110,12 +115,7 @@ class InputQuantizer(Quantizer):
 
     def _of_all_ranks(self) -> Statistics:
         """Each rank keeps its own statistics, so that no batch counts twice."""
-        own = self.statistics
-        if self.sample is not None and int(self.sample.counts[0]):
-            own = copy.deepcopy(own)
-            pending = Sample(self.sample.values, self.sample.counts.clone())
-            drain(pending, self.spec, own, self.stored.padded()[1].dtype)
-        return self._merged(self.name, own)
+        return self._merged(self.name, self.known())
 
     def _merged(self, purpose: str, own: Statistics) -> Statistics:
         """FSDP2 does not tell a quantizer of its replicas, so in QAT all ranks count as such."""
@@ -151,7 +151,8 @@ class InputQuantizer(Quantizer):
 
     def _train(self, x: Tensor, mode: Mode, due: bool) -> Sample | None:
         needs_fit = self.needs_fit
-        if not due and not needs_fit and self.sample is not None and mode.quantizing:
+        may_be_full = self.steps % BATCHES == 0
+        if not (due or needs_fit or may_be_full) and self.sample is not None and mode.quantizing:
             return self.sample
         spec = self.spec
         with statistics_mode():
@@ -162,26 +163,26 @@ class InputQuantizer(Quantizer):
             elif due or needs_fit:
                 self._refit_on(x)
             elif not can_sample(spec):
-                self.record(x, self.statistics, wait=False)
+                self.record(x, self.statistics, wait=False, trains=True)
             else:
+                if may_be_full:
+                    self._drain(compute_dtype(x.dtype))
                 return self._new_sample(x)
         return None
 
     def _refit_on(self, x: Tensor) -> None:
-        if is_capturing(x):
-            raise RuntimeError("a CUDA graph cannot fit levels: train for a step before it")
         spec, stored, real = self.spec, self.stored, compute_dtype(x.dtype)
         if can_sample(spec):
-            sample = ring = self._new_sample(x)
-            if not _ENOUGH_BATCHES <= int(ring.counts[0]) < len(ring.values):
-                self._drain(real)
-                sample = Sample.of_one_batch(spec, x)
+            sample = self._new_sample(x)
+            has_enough = int(sample.counts[0]) >= _ENOUGH_BATCHES
+            self._drain(real)
+            sample = sample if has_enough else Sample.of_one_batch(spec, x)
             levels = torch.arange(2, dtype=torch.float32, device=x.device)
             job = step.Step(levels, sample=sample.values, counts=sample.counts, rounds=False)
             ops.step(x, *job, spec.granularity)
             self._drain(real, sample)
         else:
-            self.observe(x)
+            self.observe(x, trains=True)
         if teams.current() is not None:
             self._propose(in_training=True, is_urgent=self.is_stale or not stored.status.trained)
             return
@@ -195,11 +196,12 @@ class InputQuantizer(Quantizer):
             self.sample = Sample.between_refits(self.spec, channels, x.device)
         return self.sample
 
-    def _drain(self, dtype: torch.dtype, sample: Sample | None = None) -> None:
-        if (sample := sample or self.sample) is None:
+    def _drain(self, dtype: torch.dtype, latest: Sample | None = None) -> None:
+        """Empties the ring, or takes in the `latest` batch, which alone may move the pivot."""
+        if (sample := latest or self.sample) is None:
             return
         try:
-            self.collect_left_out(drain(sample, self.spec, self.statistics, dtype))
+            self.collect_left_out(drain(sample, self.spec, self.statistics, dtype, bool(latest)))
         except ChannelCountError as error:
             raise ValueError(f"{self.name} {error}") from None
 

@@ -81,6 +81,10 @@ class Quantizer:
         """Refits from what the ranks have proposed."""
         raise NotImplementedError
 
+    def known(self) -> Statistics:
+        """The statistics, with the batches that wait to enter them. It changes nothing."""
+        return self.statistics
+
     def _calibrate(self, x: Tensor, mode: Mode) -> None:
         raise NotImplementedError
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from nuq_observers._kernels import step
 from nuq_observers.fit.channels import add_values
-from nuq_observers.fit.record import block_weights, check_size, record
+from nuq_observers.fit.record import block_weights, check_size, update_pivot
 from nuq_observers.observers.options import Spec
-from nuq_observers.observers.statistics import Statistics
+from nuq_observers.observers.statistics import FADE, Statistics
 
-_BATCHES, _VALUES_A_BATCH = 32, 1024
+BATCHES, _VALUES_A_BATCH = 32, 1024
 _WIDEST_GROUP = 128
 
 
@@ -25,7 +25,7 @@ class Sample(NamedTuple):
 
     @classmethod
     def between_refits(cls, spec: Spec, channels: int, device: torch.device) -> "Sample":
-        return cls._zeros(_BATCHES, *_rows(spec, channels, _VALUES_A_BATCH), device)
+        return cls._zeros(BATCHES, *_rows(spec, channels, _VALUES_A_BATCH), device)
 
     @classmethod
     def of_one_batch(cls, spec: Spec, x: Tensor) -> "Sample":
@@ -61,36 +61,39 @@ def _rows(spec: Spec, channels: int, values: int) -> tuple[int, int]:
     return rows, max(values // rows, 2 << spec.bits if spec.per_channel_levels else 1)
 
 
-def drain(sample: Sample, spec: Spec, into: Statistics, dtype: torch.dtype) -> int:
+def drain(
+    sample: Sample, spec: Spec, into: Statistics, dtype: torch.dtype, recentres: bool = False
+) -> int:
     """Moves the batches into the statistics, on the host. Returns how many values were left out.
 
     Each sampled value stands for its share of its row. A row's least and greatest value count once
     each, so that no outlier is missed.
+
+    Unless it `recentres` the histogram, draining in two parts gives the bits of draining once. A
+    checkpoint relies on that: it holds the first part as statistics, and leaves its slots zero.
     """
     batches, left_out = sample.counts.tolist()
-    if not batches:
-        return 0
     kept = min(batches, len(sample.values))
-    ring = np.roll(sample.values[:kept].cpu().numpy(), -batches % kept - kept, 0)
+    ring = np.roll(sample.values[:kept].cpu().numpy(), -batches, 0)
     sample.counts.zero_()
+    if not len(ring := ring[ring.any((1, 2))]):
+        return left_out
     header = ring[..., : step.SAMPLE_HEADER]
     low, high, own_low, own_high, length, share = np.moveaxis(header, -1, 0)
     if not spec.is_per_channel:
         low, high = low.min(1), high.max(1)
     if dtype is torch.float64 and (low <= high).any():
         check_size(float(low.min()), float(high.max()))
-    # A ring that has gone round has lost batches, and the others stand in for them.
-    momentum = spec.momentum and 1 - (1 - spec.momentum) ** (batches / kept)
     into.check_channels(spec, torch.from_numpy(np.stack([low[0], high[0]])))
-    ranges = _running_range(into.range, low, high, momentum)
-    into.range = torch.from_numpy(ranges[-1]).to(dtype)
-    into.seen += int((length * share.astype(np.float64)).sum() * batches / kept)
+    ranges = _running_range(into.range, low, high, spec.momentum)
+    into.range = torch.from_numpy(ranges[-1]).to(dtype, copy=True)
+    into.seen += int((length * share.astype(np.float64)).round().sum())
 
     values, weights = _weighted_values(ring)
     unit = None
     if spec.is_per_channel:
         unit = _absmax(spec, ranges[:, 0], ranges[:, 1])
-        into.unit = torch.from_numpy(unit[-1]).to(dtype)
+        into.unit = torch.from_numpy(unit[-1]).to(dtype, copy=True)
     elif not spec.is_whole:
         unit = _absmax(spec, own_low, own_high)
     if unit is not None:
@@ -98,23 +101,24 @@ def drain(sample: Sample, spec: Spec, into: Statistics, dtype: torch.dtype) -> i
         with np.errstate(over="ignore"):
             values = values / divisor[..., None]
             own_low, own_high = own_low / divisor, own_high / divisor
-        weights *= block_weights(torch.from_numpy(unit)).numpy()[..., None]
+        weights *= torch.stack([*map(block_weights, torch.from_numpy(unit))]).numpy()[..., None]
     summary = into.summary.to(torch.device("cpu"))
-    ends = _running_range(summary.ends, own_low.min(1), own_high.max(1), momentum)
-    faded, shares = 1.0, np.full(kept, batches / kept)
-    if momentum:  # As in `record`, a batch without ordinary values fades nothing.
-        so_far = np.r_[not summary.is_empty, own_low.min(1) <= own_high.max(1)].cumsum()
-        shares = (1 - momentum) ** (so_far[-1] - so_far) * np.where(so_far > 1, momentum, 1)
-        faded, shares = shares[0], shares[1:]
-        summary.bins.numpy()[:] *= faded
-    weights *= shares[:, None, None]
-    counted = weights > 0
-    present = torch.from_numpy(values[counted]), torch.from_numpy(weights[counted])
-    record(summary, present[0], weight=present[1])
+    ends = _running_range(summary.ends, own_low.min(1), own_high.max(1), spec.momentum)
+    # As in `record`, a batch without ordinary values fades nothing, and the first has all weight.
+    has_values = own_low.min(1) <= own_high.max(1)
+    faded = np.where(has_values, 1 - (spec.momentum or FADE), 1)
+    if spec.momentum:
+        weights[has_values.cumsum() > summary.is_empty] *= spec.momentum
+    counted = (weights > 0) & (abs(values) < -step.MISSING)
+    values, weights = np.where(counted, values, 0), np.where(counted, weights, 0)
+    if recentres:
+        update_pivot(summary, torch.from_numpy(values[counted]))
+    summary.add_batches(values.reshape(len(ring), -1), weights.reshape(len(ring), -1), faded)
     summary.ends.copy_(torch.from_numpy(ends[-1]))
     if spec.per_channel_levels:
-        channels = torch.from_numpy(counted.nonzero()[1])
-        into.keep_channels(spec, add_values(into.channels, channels, *present, faded))
+        for own, value, weight, factor in zip(counted, values, weights, faded, strict=True):
+            present = map(torch.from_numpy, (own.nonzero()[0], value[own], weight[own]))
+            into.keep_channels(spec, add_values(into.channels, *present, faded=factor))
     return left_out
 
 
@@ -140,12 +144,22 @@ def _absmax(spec: Spec, low: np.ndarray, high: np.ndarray) -> np.ndarray:
 def _running_range(
     known: Tensor | None, low: np.ndarray, high: np.ndarray, momentum: float | None
 ) -> np.ndarray:
-    """What `merge_range` gives after each batch."""
-    ranges = np.stack([-low, high], 1).astype(np.float64)
-    signs = np.array([-1, 1]).reshape(2, *[1] * (low.ndim - 1))
-    last = ranges[0] if known is None else known.cpu().numpy() * signs
-    for batch in ranges:
-        widest = np.maximum(last, batch)
-        mean = widest if momentum is None else last * max(1 - momentum, 1e-300) + batch * momentum
-        last = batch[:] = np.where(np.isfinite(mean), mean, widest)
+    """The range after each batch, as `Statistics.record` finds it in training.
+
+    Each is rounded to float32, so that it is the same after a way through stored state.
+    """
+    ranges = np.stack([-low, high], 1)
+    signs = np.array([-1, 1], np.float32).reshape(2, *[1] * (low.ndim - 1))
+    last = (
+        np.full_like(ranges[0], -np.inf) if known is None else known.float().cpu().numpy() * signs
+    )
+    with np.errstate(invalid="ignore"):
+        for batch in ranges:
+            if momentum is None:
+                moved = last * (1 - FADE / 2) - last[::-1] * (FADE / 2)
+                moved = np.where(np.isfinite(batch), np.maximum(moved, batch), last)
+            else:
+                moved = last * (1 - momentum) + batch * momentum
+            batch[:] = np.where(np.isfinite(moved), moved, np.maximum(last, batch))
+            last = batch
     return ranges * signs

@@ -90,7 +90,7 @@ def to_tensors(
 ) -> dict[str, Tensor]:
     """All but the buffers, as copies. Unless it `pads` them, their shapes follow the data."""
     quantizer.collect_left_out()
-    spec, known = quantizer.spec, quantizer.statistics
+    spec, known = quantizer.spec, quantizer.known()
     levels, scale, _ = quantizer.stored.padded()
     trained_scale = quantizer.trained_scale if isinstance(quantizer, WeightQuantizer) else None
     limit = _OCTAVES << known.summary.mantissa_bits if pads else None
@@ -118,7 +118,7 @@ def to_tensors(
             "range": _copy(known.range, (2, *channels)).cpu(),
             "unit": _copy(known.unit, tuple(channels) * spec.is_per_channel).cpu(),
             "channels": _with_rows(own_bins, rows * spec.per_channel_levels if pads else None),
-            "sample": sample.values.nan_to_num(),
+            "sample": torch.zeros_like(sample.values),  # Its values are training data.
             "counts": in_float64(sample.counts),
             "trained_scale": _copy(trained_scale, scale.shape * spec.is_weight).to(scale.device),
         }
@@ -197,7 +197,7 @@ def _read_2(tensors: dict[str, Tensor], own: Quantizer) -> Saved:
     counts = tensors["counts"].round().long()
     if counts.shape != (2,) or (counts < 0).any():
         raise ValueError(f"its counts are {counts.tolist()}")
-    if tensors["sample"].any():
+    if tensors["sample"].any() or counts.any():
         saved.sample = Sample(tensors["sample"].float(), counts)
         channels = math.prod(tensors["scale"].shape)
         fresh = Sample.between_refits(own.spec, channels, torch.device("meta"))

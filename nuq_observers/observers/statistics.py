@@ -11,8 +11,13 @@ from nuq_observers import ops
 from nuq_observers.fit import clipping
 from nuq_observers.fit.channels import add_rows, bounded, record_channels
 from nuq_observers.fit.record import record
-from nuq_observers.fit.summary import MANTISSA_BITS, Summary, merge_range
+from nuq_observers.fit.summary import MANTISSA_BITS, Summary, merge_range, narrow_range
 from nuq_observers.observers.options import Spec
+
+# Without a momentum, each training step takes this share off the earlier weights and the ranges.
+# A range still widens at once, so that what is rare but recent is not clipped.
+FADE = 0.05
+_SMALL = 2**18  # Fewer values than this take less memory than all the bins.
 
 
 @dataclasses.dataclass
@@ -48,7 +53,12 @@ class Statistics:
         return low.clamp(min=0) if spec.signed is False else low, high
 
     def record(
-        self, spec: Spec, x: Tensor, wait: bool = True, importance: Tensor | None = None
+        self,
+        spec: Spec,
+        x: Tensor,
+        wait: bool = True,
+        importance: Tensor | None = None,
+        trains: bool = False,
     ) -> None:
         """Adds every value. Without `wait`, nothing here makes the host wait for the device."""
         blocks = spec.granularity.of(x.shape)
@@ -64,6 +74,8 @@ class Statistics:
             if spec.per_channel_levels:  # The range then remembers the number of tables.
                 batch = batch[:, None].repeat(1, x.shape[spec.granularity.axis or 0])
         self.check_channels(spec, batch)
+        if fade := FADE * (trains and spec.momentum is None):
+            self._fade()
         if self.range is None:
             self.range = batch
         else:
@@ -77,7 +89,7 @@ class Statistics:
             flip = spec.is_weight and self.flips(spec)
             unit = clipping.block_unit(x, blocks, low, high, spec.clip, flip)
             if spec.is_per_channel:
-                unit = self._merged_unit(spec, unit, x.numel())
+                unit = self._merged_unit(spec, unit, x.numel(), fade)
                 self.unit = unit if self.unit is None else self.unit.to(unit).copy_(unit)
         options: Any = {"weight": importance, "momentum": spec.momentum}
         record(self.summary, x, blocks=blocks, unit=unit, ranges=ranges, wait=wait, **options)
@@ -85,6 +97,8 @@ class Statistics:
             rows = record_channels(self.channels, x, blocks, unit, importance, spec.momentum)
             self.keep_channels(spec, rows)
         self.seen += x.numel()
+        if wait and x.numel() < _SMALL:
+            self.summary.compact()
 
     def keep_channels(self, spec: Spec, rows: Tensor) -> None:
         assert self.range is not None
@@ -103,11 +117,19 @@ class Statistics:
         ranges, unit = (None if t is None else t.cpu() for t in (self.range, self.unit))
         return dataclasses.replace(self, range=ranges, unit=unit)
 
-    def _merged_unit(self, spec: Spec, unit: Tensor, count: int) -> Tensor:
+    def _fade(self) -> None:
+        if self.range is not None:
+            narrow_range(self.range, FADE)
+            narrow_range(self.summary.ends, FADE)
+            self.summary.bins.mul_(1 - FADE)
+        if self.channels is not None:
+            self.channels = self.channels * self.channels.new_tensor([1, 1 - FADE, 1 - FADE])
+
+    def _merged_unit(self, spec: Spec, unit: Tensor, count: int, fade: float) -> Tensor:
         """Percentiles of batches cannot be merged, so each channel keeps their running mean."""
         if self.unit is None or not isinstance(spec.clip, float):
             return unit
-        old, share = self.unit.to(unit), spec.momentum or count / (self.seen + count)
+        old, share = self.unit.to(unit), spec.momentum or max(count / (self.seen + count), fade)
         return torch.where((old == 0) | (unit == 0), old + unit, old.lerp(unit, share))
 
 

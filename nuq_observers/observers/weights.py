@@ -84,7 +84,7 @@ class WeightQuantizer(Quantizer):
         known = Statistics.empty(self.spec)
         self.record(weight, known, importance=importance)
         self.collect_left_out(known.summary.take_left_out())
-        known.summary.to(torch.device("cpu"))
+        known.summary.to(torch.device("cpu")).compact()
         fit = self._fit(known, quick, weight=weight, importance=importance)
         known.channels = None
         self.statistics = known.on_host()  # Plots and `min_val` still read them.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nuq_observers._support import ao, checks
-from nuq_observers._support.tracing import statistics_mode
+from nuq_observers._support.tracing import is_capturing, is_traced, statistics_mode
 from nuq_observers.formats import Grid
 from nuq_observers.nn import members
 from nuq_observers.nn.basis import Basis
@@ -26,7 +26,10 @@ from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase
 from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.weights import WeightQuantizer, as_matrix
 
-_SWITCHES = "observer_enabled", "fake_quant_enabled"
+SWITCHES = "observer_enabled", "fake_quant_enabled"
+# The sign of the buffer `last_switch` is that of `fake_quant_enabled`. Each change makes it so much
+# larger that it decides the sign of any average. After six changes the majority does.
+_LOUDER, _LOUDEST = 2.0**20, 2.0**120
 
 
 class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
@@ -40,8 +43,8 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
     calibrate the levels. That step starts the statistics afresh, and from then on validation
     changes nothing.
 
-    With the CUDA kernels, a step between refits causes no host-device synchronisation. A step that
-    is captured in a CUDA graph never refits: it uses the levels of the latest refit.
+    With the CUDA kernels, a step between refits causes no host-device synchronisation. A CUDA graph
+    cannot refit, so it can capture only a module whose fit is frozen or learned.
 
     Args:
         observer: an observer class, or the result of its `with_args()`.
@@ -61,6 +64,8 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
 
     _max_bits = checks.MAX_BITS
     activation_post_process: NonUniformObserverBase
+    last_switch: Tensor
+    _saved_switch: Tensor | None = None  # In a state_dict, where an average may be kept in place.
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -101,6 +106,7 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
         self._make_switches_float()
         # Mirrors of the base class's buffers: a branch on a tensor cannot be compiled.
         self._observing = self._quantizing = True
+        self._note_switch(0.0)
         bind(self, None)
 
     @property
@@ -119,8 +125,7 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
 
     def enable_fake_quant(self, enabled: bool = True) -> None:
         """Switches rounding on or off."""
-        self._quantizing = bool(enabled)
-        self.fake_quant_enabled = torch.full_like(self.fake_quant_enabled, self._quantizing)
+        self._switch(bool(enabled))
         quantizer_of(self.activation_post_process).switch(mode_of(self))
 
     def disable_fake_quant(self) -> None:
@@ -142,8 +147,10 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
                 quantizer = torch.compiler.disable(bind)(self, "weight", shape=as_matrix(x).shape)
         elif not quantizer.stored.exists or quantizer.role is None:
             quantizer = bind(self, role_for(x), like=x)
-        if not (self._quantizing or self.training or torch.compiler.is_compiling()):
-            refresh_switch(self)
+        if not (self.training or is_traced() or is_capturing(x)):
+            stored = quantizer.stored  # A frozen module must not make the host wait for a GPU.
+            if self._observing or not self._quantizing or stored.was_written_to:
+                refresh_switch(self)
         mode, learned = mode_of(self), self._learned(x.device)
         if not quantizer.spec.is_weight:
             return calls.call(observer, x, mode, learned)
@@ -164,7 +171,7 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
     def train(self, mode: bool = True) -> "FakeQuantize":
         if not mode:  # An exporter may come next, and cannot look at the buffers.
             quantizer_of(self.activation_post_process).refresh()
-            refresh_switch(self)
+        refresh_switch(self)
         return super().train(mode)
 
     def _grid(self) -> Grid:
@@ -201,7 +208,11 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
         """The parameters keep their dtype in a cast."""
         stored = quantizer_of(self.activation_post_process).stored
         stored.expect_dtype(fn(stored.padded()[1].new_empty(0)).dtype)
-        return super()._apply(keeping_dtype(fn), recurse)
+        last = self.last_switch
+        super()._apply(keeping_dtype(fn), recurse)
+        if last is not self.last_switch:  # `to_empty` would leave any number there.
+            self._note_switch(0.0 if last.is_meta else float(last))
+        return self
 
     def _shipped(self, weight: Tensor) -> tuple[Tensor, Grid]:
         quantizer = quantizer_of(self.activation_post_process)
@@ -217,9 +228,14 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # A tool may have averaged these buffers. They are stored as torch stores them.
-        for name, is_on in zip(_SWITCHES, (self._observing, refresh_switch(self)), strict=True):
+        for name, is_on in zip(SWITCHES, (self._observing, refresh_switch(self)), strict=True):
             key = prefix + name
             destination[key] = torch.full_like(destination[key], is_on, dtype=torch.uint8)
+        key, saved = prefix + "fake_quant_enabled", self._saved_switch
+        if saved is None or saved.device != destination[key].device:
+            with statistics_mode():
+                self._saved_switch = destination[key].clone()
+        destination[key] = self._saved_switch
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if (columns := state_dict.get(prefix + "column_scale")) is not None:
@@ -232,23 +248,45 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
         self._make_switches_float()  # With assign=True they are the stored ones.
         if not self.observer_enabled.is_meta:
             self._observing = bool(self.observer_enabled)
-            self._quantizing = bool(self.fake_quant_enabled)
+            self._switch(bool(self.fake_quant_enabled))
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
         self._make_switches_float()
+        if "last_switch" not in members.buffers(self):
+            self._note_switch(0.0)
         bind(self, None)
+
+    def _switch(self, is_on: bool) -> None:
+        size = 1.0 if self.last_switch.is_meta else max(1.0, abs(float(self.last_switch)))
+        size = min(size * (1 if is_on == refresh_switch(self) else _LOUDER), _LOUDEST)
+        self._quantizing, self._saved_switch = is_on, None
+        self.fake_quant_enabled = torch.full_like(self.fake_quant_enabled, is_on)
+        self._note_switch(size if is_on else -size)
+
+    def _note_switch(self, value: float) -> None:
+        """Zero stands for the present position."""
+        value, device = value or (1 if self._quantizing else -1), self.fake_quant_enabled.device
+        with statistics_mode():
+            last = torch.full((1,), value, dtype=torch.float32, device=device)
+        self.register_buffer("last_switch", last, persistent=False)
 
     def _make_switches_float(self) -> None:
         """On a GPU, torch's AveragedModel cannot average integer buffers."""
-        for name in _SWITCHES:
+        for name in SWITCHES:
             setattr(self, name, getattr(self, name).float())
 
 
 def refresh_switch(module: FakeQuantize) -> bool:
-    """Whether `module` rounds. A copy that gets a live model's buffers is switched on too."""
-    if not module._quantizing and not module.fake_quant_enabled.is_meta:
-        module._quantizing = bool(module.fake_quant_enabled)
+    """Whether `module` rounds. A copy or an average of a model's buffers follows that model."""
+    if module.last_switch.is_meta:
+        return module._quantizing
+    last, saved = float(module.last_switch), module._saved_switch
+    if saved is not None and not saved.is_meta and bool(saved) != module._quantizing:
+        module._quantizing = bool(saved)
+        module._note_switch(abs(last) if module._quantizing else -abs(last))
+    elif abs(last) > 0 and (last > 0) != module._quantizing:
+        module._quantizing, module._saved_switch = last > 0, None
     return module._quantizing
 
 
@@ -321,9 +359,9 @@ def follow(
     """Has `module` go on from where its replica on another rank is."""
     bind(module, role).follow(counts, buffers)
     module._size_parameters()
-    module._observing, module._quantizing = mode.observing, mode.quantizing
+    module._observing = mode.observing
     module.observer_enabled = torch.full_like(module.observer_enabled, mode.observing)
-    module.fake_quant_enabled = torch.full_like(module.fake_quant_enabled, mode.quantizing)
+    module._switch(mode.quantizing)
 
 
 def shipped(module: FakeQuantize, weight: Tensor) -> tuple[Tensor, Grid]:

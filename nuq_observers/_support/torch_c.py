@@ -14,8 +14,16 @@ functorch_is_active = _C._are_functorch_transforms_active
 dispatch_mode_count = _C._len_torch_dispatch_stack
 function_mode_count = _C._len_torch_function_stack
 current_backward_pass = _C._current_graph_task_id  # It is -1 outside of one.
+current_node = _C._current_autograd_node
+next_node_number = _C._autograd._get_sequence_nr
+saved_tensors_hooks = _C._autograd._top_saved_tensors_default_hooks
+has_forward_gradients = _C._is_fwd_grad_enabled
 subclasses_disabled = _C.DisableTorchFunctionSubclass
 shares_memory = _C._is_alias_of
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
 
 
 def cuda_stream(device_index: int) -> int:

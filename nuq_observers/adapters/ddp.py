@@ -23,6 +23,7 @@ from nuq_observers._support.pickling import pickled
 from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.fit.schedule import is_due
 from nuq_observers.nn.packed_weight import PackedWeight
+from nuq_observers.nn.passes import has_training_layer
 from nuq_observers.observers import teams
 from nuq_observers.observers.base import quantizer_of
 from nuq_observers.observers.grid import BUFFERS
@@ -95,7 +96,7 @@ def _begin(ddp: Any) -> None:
     modes, quantizers = list(map(qat.mode_of, schedule.modules)), schedule.quantizers
     # The count is part of the stored state. Training without DDP has counted only steps.
     passes = quantizers[0].passes or min((q.steps for q in quantizers if q.steps), default=0)
-    trains = any(mode.training for mode in modes)
+    trains = any(mode.training for mode in modes) or has_training_layer(ddp.module)
     due = frozenset(m.refit_every for m in modes if trains and is_due(passes, m.refit_every))
     quantizers[0].passes = passes + trains
     switches = [mode[:3] for mode in modes]

@@ -99,14 +99,16 @@ def strided_sample(x: Tensor, size: int = _SAMPLE) -> Tensor:
     return x.flatten()[:: x.numel() // size | 1]
 
 
-def block_weights(unit: Tensor, capped: bool = True) -> Tensor:
+def block_weights(unit: Tensor, capped: bool = True, batches: int = 1) -> Tensor:
+    """`unit` may stack several `batches`, each of which gets a cap of its own."""
     size = in_float64(unit).abs()
-    if capped and size.numel() > 1:
+    if capped and size.numel() > batches:
         # The median of the blocks that are not zero, without the host learning their number.
-        sample = strided_sample(size)
+        rows = size.reshape(batches, -1)
+        sample = rows[:, :: rows.shape[1] // _SAMPLE | 1]
         ordered = sample.masked_fill(sample == 0, math.inf).sort().values
-        middle = (sample.count_nonzero() - 1).clamp(min=0).reshape(1) // 2
-        size = size.clamp(max=ordered.gather(0, middle) * _HEAVIEST_BLOCK)
+        middle = ((sample != 0).sum(1, keepdim=True) - 1).clamp(min=0) // 2
+        size = rows.clamp(max=ordered.gather(1, middle) * _HEAVIEST_BLOCK).reshape(size.shape)
     # Float64 blocks beyond these sizes count alike, so that the sums stay finite.
     return size.square() if capped else size.clamp(1e-140, 1e140).square() * (size > 0)
 

@@ -63,7 +63,7 @@ def _go_on(quantizer: Any, trained: Any) -> None:
             for m in (quantizer, trained)
         )
         if new == old:
-            switches = dict(quantizer.named_buffers(recurse=False))
+            switches = {name: quantizer.get_buffer(name) for name in qat.SWITCHES}
             quantizer.load_state_dict(trained.state_dict() | switches)
 
 

@@ -13,6 +13,7 @@ from nuq_observers._kernels import step
 from nuq_observers._support import ranks
 from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.formats import Blocks, Grid, compute_dtype
+from nuq_observers.nn.passes import is_training_pass
 from nuq_observers.observers import fitter, teams
 from nuq_observers.observers.grid import Fit
 from nuq_observers.observers.modes import Learned, Mode
@@ -29,8 +30,9 @@ class InputQuantizer(Quantizer):
 
     Attributes:
         sample: what training has seen since the last refit.
-        is_provisional: whether the statistics came from `eval()` batches alone. Those may have been
-            validation data, so training starts afresh.
+        is_provisional: whether the statistics came from `eval()` batches alone. Before the first
+            step those may have been validation data, so training starts afresh. After it, they
+            mark a part that stays in `eval()` while its model trains.
         will_train: whether a FakeQuantize holds it, so that its stored state has room for a sample.
     """
 
@@ -58,7 +60,7 @@ class InputQuantizer(Quantizer):
 
     def settle(self, proposals: list[Any]) -> None:
         parts, in_training = zip(*proposals, strict=True)
-        self._supersede()
+        self.stored.release()
         fit = self._fit(merged(self.spec, parts), quick=True)
         self.stored.write(fit, trained=max(self.stored.status.trained, *in_training))
         self.is_stale = False
@@ -84,8 +86,8 @@ class InputQuantizer(Quantizer):
     def known(self) -> Statistics:
         own = self.statistics
         if self.sample is not None and int(self.sample.counts[0]):
-            pending = Sample(self.sample.values, self.sample.counts.clone())
             with statistics_mode():
+                pending = Sample(self.sample.values, self.sample.counts.clone())
                 drain(pending, self.spec, own := copy.deepcopy(own), self.stored.padded()[1].dtype)
         return own
 
@@ -149,15 +151,25 @@ class InputQuantizer(Quantizer):
         self.observe(x)
         self.is_provisional, self._saw_float = is_provisional, not mode.quantizing
 
+    def _trains_in_eval(self, mode: Mode) -> bool:
+        """A part that was never in `train()` takes its steps when the rest of its model does."""
+        is_such = self.is_provisional if self.steps else not self.is_trained
+        return is_such and mode.observing and not self.is_recalibrating and is_training_pass()
+
     def _train(self, x: Tensor, mode: Mode, due: bool) -> Sample | None:
+        if self.is_provisional and not self.steps:
+            self.statistics = Statistics.empty(self.spec)
+        sample = self._take_step(x, mode, due)
+        self.is_provisional = not mode.training
+        return sample
+
+    def _take_step(self, x: Tensor, mode: Mode, due: bool) -> Sample | None:
         needs_fit = self.needs_fit
         may_be_full = self.steps % BATCHES == 0
         if not (due or needs_fit or may_be_full) and self.sample is not None and mode.quantizing:
             return self.sample
         spec = self.spec
         with statistics_mode():
-            if self.is_provisional:
-                self.statistics, self.is_provisional = Statistics.empty(spec), False
             if not mode.quantizing:  # No training depends on the levels yet.
                 self.observe(x)
             elif due or needs_fit:

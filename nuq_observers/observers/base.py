@@ -63,7 +63,7 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
         rounding: "nearest", or "stochastic" during training. A converted model always rounds to
             nearest.
         momentum: the weight of the newest batch in the statistics. None weights all batches
-            equally.
+            equally in calibration, and lets them fade by 5% a step in training.
         offset: lets a fixed table be its unsigned form shifted down, if that suits the data better
             than the signed form, as it does after GELU. None is False, except for activations in
             `nuq.integer`.

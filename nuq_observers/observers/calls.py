@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from nuq_observers import ops
-from nuq_observers._support.tracing import is_exporting, is_tracing, is_transformed
+from nuq_observers._support import torch_c
+from nuq_observers._support.tracing import is_exporting, is_recomputing, is_tracing, is_transformed
 from nuq_observers.formats import Granularity
-from nuq_observers.observers import tickets
+from nuq_observers.observers import recomputation, tickets
 from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of, ticket_of
 from nuq_observers.observers.fitter import lsq_count
 from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase
@@ -28,12 +29,17 @@ def call(observer: NonUniformObserverBase, x: Tensor, mode: Mode, learned: Learn
         return _traced(quantizer, x, mode, learned, seed)
     if is_compiling:
         return _compiled(observer, x, mode, learned, seed)
+    number = torch_c.next_node_number()
     needs_gradient = x.requires_grad or learned is not NOTHING_LEARNED
     if needs_gradient and mode.quantizing and torch.is_grad_enabled():
-        return _apply_step(x, *learned, (quantizer, mode, learned, seed))
-    with torch.no_grad():
-        result = quantizer.step(x, mode, learned, seed)
-    return x if result is None else result[0]
+        out = _apply_step(x, *learned, (quantizer, mode, learned, seed))
+    else:
+        with torch.no_grad():
+            result = quantizer.step(x, mode, learned, seed)
+        out = x if result is None else result[0]
+    if mode.quantizing and recomputation.may_be_repeated() and not is_recomputing():
+        quantizer.calls.add(number, quantizer.stored.snapshot())
+    return out
 
 
 class _Step(torch.autograd.Function):

@@ -1,6 +1,8 @@
 """A fit as a value, and as the buffers of a module."""
 
+import contextlib
 import zlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +67,9 @@ class Status(NamedTuple):
         return whole._replace(stretch=size, stretch_size=abs(size), trained=mean.trained > 0)
 
 
+Snapshot = tuple[Padded, Status]
+
+
 class StoredFit:
     """The fit in a module's buffers. Writes are in place, and the levels are padded to one length.
 
@@ -81,6 +86,7 @@ class StoredFit:
                 buffers[name] = _ordinary(buffers.get(name, empty))
         self.status, self.is_averaged = Status(), False
         self.aside: Padded | None = None
+        self._copy: Padded | None = None
         self._as_read = Status()
         self._tensor_read, self._version = buffers["status"], buffers["status"]._version
 
@@ -130,7 +136,23 @@ class StoredFit:
     def release(self) -> None:
         """Goes back to the buffers' own fit."""
         self.status = self._as_read.without_averaging() if self.is_averaged else self._as_read
-        self.aside = None
+        self.aside = self._copy = None
+
+    def snapshot(self) -> Snapshot:
+        """The fit in use, where no refit will overwrite it."""
+        if self.aside is None and (self._copy is None or self._copy[0].device != self.device):
+            levels, scale, absmax = (tensor.clone() for tensor in self.padded())
+            self._copy = levels, scale, absmax
+        return self.aside or self._copy or self.padded(), self.status
+
+    @contextlib.contextmanager
+    def as_of(self, snapshot: Snapshot | None) -> Iterator[None]:
+        now = self.aside, self.status
+        self.aside, self.status = snapshot or now
+        try:
+            yield
+        finally:
+            self.aside, self.status = now
 
     def write(self, fit: Fit, **status: float) -> None:
         """Replaces the fit, and those members of the status. An interrupt leaves old or new."""

@@ -17,9 +17,10 @@ from nuq_observers._support.tracing import is_capturing, is_recomputing, statist
 from nuq_observers.fit.schedule import is_due
 from nuq_observers.formats import Grid, compute_dtype, scales
 from nuq_observers.observers import fitter, teams
-from nuq_observers.observers.grid import NARROW_DTYPES, Fit, Padded, StoredFit, narrowness
+from nuq_observers.observers.grid import NARROW_DTYPES, Fit, StoredFit, narrowness
 from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase
 from nuq_observers.observers.options import Spec
+from nuq_observers.observers.recomputation import CallLog
 from nuq_observers.observers.sample import Sample
 from nuq_observers.observers.statistics import ChannelCountError, NoDataError, Statistics
 
@@ -47,7 +48,7 @@ class Quantizer:
         self.is_stale = self.is_recalibrating = self.warned_of_collapse = False
         self.proposal: Any = None
         self._was_training: bool | None = None
-        self._superseded: Padded | None = None
+        self.calls = CallLog()
         self._step = ops.RepeatedStep()
         self.belong_to(observer)
 
@@ -101,6 +102,9 @@ class Quantizer:
     def _from_average(self, x: Tensor | None, learned: Learned) -> Fit:
         return fitter.placed_again(self.spec, self.stored.mean(), self.observer.place_levels)
 
+    def _trains_in_eval(self, mode: Mode) -> bool:
+        return False
+
     def _refit_if_stale(self) -> None:
         pass
 
@@ -145,14 +149,26 @@ class Quantizer:
         if x.device != stored.device:
             self.move(x.device)
         if is_recomputing():  # Activation checkpointing must meet the same levels again.
-            return self._round(x, mode, learned, seed, None, self._superseded)
+            with stored.as_of(self.calls.repeat()):
+                return self._round(x, mode, learned, seed, None)
         if self._must_look(mode) and not is_capturing(x):
             self.refresh()
-        self._was_training, self._superseded = mode.training, None
+        self._was_training = mode.training
         if stored.is_averaged and (stored.aside is None or mode.training):
             with statistics_mode():
                 (stored.write if mode.training else stored.hold)(self._from_average(x, learned))
-        phase, sample, team = self.phase(mode, learned), None, teams.current()
+        trains = mode.training or self._trains_in_eval(mode)
+        phase = self.phase(
+            mode if trains == mode.training else mode._replace(training=True), learned
+        )
+        sample, team = None, teams.current()
+        calibrates = phase is Phase.CALIBRATING and not self.spec.is_weight
+        if is_capturing(x) and (phase is Phase.TRAINING or calibrates):
+            raise RuntimeError(
+                f"a CUDA graph would never refit the levels of {self.name}. Train for some steps "
+                "and apply torch.ao.quantization.disable_observer, or use learn_scale=True, or "
+                "torch.compile(mode='reduce-overhead'), which leaves the refits outside its graphs."
+            )
         if phase is Phase.TRAINING and team is not None and not team.settles and self.needs_fit:
             phase = Phase.CALIBRATING
         if phase is Phase.CALIBRATING:
@@ -163,8 +179,8 @@ class Quantizer:
         if phase is Phase.TRAINING:
             every = mode.refit_every
             due = is_due(self.steps, every) if team is None else every in team.due
-            sample = self._train(x, mode, due and not is_capturing(x))
-        if mode.training and mode.observing:
+            sample = self._train(x, mode, due)
+        if trains and mode.observing:
             self.steps += 1
         return self._round(x, mode, learned, seed, sample)
 
@@ -179,13 +195,7 @@ class Quantizer:
         return stored.was_written_to if team is None else team.rereads
 
     def _round(
-        self,
-        x: Tensor,
-        mode: Mode,
-        learned: Learned,
-        seed: Tensor | None,
-        sample: Sample | None,
-        fit: Padded | None = None,
+        self, x: Tensor, mode: Mode, learned: Learned, seed: Tensor | None, sample: Sample | None
     ) -> tuple[Tensor, Tensor, Tensor] | None:
         if not mode.quantizing:
             return None
@@ -198,7 +208,7 @@ class Quantizer:
         elif learned is not NOTHING_LEARNED:
             learned = self._as_trained(learned, mode.training)
         x, spec = self._before_rounding(x, mode, learned), self.spec
-        (levels, scale, absmax), real = fit or self.stored.padded(), compute_dtype(x.dtype)
+        (levels, scale, absmax), real = self.stored.padded(), compute_dtype(x.dtype)
         rule, given = self._scale_rule(x, mode, learned)
         scale = scale if given is None else given
         if scale.dtype is not real:
@@ -343,13 +353,6 @@ class Quantizer:
                 "Try a percentile clip, groups, or OptimalObserver."
             )
         return fit
-
-    def _supersede(self) -> None:
-        """Keeps the fit in use for the backward pass, as a new one is about to be written."""
-        if self.stored.exists:
-            levels, scale, absmax = (tensor.clone() for tensor in self.stored.padded())
-            self._superseded = levels, scale, absmax
-        self.stored.release()
 
     # Bookkeeping
 

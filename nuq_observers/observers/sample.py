@@ -101,7 +101,7 @@ def drain(
         with np.errstate(over="ignore"):
             values = values / divisor[..., None]
             own_low, own_high = own_low / divisor, own_high / divisor
-        weights *= torch.stack([*map(block_weights, torch.from_numpy(unit))]).numpy()[..., None]
+        weights *= block_weights(torch.from_numpy(unit), batches=len(unit)).numpy()[..., None]
     summary = into.summary.to(torch.device("cpu"))
     ends = _running_range(summary.ends, own_low.min(1), own_high.max(1), spec.momentum)
     # As in `record`, a batch without ordinary values fades nothing, and the first has all weight.

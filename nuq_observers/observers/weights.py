@@ -9,7 +9,7 @@ from torch import Tensor
 from nuq_observers import ops
 from nuq_observers._kernels import step
 from nuq_observers._support import checks
-from nuq_observers._support.tracing import is_capturing, is_recomputing, statistics_mode
+from nuq_observers._support.tracing import is_recomputing, statistics_mode
 from nuq_observers.formats import Grid
 from nuq_observers.observers import fitter, teams
 from nuq_observers.observers.grid import (
@@ -61,7 +61,7 @@ class WeightQuantizer(Quantizer):
 
     def settle(self, proposals: list[Any]) -> None:
         fit, status = proposals[0]
-        self._supersede()
+        self.stored.release()
         self._write(fit, **status)
 
     def switch(self, mode: Mode) -> None:
@@ -106,8 +106,6 @@ class WeightQuantizer(Quantizer):
         is_first = not stored.exists or (mode.quantizing and not stored.status.trained)
         if not due and (not is_first or self.proposal is not None):
             return
-        if is_capturing(x):
-            raise RuntimeError("a CUDA graph cannot fit levels: train for a step before it")
         status = {"trained": max(stored.status.trained, mode.quantizing), "anchor": FOLLOWING}
         with statistics_mode():
             fit = self._fit_to(x, quick=True)
@@ -142,6 +140,8 @@ class WeightQuantizer(Quantizer):
         return x
 
     def _after_rounding(self, scale: Tensor, mode: Mode) -> None:
+        if is_recomputing():
+            return
         self.latest_scale = scale
         if mode.training:
             self.trained_scale = scale

@@ -60,7 +60,7 @@ def test_steps_between_refits_never_wait(granularity):
 
 @pytest.mark.parametrize("granularity", GRANULARITIES, ids=str)
 def test_replayed_steps_equal_eager_ones(granularity):
-    eager = warmed_up(granularity)
+    eager = warmed_up(granularity).apply(torch.ao.quantization.disable_observer)
     graphed, batches = copy.deepcopy(eager), torch.randn(6, 8, 16, device="cuda")
     batch, side = batches[0].clone(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())

@@ -6,10 +6,14 @@ import pickle
 
 import pytest
 import torch
+import torch.ao.quantization as ao
 from helpers import mlp, optimal, relative_error, train
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils.checkpoint import checkpoint
 
 import nuq_observers as nuq
+from nuq_observers.observers import quantizer
 
 QCONFIG = nuq.qconfig(optimal(axis=0), optimal())
 GRIDS = [{}, {"axis": 1}, {"group_size": 8}, {"axis": 1, "per_channel_levels": True}]
@@ -41,9 +45,9 @@ def test_a_checkpoint_at_any_step_changes_nothing(grid, options):
 @pytest.mark.parametrize("options", [*GRIDS, {"clip": "max"}, {"axis": 1, "clip": 99.9}], ids=str)
 @pytest.mark.parametrize("centre", [0, 300])
 def test_training_forgets_a_bad_batch(options, centre):
-    batches, errors = torch.randn(650, 64, 8).relu() + centre, []
+    batches, errors = torch.randn(450, 64, 4).relu() + centre, []
     for factor in (1, -100):
-        module = nuq.FakeQuantize(**options, refit_every=64)
+        module = nuq.FakeQuantize(**options, refit_every=112)
         for step, batch in enumerate(batches):
             module(batch * factor if step == 5 else batch)
         errors.append(relative_error(module.eval()(x := batches.flatten(0, 1)), x))
@@ -55,3 +59,83 @@ def test_a_small_layer_holds_only_its_filled_bins():
     tensors = {}
     copy.deepcopy(train(model, torch.randn(5, 8, 16)), tensors)
     assert sum(t.nbytes for t in tensors.values() if torch.is_tensor(t)) < 200_000
+
+
+@pytest.mark.parametrize("flow", ["ours", "torch's", "only the head trains"])
+def test_a_part_that_stays_in_eval_is_fitted_to_the_training_data_alone(flow):
+    (model := mlp()).qconfig = nuq.qconfig(optimal(axis=0), optimal(), qat=True)
+    usual = ao.prepare_qat(model) if flow == "torch's" else nuq.prepare_qat(mlp(), QCONFIG)
+    model, batches = copy.deepcopy(usual), torch.randn(12, 32, 16)
+    for epoch in batches.split(6):
+        model.eval()(batches[0] * 10)
+        model = pickle.loads(pickle.dumps(model))
+        model[2].train() if flow == "only the head trains" else model.train()[0].eval()
+        for batch in epoch:
+            model(batch), usual(batch)
+    model.eval()(batches[0] * 10)
+    own, expected = (m[0].activation_post_process.calculate_levels() for m in (model, usual))
+    torch.testing.assert_close(
+        own, expected, rtol=0.1 * (flow == "torch's"), atol=0.05 * (flow == "torch's")
+    )
+
+
+@pytest.mark.parametrize("use_buffers", [False, True])
+def test_an_average_follows_the_latest_switch_of_a_layer(use_buffers):
+    live, x = train(nuq.prepare_qat(mlp(), QCONFIG), torch.randn(2, 8, 16)), torch.randn(8, 16)
+    average = AveragedModel(live, multi_avg_fn=get_ema_multi_avg_fn(0.999), use_buffers=use_buffers)
+    for switch in (ao.enable_fake_quant, ao.disable_fake_quant) * 2:
+        live[0].apply(switch)
+        average.update_parameters(train(live, [x]))
+        layer = average.eval().module[0]
+        is_float = layer(x).equal(nn.functional.linear(x, layer.weight, layer.bias))
+        assert is_float == (switch is ao.disable_fake_quant)
+    with pytest.warns(UserWarning, match="stay float: '0'"):
+        assert nuq.convert(average.module)[0].weight.equal(layer.weight)
+
+
+def test_an_average_in_the_tensors_of_a_state_dict_follows_a_switch():
+    live, x = train(nuq.prepare_qat(mlp(), QCONFIG), torch.randn(2, 8, 16)), torch.randn(8, 16)
+    average = copy.deepcopy(live).eval()
+    train(live, [x])[0].apply(ao.disable_fake_quant)
+    for old, new in zip(average.state_dict().values(), live.state_dict().values(), strict=True):
+        old.copy_(0.9 * old + 0.1 * new)
+    with pytest.warns(UserWarning, match="stay float: '0',"):
+        assert nuq.convert(average)[0].weight.equal(average[0].weight)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("grid", [{}, {"group_size": 8}], ids=str)
+def test_checkpointing_a_layer_that_runs_many_times(reentrant, grid):
+    qconfig = nuq.qconfig(optimal(axis=0), optimal(**grid))
+    plain = nuq.prepare_qat(nn.Linear(16, 16), qconfig)
+    recomputed = copy.deepcopy(plain)
+
+    def twice(layer, x):
+        return layer(layer(x).tanh() * 3)
+
+    def in_segment(layer, x):
+        return checkpoint(twice, layer, x, use_reentrant=reentrant)
+
+    for x in torch.randn(6, 8, 16):
+        gradients = []
+        for layer, run in ((plain, twice), (recomputed, in_segment)):
+            y = leaf = x.clone().requires_grad_()
+            for _ in range(3):
+                y = run(layer, y)
+            y.square().sum().backward()
+            gradients.append((leaf.grad, layer.weight.grad))
+            layer.weight.data += x[0] / 20
+        assert max(map(relative_error, *gradients)) < 1e-11
+    torch.testing.assert_close(recomputed.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("role", ["weight", "activation"])
+def test_a_cuda_graph_captures_only_what_needs_no_refit(role, monkeypatch):
+    fitted, learned = (nuq.FakeQuantize(role=role, learn_scale=learn) for learn in (False, True))
+    x = torch.randn(8, 16)
+    expected = fitted(x), learned(x)
+    monkeypatch.setattr(quantizer, "is_capturing", lambda x: True)
+    with pytest.raises(RuntimeError, match="CUDA graph would never refit.*disable_observer"):
+        fitted(x)
+    fitted.disable_observer()
+    torch.testing.assert_close((fitted(x), learned(x)), expected)

@@ -122,10 +122,23 @@ def test_a_sample_and_quick_refits_are_as_good_as_every_value(factory, grid, mom
     assert ratio < (1.15 if factory is nuq.QuantileObserver else 1.06)
 
 
-@pytest.mark.parametrize("momentum", [None, 0.2])
 @pytest.mark.parametrize("axis", [None, 0])
-def test_ranges_stay_exact(momentum, axis):
-    options = {"observer": nuq.APoTObserver, "clip": "max", "momentum": momentum, "axis": axis}
+def test_a_range_widens_at_once_and_narrows_by_a_twentieth(axis):
+    module = nuq.FakeQuantize(nuq.APoTObserver, clip="max", axis=axis, refit_every=20)
+    low = high = torch.zeros(())
+    for x in torch.randn(21, 4, 3000) ** 3:
+        module(x)
+        least, greatest = x.aminmax(dim=None if axis is None else 1)
+        inset = (high - low) / 40
+        low, high = least.minimum(low + inset), greatest.maximum(high - inset)
+    observer = nuq.APoTObserver(clip="max", axis=axis)
+    observer(torch.stack([low, high], -1))
+    torch.testing.assert_close(module.calculate_levels(), observer.calculate_levels())
+
+
+@pytest.mark.parametrize("axis", [None, 0])
+def test_ranges_stay_exact(axis):
+    options = {"observer": nuq.APoTObserver, "clip": "max", "momentum": 0.2, "axis": axis}
     sampled = nuq.FakeQuantize(refit_every=20, **options)
     observer = options.pop("observer")(**options)
     for x in torch.randn(21, 4, 3000) ** 3:
@@ -136,8 +149,8 @@ def test_ranges_stay_exact(momentum, axis):
 def test_a_range_survives_more_batches_than_the_sample_holds():
     module = nuq.FakeQuantize(nuq.APoTObserver, clip="max", refit_every=100)
     for step in range(101):
-        module(torch.rand(2000) * (3 if step == 2 else 1))
-    assert module.calculate_levels()[1] > 2.9
+        module(torch.rand(2000) * (30 if step == 60 else 1))
+    assert float(module.calculate_levels()[1]) == pytest.approx(30 * 0.975**40, rel=0.01)
 
 
 def test_a_rare_outlier_is_not_missed():

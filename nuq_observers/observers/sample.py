@@ -117,8 +117,8 @@ def drain(
     summary.ends.copy_(torch.from_numpy(ends[-1]))
     if spec.per_channel_levels:
         for own, value, weight, factor in zip(counted, values, weights, faded, strict=True):
-            present = map(torch.from_numpy, (own.nonzero()[0], value[own], weight[own]))
-            into.keep_channels(spec, add_values(into.channels, *present, faded=factor))
+            rows, at, mass = map(torch.from_numpy, (own.nonzero()[0], value[own], weight[own]))
+            into.keep_channels(spec, add_values(into.channels, rows, at, mass, factor))
     return left_out
 
 

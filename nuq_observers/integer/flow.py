@@ -17,7 +17,7 @@ from nuq_observers.integer import simulation, tracing
 from nuq_observers.integer.model import IntegerModel
 from nuq_observers.integer.simulation import Calibration, PreparedModel
 from nuq_observers.integer.stages import Product, Stage, Sum
-from nuq_observers.model import config
+from nuq_observers.model import config, optimizers
 from nuq_observers.model.plan import naming
 from nuq_observers.model.preparation import require_float_model
 from nuq_observers.model.rules import Rules
@@ -53,7 +53,9 @@ def prepare(
 
 def prepare_qat(model: nn.Module, qconfig: Any, example: Tensor) -> PreparedModel:
     """Prepares a copy for quantization-aware training. The arguments are those of `prepare`."""
-    return _prepare(model, qconfig, example, None).train(model.training)
+    prepared = _prepare(model, qconfig, example, None).train(model.training)
+    optimizers.note_copy(model, prepared)
+    return prepared
 
 
 def convert(

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nuq_observers._support.devices import in_float64
 from nuq_observers.model.batches import each_batch
+from nuq_observers.model.optimizers import note_copy
 from nuq_observers.model.preparation import require_float_model
 from nuq_observers.model.workspace import Workspace
 from nuq_observers.nn import forwards, members
@@ -54,6 +55,7 @@ def fold_batch_norm(model: Model, example: Any, *, inplace: bool = False) -> Mod
             _fold(result.get_submodule(layer), result.get_submodule(name))
             for alias in norms[name]:
                 result.set_submodule(alias, nn.Identity())
+    note_copy(model, result)
     return result
 
 

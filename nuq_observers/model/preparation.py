@@ -9,7 +9,7 @@ from torch import nn
 
 from nuq_observers._support import checks
 from nuq_observers._support.pickling import pickled
-from nuq_observers.model import config, sites, warm_start
+from nuq_observers.model import config, optimizers, sites, warm_start
 from nuq_observers.model.rules import Rules
 from nuq_observers.model.sites import INPUT, Site
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, forwards, hooks, members
@@ -64,7 +64,9 @@ def prepare_qat(
             never refitted.
     """
     require_float_model(model)
-    return attach(model, Rules.of(qconfig, skip).select(model), inplace, qat=True, start=start)
+    prepared = attach(model, Rules.of(qconfig, skip).select(model), inplace, qat=True, start=start)
+    optimizers.note_copy(model, prepared)
+    return prepared
 
 
 def require_float_model(model: Any) -> None:

@@ -5,7 +5,11 @@ a product of its weight, which looks like any activation. The name under which a
 module is the one sure sign.
 """
 
+import inspect
+import traceback
 import warnings
+import weakref
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +20,34 @@ from nuq_observers.adapters import ddp
 from nuq_observers.model.preparation import expect_channels
 from nuq_observers.nn import forwards, hooks
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
-from nuq_observers.observers.base import NonUniformObserverBase
-from nuq_observers.observers.factory import FloatObserver
+from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of
 from nuq_observers.observers.weights import as_matrix
 
+_ADDING_QAT = {
+    ("torch.ao.quantization.quantize", "prepare_qat"),
+    ("torch.ao.quantization.quantize_fx", "prepare_qat_fx"),
+    ("torchao.quantization.pt2e.quantize_pt2e", "prepare_qat_pt2e"),
+}
+_WEIGHT = "weight" + WEIGHT_SUFFIX
+# By the identity of the observer inside, which FX may register under several names.
+_wrappers = weakref.WeakValueDictionary[int, qat.FakeQuantize]()
 
-def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if name == "weight" + WEIGHT_SUFFIX:
+
+def is_preparing_qat() -> bool:
+    """Torch's flows for PTQ and QAT build an observer alike, so only the caller tells which."""
+    return _is_called_from(_ADDING_QAT)
+
+
+def _is_called_from(functions: set[tuple[str, str]]) -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any((f.f_globals.get("__name__"), f.f_code.co_name) in functions for f in frames)
+
+
+def _on_registration(parent: nn.Module, name: str, child: Any) -> nn.Module | None:
+    given = child
+    if isinstance(child, NonUniformObserverBase) and _must_round(parent, name):
+        child = _rounding(child)
+    if name == _WEIGHT and isinstance(child, qat.FakeQuantize):
         _as_weight_quantizer(parent, child)
     elif name == hooks.ACTIVATION and isinstance(child, qat.FakeQuantize | NonUniformObserverBase):
         if not isinstance(parent, qat.FakeQuantize) and hooks.activation_side(parent) != "input":
@@ -30,30 +55,48 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
     elif name == "module" and isinstance(parent, nn.parallel.DistributedDataParallel):
         ddp.attach(parent, child)
         ddp.share_packed_once(parent, child)
+    return None if child is given else child
 
 
-def _as_weight_quantizer(layer: nn.Module, child: nn.Module | None) -> None:
-    if isinstance(child, qat.FakeQuantize):
-        quantizer, weight = qat.bind(child, "weight"), layer._parameters.get("weight")
-        is_sized = quantizer.stored.padded()[1].dim() > 0
-        if quantizer.role == "weight" and not is_sized and type(weight) is nn.Parameter:
-            qat.bind(child, None, shape=as_matrix(weight.to("meta")).shape)
-    elif isinstance(child, NonUniformObserverBase | FloatObserver):
-        activation = getattr(getattr(layer, "qconfig", None), "activation", None)
-        if isinstance(child, NonUniformObserverBase) or (
-            activation is not None and isinstance(activation(), NonUniformObserverBase)
-        ):
-            child.register_forward_pre_hook(_warn_of_float_training)
+def _must_round(parent: nn.Module, name: str) -> bool:
+    if isinstance(parent, qat.FakeQuantize) or not name.startswith((_WEIGHT, hooks.ACTIVATION)):
+        return False
+    return name == _WEIGHT or _WEIGHT in parent._modules or is_preparing_qat()
+
+
+def _rounding(observer: NonUniformObserverBase) -> qat.FakeQuantize:
+    if (wrapper := _wrappers.get(id(observer))) is None:
+        wrapper = _wrappers[id(observer)] = qat.FakeQuantize(lambda: observer)
+        wrapper.to(quantizer_of(observer).stored.device)
+        wrapper.register_load_state_dict_pre_hook(_load_bare_observer)
+    return wrapper
+
+
+@pickled
+def _load_bare_observer(wrapper: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Releases 0.1 and 0.2 stored the observer itself in this place."""
+    if prefix + "header" in state:
+        for key in [key for key in state if key.startswith(prefix)]:
+            state[f"{prefix}{hooks.ACTIVATION}.{key.removeprefix(prefix)}"] = state.pop(key)
+        state.update(wrapper.named_buffers(prefix.rstrip("."), recurse=False))
+
+
+def _as_weight_quantizer(layer: nn.Module, child: qat.FakeQuantize) -> None:
+    quantizer, weight = qat.bind(child, "weight"), layer._parameters.get("weight")
+    is_sized = quantizer.stored.padded()[1].dim() > 0
+    if quantizer.role == "weight" and not is_sized and type(weight) is nn.Parameter:
+        qat.bind(child, None, shape=as_matrix(weight.to("meta")).shape)
 
 
 @pickled
 def _warn_of_float_training(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+    """Only a model that release 0.1 or 0.2 pickled has this hook."""
     if not module.training or not torch.is_grad_enabled():
         return
     forwards.unhook(module, lambda hook: hook is _warn_of_float_training)
     warnings.warn(
-        "this model trains in float: its qconfig has observers, which round nothing. For "
-        "torch.ao's prepare_qat, make it with nuq.qconfig(..., qat=True), or use nuq.FakeQuantize.",
+        "this model trains in float: its qconfig has observers, which round nothing. Prepare "
+        "the float model again.",
         stacklevel=2,
     )
 

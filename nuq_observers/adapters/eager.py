@@ -67,7 +67,8 @@ def _layers_to_pack(model: nn.Module) -> list[str]:
         warn_float([name for name in others if name not in replaced], reason)
         return trained
     stock = [name for name in others if not sites.is_marked(model.get_submodule(name))]
-    if model.training and any(isinstance(others[name].weight(), FakeQuantize) for name in stock):
+    built = (others[name].weight() for name in stock)
+    if stock and model.training and any(isinstance(m, FakeQuantize) for m in (*built, *model.modules())):
         warnings.warn(
             "no weight was fake-quantized in training, so all are fitted now.", stacklevel=2
         )

@@ -12,7 +12,7 @@ from torchao.quantization.transform_module import register_quantize_module_handl
 
 from nuq_observers._support.pickling import PACKAGE, pickled
 from nuq_observers._support.tracing import statistics_mode
-from nuq_observers.adapters import graphs
+from nuq_observers.adapters import binding, graphs
 from nuq_observers.calibrate.pipeline import quantize_model
 from nuq_observers.model import config, weights
 from nuq_observers.model.conversion import freeze
@@ -40,7 +40,7 @@ class NonUniformQuantizer(Quantizer):
     It quantizes the weight and the input of each linear, convolution and recurrent operator.
 
     Args:
-        qconfig: from `nuq.qconfig`, with ``qat=True`` for `prepare_qat_pt2e`.
+        qconfig: from `nuq.qconfig`.
     """
 
     def __init__(self, qconfig: Any) -> None:
@@ -107,7 +107,7 @@ class _Node(nn.Module):
         super().__init__()
         self.constructor, self.role, self.name = constructor, role, name
         self.transposed_groups = transposed_groups
-        qat = isinstance(constructor(), FakeQuantize)
+        qat = isinstance(constructor(), FakeQuantize) or binding.is_preparing_qat()
         self.activation_post_process: Any = config.build(constructor, role, name, qat)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -23,8 +23,8 @@ def qconfig(
         weight: an observer or FakeQuantize class, or the result of its `with_args()`. None leaves
             weights float.
         activation: the same for activations.
-        qat: wraps each observer in a FakeQuantize. Torch's own `prepare_qat` needs this, and ours
-            does not.
+        qat: wraps each observer in a FakeQuantize. Every `prepare_qat`, ours or torch's, does so
+            anyway.
     """
     if weight is None and activation is None:
         raise ValueError("a qconfig needs a weight or an activation observer, got None for both")

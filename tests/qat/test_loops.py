@@ -66,17 +66,6 @@ def test_a_deleted_model_frees_its_memory_at_once():
         gc.enable()
 
 
-@pytest.mark.parametrize(
-    "qconfig", [nuq.qconfig(nuq.APoTObserver, nuq.APoTObserver), nuq.qconfig(None, optimal())]
-)
-def test_training_without_fake_quantization_is_warned_of(qconfig):
-    (model := mlp()).qconfig = qconfig
-    model = ao.prepare_qat(model)
-    with pytest.warns(UserWarning, match=r"trains in float.*qat=True.*FakeQuantize"):
-        model(torch.randn(4, 16))
-    model(torch.randn(4, 16))
-
-
 @pytest.mark.parametrize("flow", ["ours", "torch's"])
 def test_a_layer_without_fake_quantization_stays_float(flow, tmp_path):
     model, x = mlp(), torch.randn(8, 16)

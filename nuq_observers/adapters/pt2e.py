@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 from torchao.core.config import AOBaseConfig
 from torchao.quantization import pt2e
@@ -12,7 +13,7 @@ from torchao.quantization.transform_module import register_quantize_module_handl
 
 from nuq_observers._support.pickling import PACKAGE, pickled
 from nuq_observers._support.tracing import statistics_mode
-from nuq_observers.adapters import binding, graphs
+from nuq_observers.adapters import binding, graphs, modes
 from nuq_observers.calibrate.pipeline import quantize_model
 from nuq_observers.model import config, weights
 from nuq_observers.model.conversion import freeze
@@ -56,6 +57,9 @@ class NonUniformQuantizer(Quantizer):
         uses = [use for node in model.graph.nodes for use in _uses(model, node)]
         quantized_by = {(user, source) for user, source, role in uses if role == "weight"}
         inserted: dict[tuple[fx.Node, int], fx.Node] = {}
+        mode: tuple[Any, ...] = ()
+        if uses and binding.is_preparing_qat():
+            mode = modes.follow_mode(model), modes.is_training(model)
         for user, source, role in uses:
             constructor = getattr(self.qconfig, role)
             others = (other for other in source.users if other not in inserted.values())
@@ -68,7 +72,7 @@ class NonUniformQuantizer(Quantizer):
                 label = str(source.target if role == "weight" else user)
                 model.add_module(name, _Node(constructor, role, label, groups))
                 with model.graph.inserting_before(user):
-                    inserted[source, groups] = node = model.graph.call_module(name, (source,))
+                    inserted[source, groups] = node = model.graph.call_module(name, (source, *mode))
                 node.meta = {key: source.meta[key] for key in ("val",) if key in source.meta}
             user.replace_input_with(source, inserted[source, groups])
         if not inserted:
@@ -110,8 +114,12 @@ class _Node(nn.Module):
         qat = isinstance(constructor(), FakeQuantize) or binding.is_preparing_qat()
         self.activation_post_process: Any = config.build(constructor, role, name, qat)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, training: bool | None = None, was_training: bool = True) -> Tensor:
         quantizer = self.activation_post_process
+        if training is not None:  # A graph that was exported in eval() may train in that mode.
+            training = training or (not was_training and torch.is_grad_enabled())
+            if training != quantizer.training:
+                quantizer.train(training)
         if self.role == "activation":
             return quantizer(x)
         if not isinstance(quantizer, FakeQuantize):
@@ -121,6 +129,8 @@ class _Node(nn.Module):
 
     def convert(self, model: fx.GraphModule, node: Any) -> None:
         quantizer = self.activation_post_process
+        modes.end_training(model)
+        node.args = node.args[:1]
         with statistics_mode(), naming(self.name):
             if config.is_switched_off(quantizer):
                 warn_float([self.name], "their fake quantization is disabled")

@@ -1,3 +1,4 @@
+import copy
 import io
 
 import pytest
@@ -117,3 +118,46 @@ def test_weights_that_no_operator_takes_directly_are_named():
     model = Hidden(*(nn.Linear(4, 4) for _ in range(3)))
     with pytest.warns(UserWarning, match="stay float: '0.weight', '1.weight', because"):
         prepare_pt2e(exported(model, torch.ones(2, 4)), quantizer())
+
+
+@pytest.mark.parametrize("frozen", [(), (4,), (1, 4)], ids=str)
+def test_qat_keeps_batch_norm_and_ends_in_eval(frozen):
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8, eps=0.3, momentum=0.5), nn.ReLU()),
+        *(nn.Conv2d(8, 4, 1), nn.BatchNorm2d(4, eps=0.1)),
+    )
+    nn.init.zeros_(model[1].weight[:1])
+    for index in frozen:
+        model[index].eval()
+    x, qconfig = torch.randn(8, 3, 6, 6), nuq.qconfig(optimal(axis=0), optimal(bits=6))
+    eager = nuq.prepare_qat(model, qconfig)
+    for quantizer in (m for m in eager.modules() if isinstance(m, nuq.FakeQuantize)):
+        quantizer.train()
+    graph = prepare_qat_pt2e(exported(model, x), nuq.pt2e.NonUniformQuantizer(qconfig))
+    for step in range(4):
+        torch.testing.assert_close(graph(x * (step + 1)), eager(x * (step + 1)))
+        if step == 1 and len(frozen) < 2:  # Validation changes nothing.
+            pt2e.move_exported_model_to_eval(graph)
+            torch.testing.assert_close(graph(x * 50), copy.deepcopy(eager).eval()(x * 50))
+            pt2e.move_exported_model_to_train(graph)
+    converted, expected = convert_pt2e(graph), eager.eval()(x + 1)
+    torch.testing.assert_close(converted(x + 1), expected)
+    torch.testing.assert_close(pt2e.move_exported_model_to_eval(converted)(x + 1), expected)
+    torch.export.save(torch.export.export(converted, (x,)), file := io.BytesIO())
+    torch.testing.assert_close(torch.export.load(file).module()(x + 1), expected)
+
+
+def test_qat_keeps_the_rate_of_dropout_and_ends_it():
+    class Dropping(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            attended = nn.functional.scaled_dot_product_attention(y, y, y, dropout_p=0.5)
+            return nn.functional.dropout(y, 0.1, self.training), attended
+
+    x = torch.randn(2, 64, 16)
+    graph = prepare_qat_pt2e(exported(Dropping(16, 16), x), quantizer())
+    pt2e.move_exported_model_to_train(pt2e.move_exported_model_to_eval(graph))
+    assert 0.05 < (graph(x)[0] == 0).float().mean() < 0.15
+    assert not graph(x)[1].equal(graph(x)[1])
+    converted = convert_pt2e(graph)
+    torch.testing.assert_close(converted(x), converted(x))

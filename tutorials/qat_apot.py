@@ -80,9 +80,9 @@ def main() -> None:
     blocks = [[f"{block}.{i}" for i in range(3)] for block in ("first", "second")]
     fused = ao.fuse_modules_qat(model.train(), blocks)
     apot = nuq.APoTObserver.with_args(b=arguments.bits, k=2)
-    fused.qconfig = nuq.qconfig(apot.with_args(axis=0), apot.with_args(momentum=0.05), qat=True)
+    fused.qconfig = nuq.qconfig(apot.with_args(axis=0), apot.with_args(momentum=0.05))
     # torch.ao quantizes each layer's output. The logits are better left alone.
-    fused.head.qconfig = nuq.qconfig(apot.with_args(axis=0), None, qat=True)
+    fused.head.qconfig = nuq.qconfig(apot.with_args(axis=0), None)
     prepared = ao.prepare_qat(fused)
     train(prepared, training, arguments.epochs, 1e-3)
     report("QAT", prepared, test)

@@ -28,6 +28,9 @@ _ADDING_QAT = {
     ("torch.ao.quantization.quantize_fx", "prepare_qat_fx"),
     ("torchao.quantization.pt2e.quantize_pt2e", "prepare_qat_pt2e"),
 }
+_PLACING_IN_GRAPH = {("torch.ao.quantization.fx.prepare", "insert_observers_for_model")}
+_SWAPPING_NORMS = {("torch.nn.modules.batchnorm", "convert_sync_batchnorm")}
+_LEAST_GAIN = 2.0**-14
 _WEIGHT = "weight" + WEIGHT_SUFFIX
 # By the identity of the observer inside, which FX may register under several names.
 _wrappers = weakref.WeakValueDictionary[int, qat.FakeQuantize]()
@@ -45,6 +48,8 @@ def _is_called_from(functions: set[tuple[str, str]]) -> bool:
 
 def _on_registration(parent: nn.Module, name: str, child: Any) -> nn.Module | None:
     given = child
+    for layer in (parent, child):
+        _avoid_zero_gains(layer)
     if isinstance(child, NonUniformObserverBase) and _must_round(parent, name):
         child = _rounding(child)
     if name == _WEIGHT and isinstance(child, qat.FakeQuantize):
@@ -52,14 +57,26 @@ def _on_registration(parent: nn.Module, name: str, child: Any) -> nn.Module | No
     elif name == hooks.ACTIVATION and isinstance(child, qat.FakeQuantize | NonUniformObserverBase):
         if not isinstance(parent, qat.FakeQuantize) and hooks.activation_side(parent) != "input":
             expect_channels(parent, child, "output")
+        if isinstance(parent, nn.SyncBatchNorm) and _is_called_from(_SWAPPING_NORMS):
+            hooks.quantize_output(parent)  # Torch moves a BatchNorm's children, but not its hooks.
     elif name == "module" and isinstance(parent, nn.parallel.DistributedDataParallel):
         ddp.attach(parent, child)
         ddp.share_packed_once(parent, child)
     return None if child is given else child
 
 
+def _avoid_zero_gains(layer: nn.Module | None) -> None:
+    """Torch's fused Conv-BN divides by the BatchNorm's weight, which a ResNet may start at zero."""
+    children = getattr(layer, "__dict__", {}).get("_modules", {})
+    is_fused = "bn" in children and isinstance(children.get(_WEIGHT), qat.FakeQuantize)
+    if is_fused and is_preparing_qat() and (gain := children["bn"].weight) is not None:
+        gain.detach().masked_fill_(gain == 0, _LEAST_GAIN)
+
+
 def _must_round(parent: nn.Module, name: str) -> bool:
     if isinstance(parent, qat.FakeQuantize) or not name.startswith((_WEIGHT, hooks.ACTIVATION)):
+        return False
+    if _is_called_from(_PLACING_IN_GRAPH):  # It compares their types, and registers them again.
         return False
     return name == _WEIGHT or _WEIGHT in parent._modules or is_preparing_qat()
 

@@ -68,7 +68,11 @@ def _layers_to_pack(model: nn.Module) -> list[str]:
         return trained
     stock = [name for name in others if not sites.is_marked(model.get_submodule(name))]
     built = (others[name].weight() for name in stock)
-    if stock and model.training and any(isinstance(m, FakeQuantize) for m in (*built, *model.modules())):
+    if (
+        stock
+        and model.training
+        and any(isinstance(m, FakeQuantize) for m in (*built, *model.modules()))
+    ):
         warnings.warn(
             "no weight was fake-quantized in training, so all are fitted now.", stacklevel=2
         )

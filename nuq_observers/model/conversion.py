@@ -19,8 +19,13 @@ from nuq_observers.nn.offload import Weights
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.observers import uniform
 from nuq_observers.observers.base import quantizer_of
+from nuq_observers.observers.statistics import NoDataError
 
 _LEFT_OUT = dict.fromkeys(STEPS, "only quantize_model runs it") | {CALIBRATION: UNMEASURED}
+_SWAPPED = (
+    "No hook calls it: if the layer was swapped for another after prepare, swap it first, and "
+    "then prepare the model."
+)
 
 
 class ConvertsElsewhere:
@@ -87,7 +92,12 @@ def plan_activations(
     for site, quantizer in sites.observed_activations(prepared).items():
         if quantizer not in off:
             with naming(join(site.path, site.child).removesuffix(hooks.ACTIVATION).rstrip(".")):
-                planned[site] = freeze(quantizer)
+                try:
+                    planned[site] = freeze(quantizer)
+                except NoDataError as error:
+                    if site.operation != hooks.ACTIVATION:
+                        raise
+                    raise NoDataError(f"{error} {_SWAPPED}") from None
     return planned
 
 

@@ -37,11 +37,13 @@ class Plan:
     switched_off: list[str] = dataclasses.field(default_factory=list)  # These stay float.
 
     def apply(self, model: nn.Module) -> None:
+        called, packed = "weight" + WEIGHT_SUFFIX, set(map(model.get_submodule, self.layers))
+        stock = [m for m in model.modules() if called in members.children(m) and is_stock_qat(m)]
         detach(model)
+        for layer in set(stock) - packed:  # It stays float, and its class calls the quantizer.
+            layer.add_module(called, nn.Identity())
         for layer in map(model.get_submodule, self.switched_off):
             vars(layer)[SWITCHED_OFF] = True
-            if is_stock_qat(layer):  # Its class calls it.
-                layer.add_module("weight" + WEIGHT_SUFFIX, nn.Identity())
         for name, planned in self.layers.items():
             layer = model.get_submodule(name)
             if (inner := fused_layer(layer)) is not None:

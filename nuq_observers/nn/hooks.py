@@ -25,9 +25,14 @@ def attach_activation(layer: nn.Module, quantizer: nn.Module, side: str) -> None
     """Runs `quantizer` on the "input" or the "output" of `layer`."""
     if side == "input":
         layer.register_forward_pre_hook(_quantize_input, with_kwargs=True)
-    elif type(layer).forward is not nn.Sequential.forward:  # That calls its last child anyway.
-        layer.register_forward_hook(_quantize_output, prepend=True)
+    else:
+        quantize_output(layer)
     layer.add_module(ACTIVATION, quantizer.train(layer.training))
+
+
+def quantize_output(layer: nn.Module) -> None:
+    if activation_side(layer) != "output":  # A Sequential calls its last child anyway.
+        layer.register_forward_hook(_quantize_output, prepend=True)
 
 
 def attach_input_energy(layer: nn.Module) -> None:

@@ -53,7 +53,7 @@ def test_bare_observers_train_quantized(flow, halves):
     model = Net()
     bare, wrapped = (trained(flow(model, nuq.qconfig(*halves, qat=on))) for on in (False, True))
     assert_same_bits(bare(X), wrapped(X))
-    assert_same_bits(nuq.convert(bare)(X), wrapped(X))
+    torch.testing.assert_close(nuq.convert(bare)(X), wrapped(X))  # FX folds the BatchNorm.
     assert not torch.allclose(bare(X), trained(model)(X), atol=1e-3)
 
 
@@ -80,3 +80,27 @@ def test_the_state_of_bare_observers_loads():
     for name in ("head.activation_post_process", "stub.activation_post_process"):
         levels = (model.get_submodule(name).calculate_levels() for model in (source, target))
         torch.testing.assert_close(*levels)
+
+
+@pytest.mark.parametrize("prepare", [ao.prepare, ao.prepare_qat])
+def test_sync_batch_norm_after_prepare(prepare):
+    plain = eager(Net(), nuq.qconfig(APOT, APOT), prepare)
+    swapped = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain))
+    swapped = nn.SyncBatchNorm.convert_sync_batchnorm(swapped)
+    assert_same_bits(*(nuq.convert(trained(model))(X) for model in (swapped, plain)))
+
+
+def test_a_swap_that_loses_the_hook_is_named():
+    model, norm = eager(Net(), nuq.qconfig(APOT, APOT)), nn.GroupNorm(2, 4)
+    norm.activation_post_process = model.body[1].activation_post_process
+    model.body[1] = norm
+    with pytest.raises(RuntimeError, match="layer 'body.1'.*swapped for another after prepare"):
+        nuq.convert(trained(model))
+
+
+@pytest.mark.parametrize("flow", [eager, fx])
+def test_a_fused_batch_norm_may_start_at_zero(flow):
+    nn.init.zeros_((model := Net()).body[1].weight)
+    fused = ao.fuse_modules_qat(model, [["body.0", "body.1"]]) if flow is eager else model
+    prepared = trained(flow(fused, nuq.qconfig(APOT.with_args(axis=0))))
+    assert prepared(X).isfinite().all() and not model.body[1].weight.any()

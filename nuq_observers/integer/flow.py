@@ -101,7 +101,7 @@ def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None
     if absorbed and feedback is None:
         warnings.warn(
             f"these parameters will not train as such: {list_names(absorbed)}. A scalar becomes a "
-            "constant. A computed weight becomes a plain one, without its mask or parametrization.",
+            "constant. A computed weight becomes a plain one, without its parametrization.",
             stacklevel=3,
         )
     modules = [name for name, _ in model.named_modules(remove_duplicate=False)]

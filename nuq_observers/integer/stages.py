@@ -303,9 +303,14 @@ class Product(Accumulating):
         return F.linear(x, weight, bias)
 
     def _float_sums(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor | float | None]:
-        if self.weight_quantizer is None or is_switched_off(self.weight_quantizer):
+        if self.weight_quantizer is None:
             return self.layer(inputs[0]), None
-        y = self._multiply(inputs[0], self.weight_quantizer(self.layer.weight), self.layer.bias)
+        weight = self.layer.weight
+        if (mask := getattr(self, "mask", None)) is not None:  # Pruned weights get no gradient.
+            weight = weight * mask
+        if is_switched_off(self.weight_quantizer):
+            return self._multiply(inputs[0], weight, self.layer.bias), None
+        y = self._multiply(inputs[0], self.weight_quantizer(weight), self.layer.bias)
         return y, step_in_use(self.weight_quantizer)
 
     def _weight(self) -> tuple[Tensor, Tensor, Tensor]:

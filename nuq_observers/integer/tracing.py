@@ -264,6 +264,9 @@ class _Tracer:
             windows = list(map(Window, sizes[2], stride, dilation, before))
         layer.weight, layer.bias = _parameter(weight), _parameter(bias)
         stage = stages.Product(self.place(node, x), layer, windows, owner_of(node)[0])
+        mask = getattr(self.modules.get(stage.module_name), "weight_mask", None)
+        if isinstance(mask, Tensor) and mask.shape == weight.shape:  # From torch's pruning.
+            stage.register_buffer("mask", (mask != 0).to(weight.dtype), persistent=False)
         return self.add(node, stage)
 
     def batch_norm(self, node: fx.Node, x: _Value, given: Any) -> _Value:

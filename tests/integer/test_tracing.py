@@ -103,6 +103,10 @@ def test_parameters_that_stop_training_are_named_and_buffers_stay_fixed():
         prepared = integer.prepare_qat(model, APOT, torch.randn(8, 4))
     layers = [stage.layer for stage in prepared.stages if hasattr(stage, "layer")]
     assert [layer.weight.requires_grad for layer in layers] == [True, True, False]
+    optimizer, before = torch.optim.Adam(prepared.parameters()), layers[1].weight.clone()
+    prepared(torch.randn(8, 4)).square().sum().backward()
+    optimizer.step()
+    assert (layers[1].weight != before).equal(model[2].weight_mask.bool())
 
 
 def test_batch_norm_and_dropout_train_as_they_did():

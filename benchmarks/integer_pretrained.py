@@ -46,7 +46,7 @@ def dinov2(batches: list[Tensor], unseen: Tensor) -> Iterator[list[object]]:
 
     expected, apot = embeddings(model), nuq.APoTObserver.with_args(bits=4)
     for name, (weight, activation) in {
-        "APoT": (apot, apot),
+        "APoT, `offset=False`": (apot, apot.with_args(offset=False)),
         "APoT, `offset=True`": (apot, apot.with_args(offset=True)),
         "Fitted levels": (nuq.OptimalObserver, nuq.OptimalObserver),
     }.items():

@@ -51,6 +51,7 @@ def main() -> None:
         "Quantile": nuq.QuantileObserver,
         "Optimal": nuq.OptimalObserver,
     }
+    methods = {name: method.with_args(offset=False) for name, method in methods.items()}
     save("compare", nuq.plot.compare(x, methods))
 
     learning = nuq.FakeQuantize.with_args(bits=3, axis=0, learn_scale=True, learn_levels=True)

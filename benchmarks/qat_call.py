@@ -89,7 +89,7 @@ def calls() -> Iterator[list[str]]:
 
 def refit_times(observer: type, role: str, x: Tensor) -> str:
     """Milliseconds for the first fit, and for the median refit after 31 other steps."""
-    options = {"axis": 0} if role == "weight" else {"momentum": 0.05}
+    options = {"axis": 0} if role == "weight" else {"momentum": 0.05, "offset": False}
     module, seconds = nuq.FakeQuantize(observer, refit_every=32, role=role, **options), []
     for _ in range(7 * 32 + 1):
         start = time.perf_counter()

@@ -144,7 +144,7 @@ def main() -> None:
     fixed, fitted = nuq.FixedLevelsObserver.with_args, nuq.OptimalObserver.with_args
     families = {
         "Uniform": nuq.qconfig(
-            fixed(levels=torch.arange(-7, 9), axis=0), fixed(levels=torch.arange(16))
+            fixed(levels=torch.arange(-7, 9), axis=0), fixed(levels=torch.arange(16), offset=False)
         ),
         "Fitted": nuq.qconfig(fitted(bits=4, axis=0), fitted(bits=4)),
     }

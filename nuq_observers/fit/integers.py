@@ -27,12 +27,18 @@ def restricted(table: np.ndarray, bits: int) -> np.ndarray:
 
 
 def with_best_offset(
-    data: Distribution, signed: np.ndarray, unsigned: np.ndarray, clips: bool, stochastic: bool
+    data: Distribution,
+    signed: np.ndarray,
+    unsigned: np.ndarray,
+    clips: bool,
+    stochastic: bool,
+    share: float = 1,
 ) -> np.ndarray:
     """`signed`, or `unsigned` less a whole number of its steps: whichever has the least error.
 
     Args:
         clips: whether the table will be clipped to suit the data. If not, it must cover them.
+        share: of the error of `signed`, which a moved table must stay below.
     """
     steps = levels.steps_in(unsigned)
     own = unsigned.astype(np.float64) / abs(unsigned).max()
@@ -50,4 +56,4 @@ def with_best_offset(
             return methods.best_stretch(data, table, stochastic)[1]
         return float(data.error(table * (data.reach / abs(table).max()), stochastic))
 
-    return min(tables, key=error)
+    return min(tables, key=lambda table: error(table) * (share if table is signed else 1))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nuq_observers import levels
 from nuq_observers._support import checks
-from nuq_observers.observers.base import NonUniformObserverBase
+from nuq_observers.observers.fixed import FixedTable
 from nuq_observers.observers.placement import Request
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _MAX_SUMS = 2**24
 
 
-class APoTObserver(NonUniformObserverBase):
+class APoTObserver(FixedTable):
     """Levels that are sums of powers of two (Li, Dong and Wang, arXiv 1909.13144).
 
     It also has the interface of PyTorch's experimental observer: `calculate_qparams`, `min_val`,
@@ -48,6 +48,7 @@ class APoTObserver(NonUniformObserverBase):
             raise ValueError(f"b and bits are the same option, got b={b} and bits={bits}")
         super().__init__(next(n for n in (b, bits, 4) if n is not None), dtype=dtype, **options)
         self.k = checks.integer("k", k, 1)
+        self._shifts = True
 
     @property
     def b(self) -> int:
@@ -129,7 +130,7 @@ class APoTObserver(NonUniformObserverBase):
     def place_levels(self, values: Tensor, weights: Tensor) -> Tensor:
         request = Request.of(self._quantizer.spec, values, weights)
         table = levels.apot(self.bits, self.k, request.signed)
-        return request.stretch(table.numpy(), lambda: levels.apot(self.bits, self.k, False))
+        return self._stretch(request, table.numpy(), lambda: levels.apot(self.bits, self.k, False))
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "k": self.k}

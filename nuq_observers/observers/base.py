@@ -65,8 +65,9 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
         momentum: the weight of the newest batch in the statistics. None weights all batches
             equally in calibration, and lets them fade by 5% a step in training.
         offset: lets a fixed table be its unsigned form shifted down, if that suits the data better
-            than the signed form, as it does after GELU. None is False, except for activations in
-            `nuq.integer`.
+            than the signed form, as it does after GELU. None does so for an activation with one
+            scale and no `signed`, if that saves a quarter of the squared error. For activations in
+            `nuq.integer`, None is True.
         level_bits: restricts the levels to integers of this width, times one step. A fixed table
             whose levels are already in integer ratios is not changed. None sets no limit, except in
             `nuq.integer`, where it is 8.

@@ -1,6 +1,8 @@
 """Observers that stretch a fixed table over the data."""
 
 import functools
+import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,40 @@ from nuq_observers.observers.base import NonUniformObserverBase
 from nuq_observers.observers.placement import Request
 
 
-class FixedLevelsObserver(NonUniformObserverBase):
+class FixedTable(NonUniformObserverBase):
+    """What the observers of a fixed table share: an activation's is shifted where that helps."""
+
+    _shifts = False  # As in the pickles and the state of releases 0.1 and 0.2.
+
+    def _may_shift(self) -> bool:
+        spec = self._quantizer.spec
+        is_left_open = spec.offset is None and spec.signed is None
+        return self._shifts and is_left_open and spec.is_whole and not spec.is_weight
+
+    def _stretch(
+        self, request: Request, table: np.ndarray, unsigned: Callable[[], Tensor] | None = None
+    ) -> Tensor:
+        return request.stretch(table, unsigned, self._may_shift())
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._may_shift():
+            # It keeps its length, which torch.distributed.checkpoint holds older files to.
+            header = destination[prefix + "header"]
+            text = json.dumps(_header(header) | {"shifts": True}, separators=(",", ":"))
+            destination[prefix + "header"] = header.new_tensor([*text.ljust(len(header)).encode()])
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        if (header := state_dict.get(prefix + "header")) is not None:
+            self._shifts = "shifts" in _header(header)
+
+
+def _header(tensor: Tensor) -> dict[str, Any]:
+    return json.loads(bytes(map(round, tensor.tolist())))
+
+
+class FixedLevelsObserver(FixedTable):
     """Keeps a given table of levels, and fits only its scales.
 
     Args:
@@ -35,12 +70,13 @@ class FixedLevelsObserver(NonUniformObserverBase):
             raise ValueError(f"{len(table)} levels need bits of at least {needed}, got {bits}")
         self._table = table
         super().__init__(needed, **options)
+        self._shifts = name is None
         if name is not None and not FORMATS[name].is_native:  # No option can say these.
             self._options["format"] = name
             self._start(self._quantizer.role)
 
     def place_levels(self, values: Tensor, weights: Tensor) -> Tensor:
-        return Request.of(self._quantizer.spec, values, weights).stretch(self._table.copy())
+        return self._stretch(Request.of(self._quantizer.spec, values, weights), self._table.copy())
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "levels": self._table.tolist()}
@@ -65,7 +101,7 @@ def _options_of(name: str, given: dict[str, Any]) -> dict[str, Any]:
     return own | given
 
 
-class ExponentialObserver(NonUniformObserverBase):
+class ExponentialObserver(FixedTable):
     """Levels that are powers of `base`. The default is power-of-two quantization.
 
     Args:
@@ -83,13 +119,14 @@ class ExponentialObserver(NonUniformObserverBase):
         checks.one_of("zero", zero, (None, True, False))
         tables.exponential(self.bits, base, self._options["signed"] is not False, bool(zero))
         self.base, self.zero = float(base), zero
+        self._shifts = zero is None
 
     def place_levels(self, values: Tensor, weights: Tensor) -> Tensor:
         request = Request.of(self._quantizer.spec, values, weights)
         zero = request.has_many_zeros and self.bits > 1 if self.zero is None else self.zero
         table = tables.exponential(self.bits, self.base, request.signed, zero)
-        return request.stretch(
-            table.numpy(), lambda: tables.exponential(self.bits, self.base, signed=False)
+        return self._stretch(
+            request, table.numpy(), lambda: tables.exponential(self.bits, self.base, signed=False)
         )
 
     def _settings(self) -> dict[str, Any]:

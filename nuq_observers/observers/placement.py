@@ -24,6 +24,8 @@ Hook = Callable[[Tensor, Tensor], Tensor]
 FIXED, FITTED, USERS = "a fixed table", "a built-in method", "a user's hook"
 # With this share of exact zeros in the data, zero becomes a level.
 _MANY_ZEROS = 0.01
+# An offset that nobody asked for must leave less than this share of the squared error.
+_CLEAR_GAIN = 0.75
 
 
 class Placed(NamedTuple):
@@ -93,13 +95,20 @@ class Request:
         levels = methods.fit(data, method, 2**spec.bits, spec.stochastic, pins, self.previous)
         return self._answered(levels, self._normalised(levels, FITTED))
 
-    def stretch(self, table: np.ndarray, unsigned: Callable[[], Tensor] | None = None) -> Tensor:
-        """Answers with a fixed table, stretched over the data. An offset moves `unsigned`."""
+    def stretch(
+        self, table: np.ndarray, unsigned: Callable[[], Tensor] | None = None, shifts: bool = False
+    ) -> Tensor:
+        """Answers with a fixed table, stretched over the data. An offset moves `unsigned`.
+
+        With `shifts` it may do so unasked, for a clear gain, and if many zeros stay exact.
+        """
         spec, data = self.spec, self.data
-        if spec.offset and data.low < 0:
+        if (spec.offset or shifts) and data.low < 0:
             moved = table if unsigned is None else unsigned().numpy()
-            clips = spec.clip == "mse"
-            table = integers.with_best_offset(data, table, moved, clips, spec.stochastic)
+            clips, share = spec.clip == "mse", _CLEAR_GAIN if shifts else 1
+            best = integers.with_best_offset(data, table, moved, clips, spec.stochastic, share)
+            if not (shifts and self.has_many_zeros and 0 in table and 0 not in best):
+                table = best
         stretch = data.reach / float(abs(table).max())
         if spec.clip == "mse":
             stretch, error = methods.best_stretch(data, table, spec.stochastic)

@@ -60,7 +60,7 @@ def test_levels_as_wide_as_their_integers_are_not_lost():
 def test_an_offset_helps_after_gelu_and_never_hurts(factory, clip):
     def errors(x):
         return (
-            relative_error(observed(factory, x, clip=clip, offset=on), x) for on in (None, True)
+            relative_error(observed(factory, x, clip=clip, offset=on), x) for on in (False, True)
         )
 
     plain, moved = errors(F.gelu(torch.randn(50_000) - 1))

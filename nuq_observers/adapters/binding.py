@@ -118,4 +118,4 @@ def _warn_of_float_training(module: nn.Module, args: tuple[Tensor, ...]) -> None
     )
 
 
-nn.modules.module.register_module_module_registration_hook(_on_registration)
+nn.modules.module.register_module_module_registration_hook(_on_registration)  # type: ignore[arg-type]

@@ -27,8 +27,8 @@ from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.weights import WeightQuantizer, as_matrix
 
 SWITCHES = "observer_enabled", "fake_quant_enabled"
-# The sign of the buffer `last_switch` is that of `fake_quant_enabled`. Each change makes it so much
-# larger that it decides the sign of any average. After six changes the majority does.
+# The sign of the buffer `_last_switch` is that of `fake_quant_enabled`. Each change makes it so
+# much larger that it decides the sign of any average. After six changes the majority does.
 _LOUDER, _LOUDEST = 2.0**20, 2.0**120
 
 
@@ -64,7 +64,7 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
 
     _max_bits = checks.MAX_BITS
     activation_post_process: NonUniformObserverBase
-    last_switch: Tensor
+    _last_switch: Tensor
     _saved_switch: Tensor | None = None  # In a state_dict, where an average may be kept in place.
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -208,9 +208,9 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
         """The parameters keep their dtype in a cast."""
         stored = quantizer_of(self.activation_post_process).stored
         stored.expect_dtype(fn(stored.padded()[1].new_empty(0)).dtype)
-        last = self.last_switch
+        last = self._last_switch
         super()._apply(keeping_dtype(fn), recurse)
-        if last is not self.last_switch:  # `to_empty` would leave any number there.
+        if last is not self._last_switch:  # `to_empty` would leave any number there.
             self._note_switch(0.0 if last.is_meta else float(last))
         return self
 
@@ -253,12 +253,12 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
         self._make_switches_float()
-        if "last_switch" not in members.buffers(self):
+        if "_last_switch" not in members.buffers(self):
             self._note_switch(0.0)
         bind(self, None)
 
     def _switch(self, is_on: bool) -> None:
-        size = 1.0 if self.last_switch.is_meta else max(1.0, abs(float(self.last_switch)))
+        size = 1.0 if self._last_switch.is_meta else max(1.0, abs(float(self._last_switch)))
         size = min(size * (1 if is_on == refresh_switch(self) else _LOUDER), _LOUDEST)
         self._quantizing, self._saved_switch = is_on, None
         self.fake_quant_enabled = torch.full_like(self.fake_quant_enabled, is_on)
@@ -269,7 +269,7 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
         value, device = value or (1 if self._quantizing else -1), self.fake_quant_enabled.device
         with statistics_mode():
             last = torch.full((1,), value, dtype=torch.float32, device=device)
-        self.register_buffer("last_switch", last, persistent=False)
+        self.register_buffer("_last_switch", last, persistent=False)
 
     def _make_switches_float(self) -> None:
         """On a GPU, torch's AveragedModel cannot average integer buffers."""
@@ -279,9 +279,9 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
 
 def refresh_switch(module: FakeQuantize) -> bool:
     """Whether `module` rounds. A copy or an average of a model's buffers follows that model."""
-    if module.last_switch.is_meta:
+    if module._last_switch.is_meta:
         return module._quantizing
-    last, saved = float(module.last_switch), module._saved_switch
+    last, saved = float(module._last_switch), module._saved_switch
     if saved is not None and not saved.is_meta and bool(saved) != module._quantizing:
         module._quantizing = bool(saved)
         module._note_switch(abs(last) if module._quantizing else -abs(last))

@@ -95,7 +95,7 @@ def _load_bare_observer(wrapper: nn.Module, state: dict[str, Any], prefix: str, 
     if prefix + "header" in state:
         for key in [key for key in state if key.startswith(prefix)]:
             state[f"{prefix}{hooks.ACTIVATION}.{key.removeprefix(prefix)}"] = state.pop(key)
-        state.update(wrapper.named_buffers(prefix.rstrip("."), recurse=False))
+        state.update({prefix + name: getattr(wrapper, name) for name in qat.SWITCHES})
 
 
 def _as_weight_quantizer(layer: nn.Module, child: qat.FakeQuantize) -> None:

@@ -124,14 +124,15 @@ def test_a_sample_and_quick_refits_are_as_good_as_every_value(factory, grid, mom
 
 @pytest.mark.parametrize("axis", [None, 0])
 def test_a_range_widens_at_once_and_narrows_by_a_twentieth(axis):
-    module = nuq.FakeQuantize(nuq.APoTObserver, clip="max", axis=axis, refit_every=20)
+    options = {"clip": "max", "axis": axis, "offset": False}  # A shift would follow the bulk.
+    module = nuq.FakeQuantize(nuq.APoTObserver, refit_every=20, **options)
     low = high = torch.zeros(())
     for x in torch.randn(21, 4, 3000) ** 3:
         module(x)
         least, greatest = x.aminmax(dim=None if axis is None else 1)
         inset = (high - low) / 40
         low, high = least.minimum(low + inset), greatest.maximum(high - inset)
-    observer = nuq.APoTObserver(clip="max", axis=axis)
+    observer = nuq.APoTObserver(**options)
     observer(torch.stack([low, high], -1))
     torch.testing.assert_close(module.calculate_levels(), observer.calculate_levels())
 

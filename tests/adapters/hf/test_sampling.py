@@ -77,7 +77,8 @@ def test_a_model_that_cannot_write_is_refused():
 def test_the_config_samples_and_the_folder_reloads(tmp_path):
     source, errors = tiny.saved(tmp_path / "float"), []
     expected = tiny.logits(tiny.Auto.from_pretrained(source))
-    for options in ({}, {"calibration": "sampled"}, {"recipe": "best"}):
+    plain = {"column_scales": False}
+    for options in (plain, plain | {"calibration": "sampled"}, {"recipe": "best"}):
         config = nuq.hf.NuqConfig(3, 32, **options)
         model = tiny.Auto.from_pretrained(source, quantization_config=config)
         errors.append(relative_error(tiny.logits(model), expected))

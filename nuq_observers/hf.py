@@ -8,7 +8,7 @@ from nuq_observers._support import extras, pickling
 with extras.required("transformers"):
     from transformers.utils.versions import require_version
 
-    require_version("transformers>=5.13", "pip install --upgrade transformers")
+    require_version("transformers>=5.20", "pip install --upgrade transformers")
     from nuq_observers.adapters.hf import quantizer as quantizer
     from nuq_observers.adapters.hf.folders import quantize_to_folder
     from nuq_observers.adapters.hf.options import NuqConfig

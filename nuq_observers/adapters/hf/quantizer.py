@@ -123,9 +123,16 @@ pickled(Quantizer, f"{PACKAGE}.hf")
 def _watch_fresh_weights(model: Any) -> set[str]:
     """Fills with the keys that get random values. transformers tells a quantizer none of them."""
     fresh: set[str] = set()
+    shapes = {key: parameter.shape for key, parameter in model.named_parameters()}
 
     def noting(keys: Any, *args: Any, **kwargs: Any) -> Any:
         del model._move_missing_keys_from_meta_to_device
+        for key, parameter in model.named_parameters():
+            if parameter.shape != shapes.get(key, parameter.shape):
+                raise ValueError(
+                    f"{key!r} has another shape in the checkpoint than in the model. While it "
+                    "quantizes, transformers can replace such a weight only from version 5.23 on."
+                )
         fresh.update(set(keys) - model.all_tied_weights_keys.keys())
         return model._move_missing_keys_from_meta_to_device(keys, *args, **kwargs)
 

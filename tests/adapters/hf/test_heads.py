@@ -6,6 +6,7 @@ import tiny
 import torch
 import transformers
 from helpers import assert_same_bits
+from packaging.version import Version
 
 import nuq_observers as nuq
 
@@ -45,6 +46,10 @@ def test_missing_and_mismatched_weights_stay_float(is_offloaded, tmp_path):
         places |= {f"model.{name}": "cpu" for name in ("embed_tokens", "norm", "rotary_emb")}
         options = {"num_hidden_layers": 3, "offload_folder": tmp_path / "offload"}
         options["device_map"] = places | {"model.layers.0": "disk"}
+    elif Version(transformers.__version__) < Version("5.23"):
+        with pytest.raises(ValueError, match="another shape in the checkpoint"):
+            loaded(tiny.Auto, source, **options)
+        return
     model = loaded(tiny.Auto, source, **options)
     _, info = tiny.Auto.from_pretrained(source, output_loading_info=True, **options)
     fresh = {*info["missing_keys"], *(key for key, _, _ in info["mismatched_keys"])}

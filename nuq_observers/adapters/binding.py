@@ -5,18 +5,19 @@ a product of its weight, which looks like any activation. The name under which a
 module is the one sure sign.
 """
 
-import inspect
-import traceback
 import warnings
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 
 from nuq_observers import qat
+from nuq_observers._support.interpreter import callers
 from nuq_observers._support.pickling import pickled
 from nuq_observers.adapters import ddp
+from nuq_observers.model import optimizers
 from nuq_observers.model.preparation import expect_channels
 from nuq_observers.nn import forwards, hooks
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
@@ -34,16 +35,12 @@ _LEAST_GAIN = 2.0**-14
 _WEIGHT = "weight" + WEIGHT_SUFFIX
 # By the identity of the observer inside, which FX may register under several names.
 _wrappers = weakref.WeakValueDictionary[int, qat.FakeQuantize]()
+_prepared = weakref.WeakSet[nn.Module]()
 
 
 def is_preparing_qat() -> bool:
     """Torch's flows for PTQ and QAT build an observer alike, so only the caller tells which."""
-    return _is_called_from(_ADDING_QAT)
-
-
-def _is_called_from(functions: set[tuple[str, str]]) -> bool:
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return any((f.f_globals.get("__name__"), f.f_code.co_name) in functions for f in frames)
+    return bool(callers(_ADDING_QAT))
 
 
 def _on_registration(parent: nn.Module, name: str, child: Any) -> nn.Module | None:
@@ -52,17 +49,36 @@ def _on_registration(parent: nn.Module, name: str, child: Any) -> nn.Module | No
         _avoid_zero_gains(layer)
     if isinstance(child, NonUniformObserverBase) and _must_round(parent, name):
         child = _rounding(child)
+    parts = child.modules() if child is not None and isinstance(parent, GraphModule) else [child]
+    if any(isinstance(part, qat.FakeQuantize) for part in parts):
+        _note_preparation(parent, child)
     if name == _WEIGHT and isinstance(child, qat.FakeQuantize):
         _as_weight_quantizer(parent, child)
     elif name == hooks.ACTIVATION and isinstance(child, qat.FakeQuantize | NonUniformObserverBase):
         if not isinstance(parent, qat.FakeQuantize) and hooks.activation_side(parent) != "input":
             expect_channels(parent, child, "output")
-        if isinstance(parent, nn.SyncBatchNorm) and _is_called_from(_SWAPPING_NORMS):
+        if isinstance(parent, nn.SyncBatchNorm) and callers(_SWAPPING_NORMS):
             hooks.quantize_output(parent)  # Torch moves a BatchNorm's children, but not its hooks.
     elif name == "module" and isinstance(parent, nn.parallel.DistributedDataParallel):
         ddp.attach(parent, child)
         ddp.share_packed_once(parent, child)
     return None if child is given else child
+
+
+def _note_preparation(parent: nn.Module, child: nn.Module) -> None:
+    """Does for the model that torch prepares what our `prepare_qat` does for its own."""
+    for frame in callers(_ADDING_QAT)[:1]:
+        given = prepared = frame.f_locals["model"]
+        if frame.f_code.co_name != "prepare_qat":  # A graph shares its model's parameters.
+            if not isinstance(prepared := parent, GraphModule):
+                return
+        elif frame.f_back is not None and frame.f_back.f_code.co_name == "wrapper":
+            # `model` is the copy by now. Only the decorator that deprecates it has the original.
+            outer = frame.f_back.f_locals
+            given = (*outer.get("args", ()), outer.get("kwargs", {}).get("model", given))[0]
+        if prepared not in _prepared:
+            _prepared.add(prepared)
+            optimizers.note_copy(given, prepared)
 
 
 def _avoid_zero_gains(layer: nn.Module | None) -> None:
@@ -76,7 +92,7 @@ def _avoid_zero_gains(layer: nn.Module | None) -> None:
 def _must_round(parent: nn.Module, name: str) -> bool:
     if isinstance(parent, qat.FakeQuantize) or not name.startswith((_WEIGHT, hooks.ACTIVATION)):
         return False
-    if _is_called_from(_PLACING_IN_GRAPH):  # It compares their types, and registers them again.
+    if callers(_PLACING_IN_GRAPH):  # It compares their types, and registers them again.
         return False
     return name == _WEIGHT or _WEIGHT in parent._modules or is_preparing_qat()
 

@@ -1,6 +1,5 @@
 """What the hook must know of DDP, which hands it nothing but buckets."""
 
-import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -8,26 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from nuq_observers._support import interpreter
+
 
 def find_wrapper(state: object, parameter: Tensor) -> Any:
     """The DDP module that averages `parameter`, if there is one."""
-    wrapper = _search(state, parameter)
-    if wrapper is None and gc.get_freeze_count():  # The search does not see frozen objects.
-        gc.unfreeze()
-        wrapper = _search(state, parameter)
-        gc.freeze()
-    return wrapper
 
+    def averages(ddp: Any) -> bool:
+        is_hooked = bool(getattr(ddp, "_comm_hooks", None))
+        return is_hooked and any(p is parameter for p in ddp.parameters())
 
-def _search(state: object, parameter: Tensor) -> Any:
-    classes = [DistributedDataParallel]
-    for cls in classes:
-        classes += cls.__subclasses__()
-    found: list[Any] = [item for item in gc.get_referrers(*classes) if type(item) in classes]
-    hooked = [ddp for ddp in found if getattr(ddp, "_comm_hooks", None)]
+    found = interpreter.instances(DistributedDataParallel, averages)
     # A hook of the user's may call ours, and be registered with another state.
-    hooked.sort(key=lambda ddp: ddp._comm_hooks[0][1] is not state)
-    return next((ddp for ddp in hooked if any(p is parameter for p in ddp.parameters())), None)
+    return min(found, key=lambda ddp: ddp._comm_hooks[0][1] is not state, default=None)
 
 
 def after_backward(callback: Callable[[], None]) -> bool:

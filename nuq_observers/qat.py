@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from nuq_observers._support import ao, checks
 from nuq_observers._support.tracing import is_capturing, is_traced, statistics_mode
 from nuq_observers.formats import Grid
-from nuq_observers.nn import members
+from nuq_observers.nn import members, passes
 from nuq_observers.nn.basis import Basis
 from nuq_observers.nn.buffers import keeping_dtype
 from nuq_observers.observers import calls
@@ -172,6 +172,7 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
         if not mode:  # An exporter may come next, and cannot look at the buffers.
             quantizer_of(self.activation_post_process).refresh()
         refresh_switch(self)
+        passes.note_switching_model(self.activation_post_process)
         return super().train(mode)
 
     def _grid(self) -> Grid:

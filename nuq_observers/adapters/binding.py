@@ -19,7 +19,7 @@ from nuq_observers._support.pickling import pickled
 from nuq_observers.adapters import ddp
 from nuq_observers.model import optimizers
 from nuq_observers.model.preparation import expect_channels
-from nuq_observers.nn import forwards, hooks
+from nuq_observers.nn import forwards, hooks, passes
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
 from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of
 from nuq_observers.observers.weights import as_matrix
@@ -76,6 +76,7 @@ def _note_preparation(parent: nn.Module, child: nn.Module) -> None:
             # `model` is the copy by now. Only the decorator that deprecates it has the original.
             outer = frame.f_back.f_locals
             given = (*outer.get("args", ()), outer.get("kwargs", {}).get("model", given))[0]
+        passes.note_model(prepared, child)
         if prepared not in _prepared:
             _prepared.add(prepared)
             optimizers.note_copy(given, prepared)

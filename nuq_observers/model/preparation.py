@@ -12,7 +12,7 @@ from nuq_observers._support.pickling import pickled
 from nuq_observers.model import config, optimizers, sites, warm_start
 from nuq_observers.model.rules import Rules
 from nuq_observers.model.sites import INPUT, Site
-from nuq_observers.nn import ActivationQuantizer, PackedLayer, forwards, hooks, members
+from nuq_observers.nn import ActivationQuantizer, PackedLayer, forwards, hooks, members, passes
 from nuq_observers.nn.kinds import kind_of, never_called, weight_names, weight_view
 from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX, check_forward, round_weights
@@ -66,6 +66,7 @@ def prepare_qat(
     require_float_model(model)
     prepared = attach(model, Rules.of(qconfig, skip).select(model), inplace, qat=True, start=start)
     optimizers.note_copy(model, prepared)
+    passes.note_model(prepared, prepared)
     return prepared
 
 

@@ -1,24 +1,49 @@
 """Tells a module in `eval()` whether the model around it is being trained."""
 
-import inspect
+import weakref
 
 from torch import nn
 
 from nuq_observers._support import ao
+from nuq_observers._support.interpreter import callers
+
+_CALLS, _SWITCHES = ({(nn.Module.__module__, name)} for name in ("_call_impl", "train"))
+# For each observer, the model whose mode tells training from validation.
+_models = weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]]()
 
 
-def is_training_pass() -> bool:
-    """Whether the outermost module that is now being called has a layer that trains.
+def note_model(model: nn.Module, part: nn.Module) -> None:
+    for module in part.modules():
+        if isinstance(module, ao.ObserverBase):
+            _models[module] = weakref.ref(model)
 
-    torch.ao's flows tell a quantizer nothing of its model, so only the call stack can.
-    """
-    frame, outermost = inspect.currentframe(), None
-    while frame is not None:
-        if frame.f_code.co_name == "_call_impl":
-            outermost = frame
-        frame = frame.f_back
-    model = outermost and outermost.f_locals.get("self")
-    return isinstance(model, nn.Module) and has_training_layer(model)
+
+def note_switching_model(observer: nn.Module) -> None:
+    """A copy or a pickle of a model, or a wrapper, shows itself by its `train()` or `eval()`."""
+    known, models = _model_of(observer), [f.f_locals["self"] for f in callers(_SWITCHES)]
+    if models and (known is None or any(model is known for model in models)):
+        _models[observer] = weakref.ref(models[-1])
+
+
+def _model_of(observer: nn.Module) -> nn.Module | None:
+    return _models[observer]() if observer in _models else None
+
+
+def is_training_pass(observer: nn.Module) -> bool:
+    """Whether a layer trains in the observer's model, or in the outermost module being called."""
+    calls = callers(_CALLS)
+    names = calls[-1].f_locals if calls else {}
+    # The answers last as long as that call, or each layer would search the whole model.
+    answers = names["nuq answers"] = names.get("nuq answers", {})
+    for model in (names.get("self"), _model_of(observer)):
+        if model is None:
+            continue
+        if id(model) not in answers:
+            answers[id(model)] = has_training_layer(model)
+        if answers[id(model)]:
+            _models[observer] = weakref.ref(model)  # Its `eval()` is enough for validation.
+            return True
+    return False
 
 
 def has_training_layer(module: nn.Module) -> bool:

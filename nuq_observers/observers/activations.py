@@ -154,7 +154,8 @@ class InputQuantizer(Quantizer):
     def _trains_in_eval(self, mode: Mode) -> bool:
         """A part that was never in `train()` takes its steps when the rest of its model does."""
         is_such = self.is_provisional if self.steps else not self.is_trained
-        return is_such and mode.observing and not self.is_recalibrating and is_training_pass()
+        may_train = is_such and mode.observing and not self.is_recalibrating
+        return may_train and is_training_pass(self.observer)
 
     def _train(self, x: Tensor, mode: Mode, due: bool) -> Sample | None:
         if self.is_provisional and not self.steps:

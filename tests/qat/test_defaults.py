@@ -13,6 +13,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint
 
 import nuq_observers as nuq
+from nuq_observers.nn import passes
 from nuq_observers.observers import quantizer
 
 QCONFIG = nuq.qconfig(optimal(axis=0), optimal())
@@ -77,6 +78,39 @@ def test_a_part_that_stays_in_eval_is_fitted_to_the_training_data_alone(flow):
     torch.testing.assert_close(
         own, expected, rtol=0.1 * (flow == "torch's"), atol=0.05 * (flow == "torch's")
     )
+
+
+@pytest.mark.parametrize("flow", ["ours", "torch's", "a copy", "a wrapper"])
+def test_it_is_so_if_the_part_is_called_directly_too(flow):
+    (model := mlp()).qconfig = nuq.qconfig(optimal(axis=0), optimal(), qat=True)
+    if flow == "a wrapper":
+        model = nn.Sequential(nuq.prepare_qat(nn.Linear(16, 4), QCONFIG), nn.Linear(4, 4)).train()
+    else:
+        model = ao.prepare_qat(model) if flow == "torch's" else nuq.prepare_qat(mlp(), QCONFIG)
+        model = copy.deepcopy(model).train() if flow == "a copy" else model
+    part, batches = model[0].eval(), torch.randn(5, 32, 16)
+    with torch.no_grad():
+        trained = [part(batch) for batch in batches][-1]
+    model.eval()
+    part(batches[0] * 10)
+    assert part(batches[-1]).equal(trained)
+
+
+def test_validation_needs_only_the_model_that_was_trained_in_eval():
+    model, batches = nuq.prepare_qat(mlp(), QCONFIG), torch.randn(4, 32, 16)
+    pair = nn.ModuleList([model, mlp()]).train()
+    model[0].eval()
+    trained = [model(batch) for batch in batches][-1]
+    model.eval()(batches[0] * 10)
+    assert pair[1].training and model(batches[-1]).equal(trained)
+
+
+def test_a_calibration_pass_searches_its_model_once(monkeypatch):
+    model = nuq.prepare_qat(nn.Sequential(*(nn.Linear(4, 4) for _ in range(5))), QCONFIG).eval()
+    searched, search = [], passes.has_training_layer
+    monkeypatch.setattr(passes, "has_training_layer", lambda m: searched.append(m) or search(m))
+    model(x := torch.randn(8, 4)), model(x)
+    assert searched.count(model) == 2
 
 
 @pytest.mark.parametrize("use_buffers", [False, True])

@@ -18,7 +18,7 @@ from nuq_observers.observers import fitter, teams
 from nuq_observers.observers.grid import Fit
 from nuq_observers.observers.modes import Learned, Mode
 from nuq_observers.observers.quantizer import Quantizer
-from nuq_observers.observers.sample import BATCHES, Sample, can_sample, drain
+from nuq_observers.observers.sample import BATCHES, Sample, can_sample, drain, room_for
 from nuq_observers.observers.statistics import ChannelCountError, Statistics, merged
 
 # With fewer in the sample, a refit takes many more values from its own batch.
@@ -37,6 +37,7 @@ class InputQuantizer(Quantizer):
     """
 
     sample: Sample | None = None
+    _sampled_shape: torch.Size | None = None  # The sample has room for such a batch.
     is_provisional = will_train = _saw_float = False
 
     def expect(self, shape: Sequence[int]) -> None:
@@ -80,7 +81,7 @@ class InputQuantizer(Quantizer):
                 self.sample = Sample(*(tensor.to(device) for tensor in self.sample))
 
     def replace_sample(self, sample: Sample | None) -> None:
-        self.sample = sample
+        self.sample, self._sampled_shape = sample, None
         self.move(self.stored.device)
 
     def known(self) -> Statistics:
@@ -168,7 +169,7 @@ class InputQuantizer(Quantizer):
         needs_fit = self.needs_fit
         may_be_full = self.steps % BATCHES == 0
         if not (due or needs_fit or may_be_full) and self.sample is not None and mode.quantizing:
-            return self.sample
+            return self.sample if x.shape == self._sampled_shape else self._new_sample(x)
         spec = self.spec
         with statistics_mode():
             if not mode.quantizing:  # No training depends on the levels yet.
@@ -204,9 +205,14 @@ class InputQuantizer(Quantizer):
         self.is_stale = False
 
     def _new_sample(self, x: Tensor) -> Sample:
-        if self.sample is None:
-            channels = x.shape[self.spec.granularity.axis or 0] if self.spec.is_per_channel else 1
-            self.sample = Sample.between_refits(self.spec, channels, x.device)
+        """The ring is as large as the largest batch needs. It grows as through a checkpoint."""
+        old, self._sampled_shape = self.sample, x.shape
+        rows, width = map(max, room_for(self.spec, x.shape), old.room if old else (0, 0))
+        if old is not None and old.room == (rows, width):
+            return old
+        with statistics_mode():
+            self.statistics, new = self.known(), Sample.zeros(BATCHES, rows, width, x.device)
+        self.sample = new._replace(counts=old.counts) if old else new
         return self.sample
 
     def _drain(self, dtype: torch.dtype, latest: Sample | None = None) -> None:

@@ -25,26 +25,35 @@ class Sample(NamedTuple):
 
     @classmethod
     def between_refits(cls, spec: Spec, channels: int, device: torch.device) -> "Sample":
-        return cls._zeros(BATCHES, *_rows(spec, channels, _VALUES_A_BATCH), device)
+        """The largest ring, whose shape stored state has."""
+        return cls.zeros(BATCHES, *_rows(spec, channels, _VALUES_A_BATCH), device)
 
     @classmethod
     def of_one_batch(cls, spec: Spec, x: Tensor) -> "Sample":
         """One batch, with enough values for a fit of its own."""
-        blocks = spec.granularity.of(x.shape)
-        channels, runs = math.prod(blocks.scale_shape), step.run_count(blocks)
         wanted = 2**16 if spec.bits <= 4 else 2**17
         if spec.per_channel_levels:
-            wanted = max(wanted, channels * spec.bins_per_channel)
-        rows, width = _rows(spec, channels, wanted)
-        if spec.has_groups:
-            return cls._zeros(1, min(rows, runs), width, x.device)
-        return cls._zeros(1, rows, min(width, -(-runs // rows) * step.runs(blocks)[1]), x.device)
+            wanted = max(wanted, x.shape[spec.granularity.axis or 0] * spec.bins_per_channel)
+        return cls.zeros(1, *room_for(spec, x.shape, wanted), x.device)
 
     @classmethod
-    def _zeros(cls, batches: int, rows: int, width: int, device: torch.device) -> "Sample":
+    def zeros(cls, batches: int, rows: int, width: int, device: torch.device) -> "Sample":
         shape = batches, rows, step.SAMPLE_HEADER + width
         values = torch.zeros(shape, dtype=torch.float32, device=device)
         return cls(values, values.new_zeros(2, dtype=torch.int64))
+
+    @property
+    def room(self) -> tuple[int, int]:
+        return self.values.shape[1], self.values.shape[2] - step.SAMPLE_HEADER
+
+
+def room_for(spec: Spec, shape: torch.Size, values: int = _VALUES_A_BATCH) -> tuple[int, int]:
+    """The rows and the width that such a batch fills. More of either gives the same statistics."""
+    blocks = spec.granularity.of(shape)
+    (rows, width), runs = _rows(spec, math.prod(blocks.scale_shape), values), step.run_count(blocks)
+    return min(rows, runs), min(
+        width, step.runs(blocks)[1] * (1 if spec.has_groups else -(-runs // rows))
+    )
 
 
 def can_sample(spec: Spec) -> bool:

@@ -118,19 +118,20 @@ def to_tensors(
             "range": _copy(known.range, (2, *channels)).cpu(),
             "unit": _copy(known.unit, tuple(channels) * spec.is_per_channel).cpu(),
             "channels": _with_rows(own_bins, rows * spec.per_channel_levels if pads else None),
-            "sample": torch.zeros_like(sample.values),  # Its values are training data.
+            "sample": sample.values,
             "counts": in_float64(sample.counts),
             "trained_scale": _copy(trained_scale, scale.shape * spec.is_weight).to(scale.device),
         }
 
 
 def _sample(quantizer: Quantizer, channels: int, pads: bool) -> Sample:
-    if isinstance(quantizer, InputQuantizer) and quantizer.will_train:
-        if quantizer.sample is not None:
-            return quantizer.sample
-        if pads:
-            return Sample.between_refits(quantizer.spec, channels, quantizer.stored.device)
-    return Sample(torch.zeros(0, device="cpu"), torch.zeros(2, dtype=torch.int64, device="cpu"))
+    """Only its counts: its values are training data."""
+    sample = Sample(torch.zeros(0, device="cpu"), torch.zeros(2, dtype=torch.int64, device="cpu"))
+    if not isinstance(quantizer, InputQuantizer) or not quantizer.will_train:
+        return sample
+    if pads:  # torch.distributed.checkpoint holds the files of release 0.2 to this shape.
+        sample = Sample.between_refits(quantizer.spec, channels, quantizer.stored.device)
+    return sample._replace(counts=(quantizer.sample or sample).counts)
 
 
 def _copy(tensor: Tensor | None, shape: tuple[int, ...]) -> Tensor:
@@ -197,12 +198,13 @@ def _read_2(tensors: dict[str, Tensor], own: Quantizer) -> Saved:
     counts = tensors["counts"].round().long()
     if counts.shape != (2,) or (counts < 0).any():
         raise ValueError(f"its counts are {counts.tolist()}")
-    if tensors["sample"].any() or counts.any():
-        saved.sample = Sample(tensors["sample"].float(), counts)
+    if (ring := tensors["sample"].float()).numel() and (ring.any() or counts.any()):
         channels = math.prod(tensors["scale"].shape)
         fresh = Sample.between_refits(own.spec, channels, torch.device("meta"))
-        if saved.sample.values.shape != fresh.values.shape or not can_sample(own.spec):
-            raise ValueError(f"its sample has the shape {tuple(tensors['sample'].shape)}")
+        if ring.shape != fresh.values.shape or not can_sample(own.spec):
+            raise ValueError(f"its sample has the shape {tuple(ring.shape)}")
+    if ring.any() or counts.any():
+        saved.sample = Sample(ring if ring.any() else Sample.zeros(0, 0, 0, ring.device)[0], counts)
     return saved
 
 

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import nuq_observers as nuq
 from nuq_observers.nn import passes
-from nuq_observers.observers import quantizer
+from nuq_observers.observers import activations, quantizer
+from nuq_observers.observers.sample import room_for
 
 QCONFIG = nuq.qconfig(optimal(axis=0), optimal())
 GRIDS = [{}, {"axis": 1}, {"group_size": 8}, {"axis": 1, "per_channel_levels": True}]
@@ -59,7 +60,22 @@ def test_a_small_layer_holds_only_its_filled_bins():
     model = nuq.prepare_qat(nn.Linear(16, 16), QCONFIG)
     tensors = {}
     copy.deepcopy(train(model, torch.randn(5, 8, 16)), tensors)
-    assert sum(t.nbytes for t in tensors.values() if torch.is_tensor(t)) < 200_000
+    assert sum(t.nbytes for t in tensors.values() if torch.is_tensor(t)) < 50_000
+
+
+@pytest.mark.parametrize("grid", [*GRIDS, {"group_size": 5}, {"group_size": 200}], ids=str)
+def test_a_sample_that_grows_with_the_batches_records_what_the_largest_does(grid, monkeypatch):
+    sizes = [1, 1, 3, 2, 5, 4, 64, 65, 1, 9, 130, 2, 600, 7] * 3
+    batches = [torch.randn(size, 8) * (1 + size % 3) for size in sizes]
+    plain, resumed, largest = (nuq.FakeQuantize(**grid) for _ in range(3))
+    with monkeypatch.context() as patch:
+        patch.setattr(activations, "room_for", lambda spec, _: room_for(spec, (2**14, 8)))
+        expected = [largest(batch) for batch in batches]
+    for batch, out in zip(batches, expected, strict=True):
+        resumed.load_state_dict(resumed.state_dict())
+        assert plain(batch).equal(out) and resumed(batch).equal(out)
+    for other in (plain, resumed):
+        torch.testing.assert_close(other.state_dict(), largest.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("flow", ["ours", "torch's", "only the head trains"])

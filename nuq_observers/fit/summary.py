@@ -113,20 +113,21 @@ class Summary:
 
         The bits are the same, however the rows are spread over calls.
         """
-        old, moments = (tensor.numpy() for tensor in self.filled())
+        old, moments = (tensor.numpy() for tensor in self._filled or self.filled())
         new = bin_indices(torch.from_numpy(values), self.pivot, self.mantissa_bits).numpy()
-        places = np.zeros((512 << self.mantissa_bits) + 1, np.int32)
-        places[old] = places[new] = 1
-        indices = (places > 0).nonzero()[0]
+        is_used = np.zeros((512 << self.mantissa_bits) + 1, bool)
+        is_used[old] = is_used[new] = True
+        indices, places = is_used.nonzero()[0], np.empty(len(is_used), np.intp)
         places[indices] = np.arange(len(indices))
-        totals = np.zeros((2, len(indices)))
-        totals[:, places[old]] = moments.T
-        for own, *terms, factor in zip(places[new], weights, weights * values, kept, strict=True):
-            totals *= factor
-            for total, term in zip(totals, terms, strict=True):
-                total += np.bincount(own, term, len(indices))
-        present = totals[0] > 0
-        self._filled = torch.from_numpy(indices[present]), torch.from_numpy(totals.T[present])
+        # A weight and a weighted sum travel as one complex number.
+        totals, terms = np.zeros(len(indices), complex), np.stack([weights, weights * values], -1)
+        totals[places[old]], pairs = moments.view(complex)[:, 0], totals.view(float)
+        for own, term, factor in zip(places[new], terms.view(complex)[..., 0], kept, strict=True):
+            pairs *= factor
+            np.add.at(totals, own, term)
+        present = totals.real > 0
+        moments = totals[present].view(float).reshape(-1, 2)
+        self._filled = torch.from_numpy(indices[present]), torch.from_numpy(moments)
         self._bins = None
 
     def move_pivot(self, pivot: float) -> None:

@@ -83,12 +83,12 @@ def drain(
     """
     batches, left_out = sample.counts.tolist()
     kept = min(batches, len(sample.values))
-    ring = np.roll(sample.values[:kept].cpu().numpy(), -batches, 0)
+    ring = sample.values.cpu().numpy()[np.arange(batches - kept, batches) % max(kept, 1)]
     sample.counts.zero_()
     if not len(ring := ring[ring.any((1, 2))]):
         return left_out
     header = ring[..., : step.SAMPLE_HEADER]
-    low, high, own_low, own_high, length, share = np.moveaxis(header, -1, 0)
+    low, high, own_low, own_high, length, share = header.transpose(2, 0, 1).copy()
     if not spec.is_per_channel:
         low, high = low.min(1), high.max(1)
     if dtype is torch.float64 and (low <= high).any():
@@ -162,13 +162,18 @@ def _running_range(
     last = (
         np.full_like(ranges[0], -np.inf) if known is None else known.float().cpu().numpy() * signs
     )
+    has_gaps = not (np.isfinite(ranges).all() and np.isfinite(last).all())
+    # Numpy takes longer over a Python number than over these few values.
+    share = momentum or FADE / 2
+    kept, taken = (np.full_like(last, factor) for factor in (1 - share, share))
     with np.errstate(invalid="ignore"):
         for batch in ranges:
-            if momentum is None:
-                moved = last * (1 - FADE / 2) - last[::-1] * (FADE / 2)
-                moved = np.where(np.isfinite(batch), np.maximum(moved, batch), last)
+            if momentum:
+                moved = last * kept + batch * taken
             else:
-                moved = last * (1 - momentum) + batch * momentum
-            batch[:] = np.where(np.isfinite(moved), moved, np.maximum(last, batch))
-            last = batch
+                moved = np.maximum(last * kept - last[::-1] * taken, batch)
+            if has_gaps:
+                is_known = np.isfinite(batch) & np.isfinite(moved)
+                moved = np.where(is_known, moved, np.maximum(last, batch))
+            batch[:] = last = moved
     return ranges * signs

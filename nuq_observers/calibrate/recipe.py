@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from nuq_observers._support import checks
 from nuq_observers.calibrate import curvature
-from nuq_observers.model.weights import is_pruned
 from nuq_observers.nn import history
 from nuq_observers.nn.history import CALIBRATION, COLUMN_SCALES, GPTQ, OUTPUT_AWARE, ROTATION, STEPS
 from nuq_observers.nn.kinds import kind_of
 from nuq_observers.nn.packed_weight import PackedWeight
+from nuq_observers.observers.placement import is_pruned
 
 NAMES = None, "best"
 NO_BACKWARD_PASS = "a model that is read block by block has no backward pass"

@@ -12,6 +12,7 @@ from nuq_observers._support.pickling import pickled
 from nuq_observers.model import config, optimizers, sites, warm_start
 from nuq_observers.model.rules import Rules
 from nuq_observers.model.sites import INPUT, Site
+from nuq_observers.model.weights import require_zeros_kept
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, forwards, hooks, members, passes
 from nuq_observers.nn.kinds import kind_of, never_called, weight_names, weight_view
 from nuq_observers.nn.replicas import Model, copy_sharing
@@ -188,6 +189,8 @@ def _quantizers(model: nn.Module, constructors: dict[Site, Any], qat: bool) -> d
         view = weight_view(layer, weight := getattr(layer, site.operand))
         use = _sized(built, view.matrix_shape, path), view
         first, first_way, quantizers[site] = first_use.setdefault(id(weight), (path, use, built))
+        if qat:
+            require_zeros_kept(path, layer, site.operand, constructor)
         if use != first_way:
             raise ValueError(
                 f"layers {first!r} and {path!r} share a weight, but would quantize it "

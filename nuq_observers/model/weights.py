@@ -17,12 +17,12 @@ from nuq_observers.nn.names import list_names
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.observers import uniform
 from nuq_observers.observers.base import NonUniformObserverBase, quantizer_of
+from nuq_observers.observers.placement import is_pruned
 from nuq_observers.observers.weights import WeightQuantizer
 from nuq_observers.packed import PackedTensor, pack
 from nuq_observers.qat import FakeQuantize, basis_of, grid_of, shipped
 
 _FEW_SAMPLES = 4  # With this many, an expert's inputs count as much as their typical size.
-_PRUNED_SHARE, _FEW_ZEROS = 0.01, 16
 
 
 def pack_trained(layer: Any, key: str, weight: Tensor, trained: Any) -> PackedWeight:
@@ -63,18 +63,6 @@ def pack_fitted(
     return with_zeros_of(weight, packed)
 
 
-def is_pruned(matrix: Tensor) -> bool:
-    """Whether it has more zeros than chance, padding or an earlier quantization explain."""
-    zeros = matrix == 0
-    count, (rows, columns) = int(zeros.count_nonzero()), matrix.shape
-    if count < (least := max(_PRUNED_SHARE * matrix.numel(), _FEW_ZEROS)):
-        return False
-    count -= columns * bool(zeros.all(1).any()) + rows * bool(zeros.all(0).any())
-    # In a weight that lay on a grid, zero is one level of many, and the others repeat as often.
-    repeats = int(((matrix[:, 1:] == matrix[:, :-1]) & ~zeros[:, 1:]).count_nonzero())
-    return count >= least and repeats < count**2 / matrix.numel()
-
-
 def with_zeros_of(weight: Tensor, packed: PackedWeight) -> PackedWeight:
     """`packed`, unless it has lost the zeros of a pruned `weight`."""
     if is_pruned(matrix := packed.view.to_matrix(weight)):
@@ -86,6 +74,17 @@ def with_zeros_of(weight: Tensor, packed: PackedWeight) -> PackedWeight:
                 "NF4 or GGUF's q4_0, or leave the layer float."
             )
     return packed
+
+
+def require_zeros_kept(path: str, layer: Any, key: str, constructor: Any) -> None:
+    """For QAT, before any time is spent on it."""
+    weight = getattr(layer, key).detach()
+    has_values = not weight.is_meta and weight.any()  # A layer may start from zero.
+    if has_values and is_pruned(weight_view(layer, weight).to_matrix(weight)):
+        try:
+            pack_fitted(layer, key, weight, constructor)
+        except ValueError as error:
+            raise ValueError(f"cannot prepare layer {path!r}: {error}") from None
 
 
 def importance_of(energy: Energy | None) -> Tensor | None:
@@ -129,8 +128,6 @@ def fitted_observer(
         importance = (importance / importance.max()).float().to(matrix.device)
         rows = len(matrix) // len(importance)
         importance = importance[:, None].expand(-1, rows, -1).flatten(0, 1)
-        if is_pruned(matrix):  # Pruning picks weights that hardly count, yet zero must be a level.
-            importance = importance.where(matrix != 0, importance.mean())
     quantizer = quantizer_of(observer)
     assert isinstance(quantizer, WeightQuantizer)
     quantizer.observe(matrix, importance)

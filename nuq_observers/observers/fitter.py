@@ -13,7 +13,7 @@ from nuq_observers.fit.distribution import Distribution
 from nuq_observers.formats import Blocks, scales
 from nuq_observers.observers.grid import Fit
 from nuq_observers.observers.options import Spec
-from nuq_observers.observers.placement import FITTED, FIXED, USERS, Hook, Placed, Request
+from nuq_observers.observers.placement import FITTED, FIXED, USERS, Hook, Placed, Request, is_pruned
 from nuq_observers.observers.statistics import Statistics
 
 _NEARLY_ALL = 0.99
@@ -39,14 +39,15 @@ def fit(
     assert known.range is not None
     signed, is_collapsed = known.is_signed(spec), False
     starts = None if previous is None else previous.levels.cpu().numpy() * previous.stretch
+    zeros = weight is not None and weight.dim() == 2 and is_pruned(weight)
     if known.channels is None:
         recorded = Distribution.of(known.summary)
-        levels, stretch, source = _place(spec, recorded, signed, hook, starts)
+        levels, stretch, source = _place(spec, recorded, signed, hook, starts, zeros)
         is_collapsed = _is_collapsed(recorded, levels * np.float64(stretch))
     else:
         distributions = channels.distributions(known.channels, known.range.shape[1])
         each = [
-            _place(spec, data, signed, hook, None if starts is None else starts[channel])
+            _place(spec, data, signed, hook, None if starts is None else starts[channel], zeros)
             for channel, data in enumerate(distributions)
         ]
         stretched = (table * np.float64(factor or 1) for table, factor, _ in each)
@@ -118,7 +119,12 @@ def placed_again(spec: Spec, mean: Fit, hook: Hook) -> Fit:
 
 
 def _place(
-    spec: Spec, data: Distribution, signed: bool, hook: Hook, previous: np.ndarray | None
+    spec: Spec,
+    data: Distribution,
+    signed: bool,
+    hook: Hook,
+    previous: np.ndarray | None,
+    zeros: bool,
 ) -> Placed:
     if spec.signed is False and data.low < 0:
         data = data.clamped(0, math.inf)
@@ -127,7 +133,7 @@ def _place(
     elif isinstance(spec.clip, float):
         limit = data.magnitude_quantile(spec.clip / 100) or data.reach
         data = data.clamped(-limit, limit)
-    return Request(spec, data, signed, previous).ask(hook)
+    return Request(spec, data, signed, previous, zeros).ask(hook)
 
 
 def _static_scale(

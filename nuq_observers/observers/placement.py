@@ -24,6 +24,7 @@ Hook = Callable[[Tensor, Tensor], Tensor]
 FIXED, FITTED, USERS = "a fixed table", "a built-in method", "a user's hook"
 # With this share of exact zeros in the data, zero becomes a level.
 _MANY_ZEROS = 0.01
+_FEW_ZEROS = 16
 # An offset that nobody asked for must leave less than this share of the squared error.
 _CLEAR_GAIN = 0.75
 
@@ -42,12 +43,14 @@ class Request:
 
     Attributes:
         previous: the last levels in the data's units, for a quick fit that may start from them.
+        keeps_zeros: whether they are a pruned weight's. They may weigh little or nothing in `data`.
     """
 
     spec: Spec
     data: Distribution
     signed: bool
     previous: np.ndarray | None = None
+    keeps_zeros: bool = False
     _asked: tuple[Tensor, Tensor] | None = None
     _answer: tuple[Tensor, Placed] | None = None
 
@@ -67,7 +70,7 @@ class Request:
 
     @property
     def has_many_zeros(self) -> bool:
-        return self.data.zero_share >= _MANY_ZEROS
+        return self.keeps_zeros or self.data.zero_share >= _MANY_ZEROS
 
     def ask(self, hook: Hook) -> Placed:
         self._asked = values, weights = tuple(  # type: ignore[assignment]
@@ -138,6 +141,18 @@ class Request:
 
 
 _current: contextvars.ContextVar[Request | None] = contextvars.ContextVar("request", default=None)
+
+
+def is_pruned(matrix: Tensor) -> bool:
+    """Whether it has more zeros than chance, padding or an earlier quantization explain."""
+    zeros = matrix == 0
+    count, (rows, columns) = int(zeros.count_nonzero()), matrix.shape
+    if count < (least := max(_MANY_ZEROS * matrix.numel(), _FEW_ZEROS)):
+        return False
+    count -= columns * bool(zeros.all(1).any()) + rows * bool(zeros.all(0).any())
+    # In a weight that lay on a grid, zero is one level of many, and the others repeat as often.
+    repeats = int(((matrix[:, 1:] == matrix[:, :-1]) & ~zeros[:, 1:]).count_nonzero())
+    return count >= least and repeats < count**2 / matrix.numel()
 
 
 def _checked(levels: Tensor, bits: int, hook: Hook) -> np.ndarray:

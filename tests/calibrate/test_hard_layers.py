@@ -93,12 +93,36 @@ def test_pruned_zeros_stay_even_where_their_inputs_hardly_count(weight, way):
     assert not in_way(layer, weight, way, sizes).weight[layer.weight == 0].any()
 
 
-@pytest.mark.parametrize("way", [None, {}])
-@pytest.mark.parametrize("weight", [optimal(bits=2, group_size=32), optimal(bits=4, axis=0)])
+@pytest.mark.parametrize("weight", WITHOUT_ZERO)
+def test_qat_refuses_such_a_format_before_it_starts(weight):
+    qconfig = nuq.qconfig(getattr(weight, "weight", weight))
+    with pytest.raises(ValueError, match="layer '1': its weight is pruned"):
+        model = nn.Sequential(normal_layer(), pruned(normal_layer(32)))
+        nuq.prepare_qat(model, qconfig, inplace=True)
+    assert not list(model.buffers())
+    nn.init.zeros_(model[1].weight)  # As the last layer of a residual branch may start.
+    nuq.prepare_qat(model, qconfig)
+
+
+@pytest.mark.parametrize("way", [None, {}, "qat"])
+@pytest.mark.parametrize(
+    "weight",
+    [
+        optimal(bits=2, group_size=32),
+        optimal(bits=4, axis=0),
+        optimal(bits=2, group_size=32, level_bits=8),
+        optimal(bits=2, axis=0, per_channel_levels=True, level_bits=8),
+        nuq.ExponentialObserver.with_args(axis=0),
+        nuq.AMQObserver.with_args(axis=0),
+    ],
+)
 def test_a_few_pruned_zeros_stay_in_the_smallest_rows(weight, way):
     values = (layer := normal_layer()).weight.data.mul_(torch.logspace(-1, 1, 32)[:, None])
     values[values.abs() < values.abs().quantile(0.02)] = 0
-    assert not in_way(layer, weight, way).weight[values == 0].any()
+    if way == "qat":
+        (prepared := nuq.prepare_qat(layer, nuq.qconfig(weight)))(torch.randn(2, 128))
+    result = nuq.convert(prepared) if way == "qat" else in_way(layer, weight, way)
+    assert not result.weight[values == 0].any()
 
 
 def test_rotation_spares_a_pruned_layer():

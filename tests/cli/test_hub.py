@@ -6,6 +6,7 @@ import json
 import shutil
 import socket
 import sys
+import threading
 from pathlib import Path
 
 import huggingface_hub
@@ -129,6 +130,28 @@ def test_pickled_weights_are_never_reached(name, way, hub, run):
     with pytest.raises((OSError, ValueError), match="never loaded"):
         nuq.hf.quantize_to_folder(name, "packed")
     assert not fnmatch.filter(hub.requests, "*.bin")
+
+
+def test_from_pretrained_asks_for_no_conversion_of_a_model_that_we_quantize(monkeypatch):
+    tensors = safetensors.torch.load_file(weights := Path("main/model.safetensors"))
+    tensors, asked = {name: tensor.clone() for name, tensor in tensors.items()}, []
+    torch.save(tensors, "main/pytorch_model.bin"), weights.unlink()
+    monkeypatch.setattr(torch, "load", torch.serialization.load)
+    monkeypatch.setattr(
+        "transformers.modeling_utils.auto_conversion", lambda name, **_: asked.append(name)
+    )
+
+    def requests(**options):
+        transformers.AutoModelForCausalLM.from_pretrained(NAME, **options)
+        for thread in threading.enumerate():
+            if "conversion" in thread.name:
+                thread.join()
+        return asked
+
+    with pytest.raises(OSError, match="cannot be loaded with `safetensors`"):
+        requests(quantization_config=nuq.hf.NuqConfig(), use_safetensors=True)
+    assert requests(quantization_config=nuq.hf.NuqConfig()) == []
+    assert requests() == [NAME]
 
 
 def test_safetensors_under_another_name_are_read(run):

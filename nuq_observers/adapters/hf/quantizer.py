@@ -1,10 +1,12 @@
 """The steps that transformers takes to quantize, save, reload and dequantize a model."""
 
+import functools
 import json
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import modeling_utils
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from nuq_observers._support.pickling import PACKAGE, pickled
@@ -44,6 +46,12 @@ class Quantizer(HfQuantizer):
     quantization_config: Any
     is_trainable = is_compileable = True
     _plan: Plan | None = None
+
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        """The last step before transformers looks for the weights."""
+        request = vars(modeling_utils).get("auto_conversion")
+        if request is not None and getattr(request, "func", None) is not _unless_ours:
+            vars(modeling_utils)["auto_conversion"] = functools.partial(_unless_ours, request)
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -118,6 +126,13 @@ class Quantizer(HfQuantizer):
 
 
 pickled(Quantizer, f"{PACKAGE}.hf")
+
+
+def _unless_ours(request: Any, *args: Any, **kwargs: Any) -> Any:
+    """`request` has the hub open a pull request that converts pickled weights."""
+    if (kwargs.get("user_agent") or {}).get("quant") == options.METHOD:
+        return None, kwargs.get("revision"), False  # No converted file, and no shards.
+    return request(*args, **kwargs)
 
 
 def _watch_fresh_weights(model: Any) -> set[str]:

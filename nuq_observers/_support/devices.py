@@ -21,3 +21,7 @@ def in_float64(x: Tensor) -> Tensor:
 def widest_dtype(device: torch.device) -> torch.dtype:
     """For work that must stay on `device`."""
     return torch.float64 if is_complete(device) else torch.float32
+
+
+def host_bytes(x: Tensor) -> memoryview:
+    return x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data

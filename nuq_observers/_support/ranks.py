@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from nuq_observers._support.devices import host_bytes
+
 Item = TypeVar("Item")
 
 _UNCHOSEN = object()
@@ -56,7 +58,7 @@ def require_replicas(tensors: Iterable[Tensor]) -> None:
     """The statistics of one model would spoil the levels of another."""
     if not are_several():
         return
-    own = [(t.shape, None if t.is_meta else _checksum(t)) for t in tensors]
+    own = [(t.shape, None if t.is_meta else zlib.crc32(host_bytes(t))) for t in tensors]
     gathered = gather("the model", own)
     shapes = {tuple(shape for shape, _ in other) for other in gathered}
     # An offloaded tensor has no values here.
@@ -66,10 +68,6 @@ def require_replicas(tensors: Iterable[Tensor]) -> None:
             "the ranks hold different models, and only replicas of one can merge their statistics. "
             "Give them the same weights, or make this call outside nuq.merge_across."
         )
-
-
-def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def are_several() -> bool:

@@ -41,6 +41,7 @@ class Recipe:
         streams: bool,
         barred: Mapping[str, str] | None = None,
         error_feedback: bool = True,
+        prefers_columns: bool = False,
         **keywords: bool,
     ) -> "Recipe":
         """From the keywords of `quantize_model`, and from what the machine and the target allow.
@@ -48,18 +49,20 @@ class Recipe:
         Args:
             streams: whether the model is read block by block.
             barred: why the target cannot hold the result of a step.
+            prefers_columns: turns on column scales, without insisting that some layer has them.
         """
         checks.one_of("recipe", name, NAMES)
         required = tuple(
             s for s, key in KEYWORDS.items() if checks.flag(key, keywords.get(key, False))
         )
+        asked = required + (COLUMN_SCALES,) * prefers_columns
         # Each obstacle, and the steps that it stops. The last one that holds gives the reason.
         obstacles = (
             (streams, [OUTPUT_AWARE], NO_BACKWARD_PASS),
             (not error_feedback, [GPTQ, OUTPUT_AWARE, ROTATION], _NO_GPTQ),
             (not has_data, [CALIBRATION, GPTQ, OUTPUT_AWARE, ROTATION], _NO_DATA),
             *((True, [step], reason) for step, reason in (barred or {}).items()),
-            (name is None, [step for step in KEYWORDS if step not in required], "not asked for"),
+            (name is None, [step for step in KEYWORDS if step not in asked], "not asked for"),
         )
         reasons = {step: why for holds, steps, why in obstacles if holds for step in steps}
         for step in (step for step in required if step in reasons):

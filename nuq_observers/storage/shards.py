@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from nuq_observers._support import checks, memory, ranks
+from nuq_observers._support.devices import host_bytes
 from nuq_observers.calibrate.pipeline import Job, Sink
 from nuq_observers.calibrate.recipe import Recipe
 from nuq_observers.model import config, sites
@@ -67,7 +67,7 @@ def digest(items: Iterable[Any]) -> str:
         for leaf in leaves:
             if isinstance(leaf, Tensor):
                 total.update(repr((leaf.dtype, leaf.shape)).encode())
-                total.update(leaf.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+                total.update(host_bytes(leaf))
             else:
                 total.update(repr(leaf).encode())
     return total.hexdigest()

@@ -73,11 +73,13 @@ def quantize_to_folder(
     # A wrong option, or a folder that cannot be used, fails before anything is loaded.
     at_best = Recipe.resolve(name, has_data=True, streams=False, **steps)
     job = Job(Rules(), at_best, memory_budget, progress, device)
-    is_old = (shards.unfinished_job(folder) or {}).get("version") == 1  # It ends as it began.
-    steps["prefers_columns"] = getattr(config, "column_scales", False) and not is_old
+    earlier = shards.unfinished_job(folder)
     with _process_group(job.device), _claimed(folder), _opened(model, folder) as model:
         require_float_model(model)
-        job.rules = Rules.of(configs.rules_of(config, model, packs_task_head=is_old), skip)
+        if earlier and earlier["version"] == 1:  # It ends as it began.
+            config = configs.as_in_job_version_1(config, model)
+        steps["prefers_columns"] = getattr(config, "column_scales", False)
+        job.rules = Rules.of(configs.rules_of(config, model), skip)
         job.progress = progress and ranks.place()[0] == 0
         job.recipe, data = configs.resolve(model, calibration, name, device, job.progress, **steps)
         fill_folder(model, folder, job, data)

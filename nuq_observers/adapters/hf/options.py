@@ -1,7 +1,6 @@
 """What `from_pretrained` takes as its `quantization_config`."""
 
 import copy
-import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +13,6 @@ from nuq_observers.calibrate.recipe import NAMES, Recipe
 from nuq_observers.model import config
 from nuq_observers.model.rules import Rules
 from nuq_observers.model.workspace import streams
-from nuq_observers.nn.history import COLUMN_SCALES
 from nuq_observers.nn.kinds import experts
 from nuq_observers.observers.fitted import OptimalObserver
 
@@ -96,20 +94,27 @@ def qconfig_of(options: NuqConfig) -> Any:
     )
 
 
-def rules_of(options: Any, model: Any, qconfig: Any = None, packs_task_head: bool = False) -> Rules:
-    """From a `NuqConfig`, whose observers `qconfig` may replace, or from a QConfig or a mapping.
-
-    Args:
-        packs_task_head: as in release 0.2, for a folder that it began.
-    """
+def rules_of(options: Any, model: Any, qconfig: Any = None) -> Rules:
+    """From a `NuqConfig`, whose observers `qconfig` may replace, or from a QConfig or a mapping."""
     if not isinstance(options, NuqConfig):
         return Rules.of(options)
-    head = model.get_output_embeddings()
-    heads = [name for name, module in model.named_modules() if module is head]
-    if not (heads or packs_task_head or model.can_generate() or model.base_model is model):
+    heads = _heads(model)
+    if not (heads or model.can_generate() or model.base_model is model):
         # PEFT trains a classifier's head in full.
         heads = [name for name, child in model.named_children() if child is not model.base_model]
     return Rules.of(qconfig or qconfig_of(options), options.skip + heads + experts.routers(model))
+
+
+def as_in_job_version_1(options: Any, model: Any) -> Any:
+    """What `options` meant to release 0.2: no column scales, and a packed classifier's head."""
+    if not isinstance(options, NuqConfig):
+        return options
+    return Rules.of(qconfig_of(options), options.skip + _heads(model) + experts.routers(model))
+
+
+def _heads(model: Any) -> list[str]:
+    head = model.get_output_embeddings()
+    return [name for name, module in model.named_modules() if module is head]
 
 
 def resolve(
@@ -118,19 +123,11 @@ def resolve(
     name: str | None,
     device: Any = None,
     progress: bool = True,
-    prefers_columns: bool = False,
     **steps: Any,
 ) -> tuple[Recipe, Any]:
-    """The recipe and its batches. The best one samples text, if it has none and the model can.
-
-    Args:
-        prefers_columns: turns on column scales, without insisting that some layer can have them.
-    """
+    """The recipe and its batches. The best one samples text, if it has none and the model can."""
     is_asked = isinstance(calibration, str) and calibration == SAMPLED
     samples = is_asked or (calibration is None and name == "best" and can_write(model))
     has_data = samples or calibration is not None
     recipe = Recipe.resolve(name, has_data=has_data, streams=streams(model, device), **steps)
-    if prefers_columns:
-        left_out = {step: why for step, why in recipe.left_out.items() if step != COLUMN_SCALES}
-        recipe = dataclasses.replace(recipe, left_out=left_out)
     return recipe, sample_batches(model, progress=progress) if samples else calibration

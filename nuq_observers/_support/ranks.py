@@ -25,7 +25,7 @@ def merge_across(group: "dist.ProcessGroup | None") -> Iterator[None]:
 
     Whatever fits levels to data is then a collective call, which every rank of the group must make
     on a replica of one model. With NCCL, each must have called `torch.cuda.set_device` before it.
-    Outside it, post-training quantization is local, and QAT merges across all ranks.
+    Outside it, post-training quantization is local, and QAT merges across all replicas.
     """
     token = _group.set(group)
     try:
@@ -36,7 +36,11 @@ def merge_across(group: "dist.ProcessGroup | None") -> Iterator[None]:
 
 def by_default(group: "dist.ProcessGroup | None") -> contextlib.AbstractContextManager[None]:
     """`merge_across`, unless the user has chosen."""
-    return merge_across(group if _group.get() is _UNCHOSEN else _group.get())
+    return merge_across(_group.get() if is_chosen() else group)
+
+
+def is_chosen() -> bool:
+    return _group.get() is not _UNCHOSEN
 
 
 def everyone() -> "dist.ProcessGroup | None":
@@ -68,6 +72,16 @@ def require_replicas(tensors: Iterable[Tensor]) -> None:
             "the ranks hold different models, and only replicas of one can merge their statistics. "
             "Give them the same weights, or make this call outside nuq.merge_across."
         )
+
+
+def fingerprint(model: nn.Module | None) -> int | None:
+    """Cheap, and the same in replicas. None if there is no telling, as in a sharded model."""
+    if model is None or getattr(model, "_is_fsdp_managed_module", False):
+        return None
+    first = next((p for p in model.parameters() if p.requires_grad), None)
+    if type(first) is not nn.Parameter or first.is_meta:
+        return None
+    return zlib.crc32(host_bytes(first.detach().flatten()[:: first.numel() // 4096 | 1]))
 
 
 def are_several() -> bool:

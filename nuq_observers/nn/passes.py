@@ -20,12 +20,12 @@ def note_model(model: nn.Module, part: nn.Module) -> None:
 
 def note_switching_model(observer: nn.Module) -> None:
     """A copy or a pickle of a model, or a wrapper, shows itself by its `train()` or `eval()`."""
-    known, models = _model_of(observer), [f.f_locals["self"] for f in callers(_SWITCHES)]
+    known, models = model_of(observer), [f.f_locals["self"] for f in callers(_SWITCHES)]
     if models and (known is None or any(model is known for model in models)):
         _models[observer] = weakref.ref(models[-1])
 
 
-def _model_of(observer: nn.Module) -> nn.Module | None:
+def model_of(observer: nn.Module) -> nn.Module | None:
     return _models[observer]() if observer in _models else None
 
 
@@ -35,7 +35,7 @@ def is_training_pass(observer: nn.Module) -> bool:
     names = calls[-1].f_locals if calls else {}
     # The answers last as long as that call, or each layer would search the whole model.
     answers = names["nuq answers"] = names.get("nuq answers", {})
-    for model in (names.get("self"), _model_of(observer)):
+    for model in (names.get("self"), model_of(observer)):
         if model is None:
             continue
         if id(model) not in answers:

@@ -13,7 +13,7 @@ from nuq_observers._kernels import step
 from nuq_observers._support import ranks
 from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.formats import Blocks, Grid, compute_dtype
-from nuq_observers.nn.passes import is_training_pass
+from nuq_observers.nn.passes import is_training_pass, model_of
 from nuq_observers.observers import fitter, teams
 from nuq_observers.observers.grid import Fit
 from nuq_observers.observers.modes import Learned, Mode
@@ -121,11 +121,13 @@ class InputQuantizer(Quantizer):
         return self._merged(self.name, self.known())
 
     def _merged(self, purpose: str, own: Statistics) -> Statistics:
-        """FSDP2 does not tell a quantizer of its replicas, so in QAT all ranks count as such."""
+        """FSDP2 does not tell a quantizer of its replicas, so in QAT it looks among all ranks."""
+        model = None if ranks.is_chosen() else model_of(self.observer)
         with ranks.by_default(ranks.everyone() if self.will_train else None):
             if not ranks.are_several():
                 return own
-            return merged(self.spec, ranks.gather(purpose, own.on_host()))
+            parts = ranks.gather(purpose, (mark := ranks.fingerprint(model), own.on_host()))
+        return merged(self.spec, [part for other, part in parts if other == mark])
 
     def _refit_if_stale(self) -> None:
         if not self.is_stale:

@@ -139,6 +139,18 @@ def check_a_group_without_a_wrapper():
         check_calibration(lambda model: model)
 
 
+def check_that_unwrapped_qat_merges_only_replicas():
+    qconfig = nuq.qconfig(optimal(axis=0), optimal())
+    torch.manual_seed(dist.get_rank())
+    for model, data in ((mlp(), OWN), (MODEL, ALL)):
+        (prepared := nuq.prepare_qat(model, qconfig))(OWN[0])
+        with nuq.merge_across(None):
+            (alone := nuq.prepare_qat(model, qconfig))(data[0])
+        own, expected = (m[0].activation_post_process.calculate_levels() for m in (prepared, alone))
+        torch.testing.assert_close(own, expected)
+
+
+check_that_unwrapped_qat_merges_only_replicas()
 for wrapper in (DistributedDataParallel, sharded):
     check_calibration(wrapper)
     check_training(wrapper, optimal())

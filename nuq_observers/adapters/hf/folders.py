@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 import json
 import os
 import shutil
@@ -30,6 +31,7 @@ from nuq_observers.storage import files, loading, shards
 
 _SHARD_BYTES = 2**28
 _OFFLOAD = ".nuq-offload-"
+_PATIENCE = datetime.timedelta(minutes=5)
 _ORIGINS = "_name_or_path", "transformers_version"
 
 
@@ -50,9 +52,10 @@ def quantize_to_folder(
 ) -> None:
     """Writes a quantized folder for `from_pretrained`, holding one block in memory at a time.
 
-    After an interruption, the same call resumes, and gives the same files. Under torchrun, every
-    rank makes the same call, and the batches are divided among the ranks. Arguments that are not
-    listed here are those of `nuq.quantize_model`.
+    After an interruption, the same call resumes, and gives the same files. The batches are divided
+    among the ranks inside `nuq.merge_across`, or under torchrun if there is no process group yet.
+    Every rank then makes the same call. Arguments that are not listed here are those of
+    `nuq.quantize_model`.
 
     Args:
         model: a name on the hub, a folder of safetensors files, or a model, which may be offloaded.
@@ -174,17 +177,29 @@ def _finish(model: Any, plan: Plan, source: offload.Weights, sink: shards.ShardS
 
 @contextlib.contextmanager
 def _process_group(device: torch.device | None) -> Iterator[None]:
-    """Under torchrun, unless the caller has made one."""
-    is_ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
-    if is_ours:
-        on_gpu = device is not None and device.type == "cuda"
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+    """Under torchrun. A caller who has a process group says by `merge_across` who takes part."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized() or ranks.is_chosen():
+        yield
+        return
+    try:  # `init_process_group` would wait for half an hour, and not say what for.
+        store, rank, count = next(dist.rendezvous("env://", timeout=_PATIENCE))
+        # The store outlives a call, and each needs keys of its own.
+        store = dist.PrefixStore(f"nuq/{store.add(f'nuq/calls/{rank}', 1)}", store)
+        store.set(str(rank), "")
+        store.wait([str(other) for other in range(count)], _PATIENCE)
+    except dist.DistStoreError as error:
+        raise RuntimeError(
+            "the other ranks have not called quantize_to_folder. Call it on every rank, or on this "
+            "one inside nuq.merge_across(None)."
+        ) from error
+    backend = "cpu:gloo,cuda:nccl" if device is not None and device.type == "cuda" else "gloo"
+    store.set_timeout(dist.constants.default_pg_timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=count)
     try:
-        with ranks.by_default(ranks.everyone()):
+        with ranks.merge_across(ranks.everyone()):
             yield
     finally:
-        if is_ours:
-            dist.destroy_process_group()
+        dist.destroy_process_group()
 
 
 @contextlib.contextmanager

@@ -329,6 +329,8 @@ def test_under_torchrun_the_ranks_divide_the_batches(tmp_path):
     source = tiny.saved(tmp_path / "float", "mixtral")
     printed = torchrun(Path(__file__).with_name("folder_job.py"), source, tmp_path / "packed")
     assert sorted(printed.split()) == ["0:0,2,4", "1:1,3"]
+    for way in ("alone", "local", "shared"):
+        assert (tmp_path / f"packed-{way}" / "config.json").exists()
     plain = tiny.Auto.from_pretrained(source)
     shared, alone, part = (
         model.model.layers[0].self_attn.q_proj.weight

@@ -32,11 +32,13 @@ class _Seen(NamedTuple):
 _Sources = dict[int, tuple[_Seen | None, _Seen | None]]
 # A model is watched until an optimizer is known to train it.
 _watched = weakref.WeakKeyDictionary[nn.Module, _Sources]()
+_unrelated = weakref.WeakSet[Any]()
 
 
 def note_copy(model: nn.Module, copy: nn.Module) -> None:
     """`copy` may also be `model` itself, or share its parameters."""
     _watched[copy] = _watched.get(model, {}) | _as_they_are(model.parameters())
+    _unrelated.clear()
     _watch_steps()
 
 
@@ -51,7 +53,7 @@ def _watch_steps() -> None:
 
 
 def _check(is_over: bool, optimizer: Any, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or not _watched:
+    if torch.compiler.is_compiling() or not _watched or optimizer in _unrelated:
         return
     # A closure computes the gradients within the step.
     has_gradients = is_over == any(map(callable, (*args[1:], *kwargs.values())))
@@ -62,6 +64,8 @@ def _check(is_over: bool, optimizer: Any, args: Any, kwargs: Any) -> None:
             _watched.pop(model, None)
         elif is_over:  # The float model may go on training for a while.
             sources |= _as_they_are(p for p in old if _is(p, sources[id(p)][0]))
+    if is_over and all(held.keys().isdisjoint(sources) for sources in list(_watched.values())):
+        _unrelated.add(optimizer)
 
 
 def _is_trained(

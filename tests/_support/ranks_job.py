@@ -55,6 +55,8 @@ def check_training(wrap, quantizer):
     model = train(wrap(nuq.prepare_qat(MODEL, qconfig)), OWN).eval()
     converted = nuq.convert(model)
     assert_ranks_agree(converted)
+    if wrap is DistributedDataParallel and dist.get_rank() == 0:  # It needs no other rank.
+        assert_same_bits(nuq.convert(model)(ALL[0]), converted(ALL[0]))
     with torch.no_grad():
         assert_same_bits(copy.deepcopy(converted)(ALL[0]), model(ALL[0]))
     with nuq.merge_across(None):

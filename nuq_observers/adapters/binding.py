@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 from nuq_observers import qat
 from nuq_observers._support.interpreter import callers
 from nuq_observers._support.pickling import pickled
-from nuq_observers.adapters import ddp
+from nuq_observers.adapters import ddp, fx_mapping
 from nuq_observers.model import optimizers
 from nuq_observers.model.preparation import expect_channels
 from nuq_observers.nn import forwards, hooks, passes
@@ -45,6 +45,8 @@ def is_preparing_qat() -> bool:
 
 def _on_registration(parent: nn.Module, name: str, child: Any) -> nn.Module | None:
     given = child
+    if isinstance(parent, torch.fx.GraphModule):
+        fx_mapping.on_new_graph_module(parent)
     for layer in (parent, child):
         _avoid_zero_gains(layer)
     if isinstance(child, NonUniformObserverBase) and _must_round(parent, name):

@@ -22,6 +22,7 @@ from nuq_observers._support import ranks
 from nuq_observers._support.pickling import pickled
 from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.fit.schedule import is_due
+from nuq_observers.model import products
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.passes import has_training_layer
 from nuq_observers.observers import teams
@@ -46,6 +47,7 @@ class _Schedule:
 
 def attach(ddp: Any, model: Any) -> None:
     """DDP's constructor calls this, before it broadcasts the parameters and buffers."""
+    products.close(model)
     modules = [module for module in model.modules() if isinstance(module, qat.FakeQuantize)]
     if not modules:
         return

@@ -6,7 +6,7 @@ from torch import nn
 
 from nuq_observers._support import checks, ranks
 from nuq_observers.adapters import eager, graphs
-from nuq_observers.model import config
+from nuq_observers.model import config, products
 from nuq_observers.model.conversion import ConvertsElsewhere
 from nuq_observers.model.plan import Plan
 from nuq_observers.model.preparation import require_float_model
@@ -33,6 +33,7 @@ def convert(prepared: Model, *, inplace: bool = False) -> Model:
         raise ValueError("a sharded model cannot be converted in place")
     if not graphs.is_prepared_graph(model):
         checks.module("model", model)
+        products.require_found(model)
         if not any(map(config.is_quantizer, model.modules())):
             raise ValueError(
                 "the model has no observers: call nuq.prepare or nuq.prepare_qat first"

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from nuq_observers.model import config, sites
+from nuq_observers.model import config, products, sites
 from nuq_observers.model.conversion import plan_conversion, trained_quantizer
 from nuq_observers.model.plan import Plan
 from nuq_observers.model.rules import adapters, warn_unsupported, without_float_ties
@@ -30,6 +30,7 @@ def plan(prepared: nn.Module, only: Collection[str] | None = None) -> Plan:
         for key in sites.layer_weights(name, layer)
     }
     result = plan_conversion(prepared, constructors, only)
+    result.operands = products.layout(prepared)
     for name in list(result.layers):
         if _is_layer_then_relu(prepared.get_submodule(outer := name.rpartition(".")[0])):
             result.layers[outer] = dataclasses.replace(result.layers.pop(name), fused_relu=True)

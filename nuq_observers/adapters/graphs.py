@@ -12,11 +12,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from nuq_observers.model import config, sites
+from nuq_observers.model.entries import is_ours
 from nuq_observers.model.rules import Rules
 from nuq_observers.nn.fused import fused_layer
 from nuq_observers.nn.kinds import kind_of, weight_names
 from nuq_observers.nn.layers import GraphWeight, is_matrix
 from nuq_observers.nn.names import warn_float
+from nuq_observers.nn.operands import operands_of
 from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
 from nuq_observers.observers.base import quantizer_of
@@ -35,6 +37,7 @@ def with_plain_layers(prepared: Model) -> Model:
     graph: Any = copy_sharing(prepared, [*prepared.parameters(), *quantizers])
     observed = graph.meta.pop(_OBSERVED)
     rules = Rules.of(observed.qconfig_mapping, is_traced=True)
+    _require_products(graph, rules)
     for node in list(graph.graph.nodes):
         if node.op != "call_module":
             continue
@@ -57,6 +60,18 @@ def with_plain_layers(prepared: Model) -> Model:
     warn_float(float_matrices(graph), reason)
     graph.recompile()
     return graph
+
+
+def _require_products(graph: fx.GraphModule, rules: Rules) -> None:
+    """We do not see prepare_fx build a graph that has no layers. Torch knows only torch.matmul."""
+    if any(map(operands_of, graph.modules())):
+        return
+    for entry, qconfig in rules.products().items():
+        nodes = graph.graph.find_nodes(op="call_function", target=entry.key)
+        if is_ours(qconfig) and not (nodes and entry.key is torch.matmul):
+            raise ValueError(
+                f"prepare_fx left out the QConfigMapping's entry {entry}: use nuq.prepare"
+            )
 
 
 def _assign(graph: fx.GraphModule, name: str, qconfig: Any, rules: Rules) -> None:

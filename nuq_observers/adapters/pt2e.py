@@ -13,14 +13,16 @@ from torchao.quantization.transform_module import register_quantize_module_handl
 
 from nuq_observers._support.pickling import PACKAGE, pickled
 from nuq_observers._support.tracing import statistics_mode
-from nuq_observers.adapters import binding, graphs, modes
+from nuq_observers.adapters import binding, graph_products, graphs, modes
 from nuq_observers.calibrate.pipeline import quantize_model
 from nuq_observers.model import config, weights
 from nuq_observers.model.conversion import freeze
+from nuq_observers.model.entries import require_used
 from nuq_observers.model.plan import naming
-from nuq_observers.model.rules import Rules, is_qconfig
+from nuq_observers.model.rules import Place, Rules
 from nuq_observers.nn.layers import GraphWeight, WeightView
-from nuq_observers.nn.names import warn_float
+from nuq_observers.nn.names import lineage, warn_float
+from nuq_observers.nn.operands import OPERANDS
 from nuq_observers.nn.packed import PackedLayer, pack_layer
 from nuq_observers.observers.fitted import OptimalObserver
 from nuq_observers.qat import FakeQuantize
@@ -33,6 +35,10 @@ _OPERATORS = {
     **dict.fromkeys(["lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"], (0, (2, 3))),
     "addmm": (1, (2,)),
 }
+_COVERED = (
+    "In an exported graph, entries for modules reach linear, convolution and recurrent operators, "
+    "and entries for functions reach matmul and scaled_dot_product_attention."
+)
 
 
 class NonUniformQuantizer(Quantizer):
@@ -41,45 +47,64 @@ class NonUniformQuantizer(Quantizer):
     It quantizes the weight and the input of each linear, convolution and recurrent operator.
 
     Args:
-        qconfig: from `nuq.qconfig`.
+        qconfig: from `nuq.qconfig`, or a QConfigMapping. That may name modules and their classes,
+            and ask for `torch.matmul` and `scaled_dot_product_attention`.
     """
 
     def __init__(self, qconfig: Any) -> None:
         super().__init__()
-        if not is_qconfig(qconfig):
-            raise TypeError(
-                f"qconfig must be a QConfig, such as nuq.qconfig returns, got {qconfig!r}"
-            )
-        self.qconfig = qconfig
+        self.qconfig, self._rules = qconfig, Rules.of(qconfig)
 
     def transform_for_annotation(self, model: fx.GraphModule) -> fx.GraphModule:
         # torchao's annotations can describe only uniform grids, so the nodes go in directly.
+        rules, is_qat = self._rules, binding.is_preparing_qat()
+        places = _places(model, rules)
         uses = [use for node in model.graph.nodes for use in _uses(model, node)]
-        quantized_by = {(user, source) for user, source, role in uses if role == "weight"}
-        inserted: dict[tuple[fx.Node, int], fx.Node] = {}
+        used = rules.reaching(places[user] for user, _, _ in uses)
+        chosen = {use: getattr(rules.at(places[use[0]]), use[2], None) for use in uses}
+        found = graph_products.plan(model, model.graph, rules, places.__getitem__, used)
+        modules = {
+            path: False for place in places.values() for path in ("", *lineage(place.aliases[0]))
+        }
+        modules |= {path: True for use in uses for path in lineage(places[use[0]].aliases[0])}
+        require_used(rules.entries, used, modules, _COVERED)
+        quantized_by = {
+            (user, source)
+            for (user, source, role), constructor in chosen.items()
+            if role == "weight" and not config.stays_float(constructor, role)
+        }
+        inserted: dict[tuple[Any, ...], fx.Node] = {}
         mode: tuple[Any, ...] = ()
-        if uses and binding.is_preparing_qat():
+        products = {n: _Product(model, n, *own, is_qat) for n, own in found.items()}
+        if (uses or products) and is_qat:
             mode = modes.follow_mode(model), modes.is_training(model)
-        for user, source, role in uses:
-            constructor = getattr(self.qconfig, role)
+        for node, product in products.items():
+            model.add_module(product.take_over(node), product)
+            node.kwargs = {**node.kwargs, "mode": mode}
+        for (user, source, role), constructor in chosen.items():
             others = (other for other in source.users if other not in inserted.values())
             tied = role == "weight" and any((other, source) not in quantized_by for other in others)
             if tied or config.stays_float(constructor, role):
                 continue
             groups = graphs.transposed_groups(user) if role == "weight" else 0
-            if (source, groups) not in inserted:
+            if (key := (source, groups, id(constructor))) not in inserted:
                 name = f"nuq_{role}_{len(inserted)}"
                 label = str(source.target if role == "weight" else user)
                 model.add_module(name, _Node(constructor, role, label, groups))
                 with model.graph.inserting_before(user):
-                    inserted[source, groups] = node = model.graph.call_module(name, (source, *mode))
+                    inserted[key] = node = model.graph.call_module(name, (source, *mode))
                 node.meta = {key: source.meta[key] for key in ("val",) if key in source.meta}
-            user.replace_input_with(source, inserted[source, groups])
-        if not inserted:
+            user.replace_input_with(source, inserted[key])
+        if not inserted and not products:
             raise ValueError("the graph has no linear, convolution or recurrent weight to quantize")
-        if not config.stays_float(self.qconfig.weight, "weight"):
-            reason = "they are tied to float layers, or no supported operator takes them directly"
-            warn_float(graphs.float_matrices(model), reason)
+        reason = "they are tied to float layers, or no supported operator takes them directly"
+        owners = {n: Place([n.rpartition(".")[0]], []) for n in graphs.float_matrices(model)}
+        wanted = {name: rules.at(place) for name, place in owners.items()}
+        wanted |= {str(source.target): rules.at(places[user]) for user, source, _ in uses}
+        asked = (
+            n for n in owners if wanted[n] and not config.stays_float(wanted[n].weight, "weight")
+        )
+        warn_float(list(asked), reason)
         model.recompile()
         return model
 
@@ -88,6 +113,20 @@ class NonUniformQuantizer(Quantizer):
 
     def validate(self, model: fx.GraphModule) -> None:
         pass
+
+
+def _places(model: fx.GraphModule, rules: Rules) -> dict[fx.Node, Place]:
+    """An exported graph has only the names of the classes that each node comes from."""
+    classes, pending = {}, [key for key in rules.operations if isinstance(key, type)]
+    while pending:
+        cls = pending.pop()
+        classes[f"{cls.__module__}.{cls.__qualname__}"] = cls
+        pending += type.__subclasses__(cls)
+    places = {}
+    for node in model.graph.nodes:
+        stack = [*(node.meta.get("nn_module_stack") or {"": ("", "")}).values()][::-1]
+        places[node] = Place([stack[0][0]], [classes[own] for _, own in stack if own in classes])
+    return places
 
 
 def _uses(model: fx.GraphModule, node: Any) -> Iterator[tuple[fx.Node, fx.Node, str]]:
@@ -104,6 +143,31 @@ def _uses(model: fx.GraphModule, node: Any) -> Iterator[tuple[fx.Node, fx.Node, 
     yield from ((node, matrix, "weight") for matrix in matrices)
 
 
+def _follow(module: nn.Module, training: bool | None = None, was_training: bool = True) -> None:
+    if training is not None:  # A graph that was exported in eval() may train in that mode.
+        training = training or (not was_training and torch.is_grad_enabled())
+        if training != module.training:
+            module.train(training)
+
+
+class _Product(graph_products.Product):
+    """convert_pt2e calls its `convert` too."""
+
+    def forward(self, *args: Any, mode: tuple[Any, ...] = (), **kwargs: Any) -> Tensor:
+        _follow(self, *mode)
+        return super().forward(*args, **kwargs)
+
+    def convert(self, model: fx.GraphModule, node: Any) -> None:
+        modes.end_training(model)
+        node.kwargs = {key: value for key, value in node.kwargs.items() if key != "mode"}
+        for operand in self.get_submodule(OPERANDS).children():
+            quantizer: Any = operand.activation_post_process
+            with statistics_mode(), naming(self.name):
+                is_off = config.is_switched_off(quantizer)
+                operand.activation_post_process = nn.Identity() if is_off else freeze(quantizer)
+        self.eval().__class__ = graph_products.Product
+
+
 class _Node(nn.Module):
     """One of our quantizers in the graph. convert_pt2e calls its `convert`."""
 
@@ -116,10 +180,7 @@ class _Node(nn.Module):
 
     def forward(self, x: Tensor, training: bool | None = None, was_training: bool = True) -> Tensor:
         quantizer = self.activation_post_process
-        if training is not None:  # A graph that was exported in eval() may train in that mode.
-            training = training or (not was_training and torch.is_grad_enabled())
-            if training != quantizer.training:
-                quantizer.train(training)
+        _follow(quantizer, training, was_training)
         if self.role == "activation":
             return quantizer(x)
         if not isinstance(quantizer, FakeQuantize):
@@ -151,6 +212,7 @@ class _Node(nn.Module):
 
 # torchao's base classes are unrelated to torch.ao's, and cannot be inherited beside them.
 pt2e.ObserverBase.register(pickled(_Node, f"{PACKAGE}.pt2e"))
+pt2e.ObserverBase.register(pickled(_Product, f"{PACKAGE}.pt2e"))
 pt2e.FakeQuantizeBase.register(FakeQuantize)
 
 

@@ -69,8 +69,8 @@ def allocate_bits(
         space = Workspace(model)
         if space.weights.are_offloaded:
             raise ValueError("allocate_bits needs the model's gradients, so it cannot be offloaded")
-        prepared, chosen = space.prepared(Rules.of(listed[0] if listed else qconfig, skip))
-        mapping, units = ao.QConfigMapping(), _units(prepared, chosen)
+        prepared, chosen = space.prepared(rules := Rules.of(listed[0] if listed else qconfig, skip))
+        mapping, units = rules.as_mapping(model), _units(prepared, chosen)
         for name, layer in prepared.named_modules():  # A name would also reach the layers inside.
             if weight_names(layer):
                 mapping.set_module_name(name, chosen.get(name))

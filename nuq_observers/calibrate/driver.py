@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from nuq_observers._support import ranks
 from nuq_observers.model.batches import Numbered, run_batch
 from nuq_observers.model.workspace import Workspace
-from nuq_observers.nn import hooks, inputs, members
+from nuq_observers.nn import hooks, inputs, members, watching
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import note_keepers, with_own_attributes
 
@@ -54,7 +54,7 @@ def stops(
     """Each layer in `order` that the batches reach. Close it if you leave early.
 
     Args:
-        activations: each layer's input quantizer.
+        activations: the input quantizer of each layer, and of each operand of a product.
     """
     model, pending = space.model, dict.fromkeys(order)
 
@@ -129,7 +129,7 @@ class _Runner:
         self.quantized, self._space = quantized, space
         self.layer: str | None = None
         self.call: Any = None
-        self._modes = _Modes()
+        self._modes, self._function_modes = _Modes(), list[Any]()
         own, device = with_own_attributes(space.model, keepers, {}), space.device
 
         def run() -> None:
@@ -163,7 +163,7 @@ class _Runner:
         outside = _Modes()
         self._modes.apply()
         try:
-            with self._space.guard:
+            with self._space.guard, watching.resuming(self._function_modes):
                 resume()
         finally:
             self._modes = _Modes()

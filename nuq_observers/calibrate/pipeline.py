@@ -21,7 +21,7 @@ from nuq_observers.calibrate.outputs import NoGradientError
 from nuq_observers.calibrate.recipe import KEYWORDS, NO_BACKWARD_PASS, Recipe
 from nuq_observers.calibrate.solver import Solver
 from nuq_observers.calibrate.survey import Survey
-from nuq_observers.model import config, sites
+from nuq_observers.model import config, products, sites
 from nuq_observers.model.batches import Numbered
 from nuq_observers.model.conversion import packed_layers, plan_activations
 from nuq_observers.model.plan import LayerPlan, Plan, naming
@@ -155,7 +155,8 @@ class _Run:
         else:
             self._calibrate(batches)
         self._require(ROTATION, "a Linear of even width that gets GPTQ, and is not pruned")
-        plan = Plan(activations=plan_activations(self.prepared))
+        plan = Plan(operands=products.require_found(self.prepared))
+        plan.activations = plan_activations(self.prepared)
         rest = [path for path in self.layers if path not in sink.layers]
         scales_columns = COLUMN_SCALES in self.recipe.steps
         layers = packed_layers(self.prepared, self.layers, rest, space.weights, scales_columns)
@@ -165,9 +166,8 @@ class _Run:
         plan.layers = {path: LayerPlan(sink.layers[path]) for path in self.layers}
         if not plan.layers and not plan.activations:
             raise ValueError("the model has nothing to quantize: check its qconfig")
-        for site, quantizer in plan.activations.items() if space.streams else ():
-            owner = self.prepared.get_submodule(site.path)
-            quantizer.to(space.weights.home(next(owner.parameters())))
+        if space.streams:
+            plan.place_activations(self.prepared, space.weights.home)
         return plan
 
     def _calibrate(self, data: Iterable[Any]) -> None:
@@ -184,7 +184,8 @@ class _Run:
             kept, batches = survey.admit(batches, budget, OUTPUT_AWARE in steps)
         self.sink.begin(prepared, self.chosen, len(kept))
         # Otherwise GPTQ measures all that the layers need.
-        if survey is None or survey.reused or any(map(config.observer_of, prepared.modules())):
+        observes = any(map(config.observer_of, prepared.modules()))
+        if survey is None or survey.reused or observes or products.is_prepared(prepared):
             count = len(data) if isinstance(data, list | tuple) else None
             with tqdm(None, "Calibrating", count, unit="batch", disable=self.is_quiet) as bar:
                 for batch in itertools.chain(kept, batches):
@@ -199,6 +200,7 @@ class _Run:
         space, source = self.space, self.space.weights
         activations: Any = {site.path: own for site, own in plan_activations(self.prepared).items()}
         curvatures = self._curvatures(order, batches)
+        products.lay_out(space.model, products.require_found(self.prepared))
         solver = Solver(self.recipe, curvatures)
         with contextlib.closing(driver.stops(space, activations, order, batches)) as stops:
             for stop in self._bar(stops, "GPTQ", len(order)):

@@ -18,15 +18,19 @@ from nuq_observers.integer.model import IntegerModel
 from nuq_observers.integer.simulation import Calibration, PreparedModel
 from nuq_observers.integer.stages import Product, Stage, Sum
 from nuq_observers.model import config, optimizers
+from nuq_observers.model.entries import NAME, REGEX, TYPE, Entry
 from nuq_observers.model.plan import naming
 from nuq_observers.model.preparation import require_float_model
-from nuq_observers.model.rules import Rules
+from nuq_observers.model.rules import Place, Rules
 from nuq_observers.nn.names import list_names
 from nuq_observers.nn.replicas import unwrapped
 from nuq_observers.observers.base import quantizer_of, settings_of
 from nuq_observers.observers.fixed import FixedLevelsObserver
 
 _LEVEL_BITS = 8
+_COVERED = (
+    "An integer model has entries for layers, operator.add, and tensors with codes of their own."
+)
 
 
 def prepare(
@@ -105,7 +109,6 @@ def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None
             stacklevel=3,
         )
     modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
-    rules.check([*modules, *(s.name for s in stages), "input", "output"])
     layers = {
         index: _layer_config(rules, model, stage)
         for index, stage in enumerate(stages)
@@ -115,7 +118,10 @@ def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None
     owners = [0]
     for number, stage in enumerate(stages, 1):
         owners.append(owners[stage.inputs[0]] if stage.moves_codes else number)
-    constructors = dict(_activations(rules, stages, layers, owners, modules))
+    used = rules.reaching(Place.of(model, [stages[index].module_name]) for index in layers)
+    used |= {Entry(NAME, stages[index].name) for index in layers}
+    constructors = dict(_activations(rules, stages, layers, owners, modules, used))
+    rules.check(model, used, _COVERED, ["input", "output", *(stage.name for stage in stages)])
     quantizers = {
         owner: _built(constructor, "activation", stages[owner - 1].name if owner else "input")
         for owner, constructor in constructors.items()
@@ -144,9 +150,14 @@ def _layer_config(rules: Rules, model: nn.Module, stage: Product) -> Any:
 
 
 def _activations(
-    rules: Rules, stages: list[Stage], layers: dict[int, Any], owners: list[int], modules: list[str]
+    rules: Rules,
+    stages: list[Stage],
+    layers: dict[int, Any],
+    owners: list[int],
+    modules: list[str],
+    used: set[Entry],
 ) -> Iterator[tuple[int, Any]]:
-    """Each tensor that has codes of its own, and the constructor of its observer."""
+    """Each tensor that has codes of its own, and its observer's constructor. It adds to `used`."""
     for tensor in sorted(set(owners)):
         stage = stages[tensor - 1] if tensor else None
         ends = ["input"] * (tensor == 0) + ["output"] * (tensor == owners[-1])
@@ -154,7 +165,8 @@ def _activations(
         if stage is not None and not isinstance(stage, Product):
             names.append(stage.name)
         is_sum = isinstance(stage, Sum) and len(stage.inputs) > 1
-        chosen = _named(rules, names, is_sum)
+        used.update(named := _named(rules, names, is_sum))
+        chosen = [rules.entries[entry] for entry in named[:1]]
         if not chosen and not ends and not is_sum:
             chosen = [own for i, own in layers.items() if owners[stages[i].inputs[0]] == tensor]
         if given := [own.activation for own in chosen if _observer(own) is not None]:
@@ -170,13 +182,13 @@ def _uniform(clip: str, qconfigs: Iterable[Any]) -> Any:
     return FixedLevelsObserver.with_args(levels=levels, offset=True, clip=clip, momentum=momentum)
 
 
-def _named(rules: Rules, names: list[str], is_sum: bool) -> list[Any]:
-    """The QConfig that a rule gives to this very tensor, if any."""
-    found = [own for name, own in rules.paths.items() if name in names]
+def _named(rules: Rules, names: list[str], is_sum: bool) -> list[Entry]:
+    """The entries for this very tensor. The first prevails."""
+    found = [Entry(NAME, name) for name in rules.paths if name in names]
     if is_sum:
-        found += [own for key, own in rules.patterns.items() if re.fullmatch(key, names[-1])]
-        found += [rules.operations[f] for f in (operator.add, torch.add) if f in rules.operations]
-    return found[:1]
+        found += [Entry(REGEX, key) for key in rules.patterns if re.fullmatch(key, names[-1])]
+        found += [Entry(TYPE, f) for f in (operator.add, torch.add) if f in rules.operations]
+    return found
 
 
 def _observer(qconfig: Any) -> Any:

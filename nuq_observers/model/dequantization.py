@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from nuq_observers._support import checks
+from nuq_observers.model import products
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks, members
 from nuq_observers.nn.packed import (
     WRITTEN,
@@ -47,6 +48,7 @@ def dequantize(model: Model, *, inplace: bool = False) -> Model:
         for weight in written:
             weight.data = weight.data.to(dtype or weight.dtype)
             weight.requires_grad_(trains)
+    products.detach(plain)
     for module in list(plain.modules()):
         forget_write(module)
         _remove_activation_quantizers(module)

@@ -6,15 +6,18 @@ That is why an error leaves the caller's model as it was.
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
+from nuq_observers.model import products
 from nuq_observers.model.config import is_quantizer
 from nuq_observers.model.preparation import detach
 from nuq_observers.model.sites import FORWARD, Site
 from nuq_observers.nn import ActivationQuantizer, forwards, hooks, members, offload
 from nuq_observers.nn.fused import become, fused_layer, is_stock_qat
+from nuq_observers.nn.names import lineage
 from nuq_observers.nn.packed import announce_change, pack_layer
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import Model, copy_sharing
@@ -35,10 +38,12 @@ class Plan:
     layers: dict[str, LayerPlan] = dataclasses.field(default_factory=dict)
     activations: dict[Site, ActivationQuantizer] = dataclasses.field(default_factory=dict)
     switched_off: list[str] = dataclasses.field(default_factory=list)  # These stay float.
+    operands: products.Layout = dataclasses.field(default_factory=dict)
 
     def apply(self, model: nn.Module) -> None:
         called, packed = "weight" + WEIGHT_SUFFIX, set(map(model.get_submodule, self.layers))
         stock = [m for m in model.modules() if called in members.children(m) and is_stock_qat(m)]
+        products.detach(model)
         detach(model)
         for layer in set(stock) - packed:  # It stays float, and its class calls the quantizer.
             layer.add_module(called, nn.Identity())
@@ -53,6 +58,7 @@ class Plan:
                 bias = nn.Parameter(planned.bias, planned.bias.requires_grad)
                 members.parameters(layer)["bias"] = bias
             pack_layer(layer, planned.weights, planned.fused_relu)
+        products.lay_out(model, self.operands)
         for site, quantizer in self.activations.items():
             if site.operation == FORWARD:
                 hooks.attach_activation(model.get_submodule(site.path), quantizer, site.operand)
@@ -64,7 +70,7 @@ class Plan:
     def applied(self, model: Model, inplace: bool) -> Model:
         """The result has nothing offloaded."""
         if not inplace:  # Copying again afterwards means that the float weights are never copied.
-            forwards.require_copyable(model, self.layers)
+            forwards.require_copyable(model, [*self.layers, *self.operands])
             shared = [*model.parameters(), *filter(is_quantizer, model.modules())]
             model = copy_sharing(model, shared)
         loaded = offload.load_rest(model, self.layers)
@@ -73,6 +79,14 @@ class Plan:
             return model if inplace else copy_sharing(model)
         offload.end(model, loaded)
         return model if inplace else copy_sharing(model, loaded.values())
+
+    def place_activations(self, model: nn.Module, home: Callable[[Tensor], Any]) -> None:
+        """Moves each quantizer to the `home` of the nearest parameter."""
+        modules = dict(model.named_modules(remove_duplicate=False))
+        for site, quantizer in self.activations.items():
+            around = (modules[path] for path in (*lineage(site.path), "") if path in modules)
+            if (near := next((p for m in around for p in m.parameters()), None)) is not None:
+                quantizer.to(home(near))
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from torch import nn
 
 from nuq_observers._support import checks
 from nuq_observers._support.pickling import pickled
-from nuq_observers.model import config, optimizers, sites, warm_start
+from nuq_observers.model import config, optimizers, products, sites, warm_start
 from nuq_observers.model.rules import Rules
 from nuq_observers.model.sites import INPUT, Site
 from nuq_observers.model.weights import require_zeros_kept
@@ -38,7 +38,8 @@ def prepare(
         inplace: changes `model` itself, and not a copy.
     """
     require_float_model(model)
-    return attach(model, Rules.of(qconfig, skip).select(model), inplace, qat=False)
+    finders = products.finders(model, rules := Rules.of(qconfig, skip), qat=False)
+    return products.attach(attach(model, rules.select(model), inplace, qat=False), finders)
 
 
 def prepare_qat(
@@ -65,7 +66,9 @@ def prepare_qat(
             never refitted.
     """
     require_float_model(model)
-    prepared = attach(model, Rules.of(qconfig, skip).select(model), inplace, qat=True, start=start)
+    finders = products.finders(model, rules := Rules.of(qconfig, skip), qat=True)
+    prepared = attach(model, rules.select(model), inplace, qat=True, start=start)
+    products.attach(prepared, finders, start)
     optimizers.note_copy(model, prepared)
     passes.note_model(prepared, prepared)
     return prepared

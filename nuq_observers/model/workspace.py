@@ -11,6 +11,7 @@ from torch import nn
 
 from nuq_observers._support import memory
 from nuq_observers.model import batches as batching
+from nuq_observers.model import products
 from nuq_observers.model.batches import Numbered
 from nuq_observers.model.preparation import attach
 from nuq_observers.model.rules import Rules
@@ -56,7 +57,9 @@ class Workspace:
     def prepared(self, rules: Rules) -> tuple[nn.Module, dict[str, Any]]:
         """A second copy, with observers, and the QConfig of each of its layers."""
         twin = copy_sharing(self.model, self.model.parameters())
+        finders = products.finders(twin, rules, qat=False)
         attach(twin, chosen := rules.select(twin), inplace=True, qat=False)
+        products.attach(twin, finders)
         forwards.require_copyable(self._original, chosen)
         return twin, chosen
 

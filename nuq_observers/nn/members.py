@@ -37,6 +37,12 @@ def drop_load_hook(module: nn.Module, unwanted: Any) -> None:
         del own[key]
 
 
+def drop_state_hook(module: nn.Module, unwanted: Any) -> None:
+    own = module._state_dict_hooks
+    for key in [key for key, hook in own.items() if hook is unwanted]:
+        del own[key]
+
+
 def parameter_owners(model: nn.Module) -> collections.Counter[int]:
     """How many times the model's modules hold each parameter, by its identity."""
     return collections.Counter(id(p) for m in model.modules() for p in m._parameters.values())

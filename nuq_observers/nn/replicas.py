@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from nuq_observers.nn import forwards, offload
 from nuq_observers.nn.layers import shallow_copy
 from nuq_observers.nn.rounding import RoundedForward
+from nuq_observers.nn.watching import WatchedForward
 
 Model = TypeVar("Model", bound=nn.Module)
 _SHARED = set(vars(nn.Module())) - {"_modules", "_buffers"}
@@ -38,7 +39,7 @@ def own_containers(module: Model, cls: type | None = None) -> Model:
     twin: Any = object.__new__(cls or type(module))
     for key, value in vars(module).items():
         vars(twin)[key] = copy.copy(value) if isinstance(value, list | dict | set) else value
-        if isinstance(value, RoundedForward):
+        if isinstance(value, RoundedForward | WatchedForward):
             vars(twin)[key] = value.bound_to(twin)
     return twin
 
@@ -57,6 +58,8 @@ def with_own_attributes(module: Any, keepers: set[nn.Module], copies: dict[Any, 
         for key, value in vars(module).items():
             if isinstance(value, list | dict | set) and key not in _SHARED:
                 vars(twin)[key] = copy.copy(value)
+            elif isinstance(value, WatchedForward):
+                vars(twin)[key] = value.bound_to(twin)
         for name, child in module._modules.items():
             twin._modules[name] = with_own_attributes(child, keepers, copies)
     return copies.get(module, module)

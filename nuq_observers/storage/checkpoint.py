@@ -9,6 +9,7 @@ from torch import nn
 
 from nuq_observers import packed
 from nuq_observers._support import checks
+from nuq_observers.model import products
 from nuq_observers.model.config import is_quantizer
 from nuq_observers.model.sites import FORWARD, activation_site
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, activation, members
@@ -71,6 +72,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
         "version": FORMAT_VERSION,
         "layers": layers,
         "activations": activations,
+        "products": products.layout(model),
         "identities": identities,
         "graph": isinstance(model, torch.fx.GraphModule),
         "transient": [

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from nuq_observers._support import checks
 from nuq_observers.model.plan import LayerPlan, Plan
-from nuq_observers.model.sites import Site, layer_weights
-from nuq_observers.nn import activation, forwards, hooks, members, offload
+from nuq_observers.model.sites import INPUT, Site, layer_weights
+from nuq_observers.nn import activation, forwards, hooks, members, offload, watching
 from nuq_observers.nn.fused import fused_layer
 from nuq_observers.nn.kinds import weight_view
 from nuq_observers.nn.layers import PACKED_SUFFIX, WeightView
 from nuq_observers.nn.members import tensor_slots
 from nuq_observers.nn.names import join
+from nuq_observers.nn.operands import OPERANDS, Operands
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.storage import files
@@ -106,22 +107,47 @@ class Reader:
             if (own := place(name)) is not None and (module := _module(model, own)) not in planned:
                 planned.add(module)
                 plan.layers[own] = self.layer(name, entry, module, unfused)
-        hooked = set()
+        operands, hooked = self._operands(model, plan, place), set()
         for name, entry in self.manifest["activations"].items():
             owner_name, _, attribute = name.rpartition(".")
-            if (own := place(owner_name)) is None:
+            if (own := operands.pop(owner_name, None)) is not None:
+                site = Site(own, INPUT)
+            elif (own := place(owner_name)) is None or self._is_second_name(name):
                 continue
-            owner, side = _module(model, own), entry["side"]
-            sides = ("input", "output", None) if attribute == hooks.ACTIVATION else (None,)
-            checks.one_of("side", side, sides)
-            if side is None:
-                _module(model, join(own, attribute))
-            if (owner, attribute) not in hooked:
+            else:
+                owner, side = _module(model, own), entry["side"]
+                sides = ("input", "output", None) if attribute == hooks.ACTIVATION else (None,)
+                checks.one_of("side", side, sides)
+                if side is None:
+                    _module(model, join(own, attribute))
+                if (owner, attribute) in hooked:
+                    continue
                 hooked.add((owner, attribute))
-                device = _device(next(owner.parameters(), next(model.parameters(), None)))
-                quantizer = self._checked(name, activation.read, entry).to(device)
-                plan.activations[Site.of_activation(join(own, attribute), side)] = quantizer
+                site = Site.of_activation(join(own, attribute), side)
+            plan.activations[site] = self._checked(name, activation.read, entry)
+        plan.place_activations(model, _device)
         return plan
+
+    def _operands(
+        self, model: nn.Module, plan: Plan, place: Callable[[str], str | None]
+    ) -> dict[str, str]:
+        """Plans the products. Returns the name that each operand will have in the model."""
+        found = {}
+        for name, kinds in self.manifest.get("products", {}).items():
+            if (own := place(name)) is None:
+                continue
+            if not watching.may_multiply(_module(model, own)):
+                raise ValueError(f"the model runs no products in {name!r}. {_ELSEWHERE}")
+            plan.operands[own] = kinds
+            for child, _ in Operands(kinds).named_children():
+                found[join(name, OPERANDS, child)] = join(own, OPERANDS, child)
+        return found
+
+    def _is_second_name(self, name: str) -> bool:
+        """Whether this is an operand's quantizer, in a module that the model has twice."""
+        levels = f"{name}.levels"
+        is_operand = name.split(".")[-3:-2] == [OPERANDS] and bool(self.manifest.get("products"))
+        return is_operand and self.sources[levels] != levels
 
     def drop_fused_away(self, model: nn.Module) -> bool:
         """Lets a checkpoint of a fused model load into the model as its constructor makes it."""

@@ -119,8 +119,7 @@ class Quantizer(HfQuantizer):
                 if stub.is_meta:
                     raise ValueError(f"layer {name!r} is packed, and cannot be offloaded")
                 weight.to(stub.device, stub.dtype)
-        for site, quantizer in plan.activations.items():
-            quantizer.to(next(model.get_submodule(site.path).parameters(), model).device)
+        plan.place_activations(model, lambda parameter: parameter.device)
         plan.apply(model)
         return model
 
@@ -158,6 +157,7 @@ def _watch_fresh_weights(model: Any) -> set[str]:
 def _places(model: Any, manifest: dict[str, Any]) -> dict[str, str]:
     """The model's name for each module of the file. Under another head, some have none."""
     names = {*manifest["layers"], *(name.rpartition(".")[0] for name in manifest["activations"])}
+    names.update(manifest.get("products", ()))
     own, prefix = dict(model.named_modules(remove_duplicate=False)), model.base_model_prefix + "."
     places = {
         name: found

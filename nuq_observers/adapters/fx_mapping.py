@@ -1,0 +1,92 @@
+"""Reads the QConfigMapping of a running `prepare_fx`: for its products, and for unused entries.
+
+That function has no place for another library's pass. But it builds a GraphModule after fusing and
+before it inserts observers, and the hook of `binding` sees it do so.
+"""
+
+import inspect
+import traceback
+from typing import Any
+
+from torch import fx, nn
+from torch.utils import _pytree as pytree
+
+from nuq_observers.adapters import graph_products
+from nuq_observers.model import entries
+from nuq_observers.model.entries import TYPE, Entry
+from nuq_observers.model.rules import Place, Rules, kinds_of, layer_places
+from nuq_observers.nn.names import lineage
+
+_CALLERS = (
+    ("torch.fx.graph_module", "__init__"),
+    ("torch.ao.quantization.fx.fuse", "fuse"),
+    ("torch.ao.quantization.quantize_fx", "_prepare_fx"),
+)
+_SEEN = "_nuq_seen"
+_COVERED = "prepare_fx quantizes the nodes that its backend_config has patterns for."
+
+
+def on_new_graph_module(fused: fx.GraphModule) -> None:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    found = {(f.f_globals.get("__name__"), f.f_code.co_name): f for f in reversed(list(frames))}
+    if not all(caller in found for caller in _CALLERS):
+        return
+    building, _, call = (found[caller].f_locals for caller in _CALLERS)
+    traced, mapping = call["graph_module"], call["qconfig_mapping"]
+    if _SEEN in vars(traced) or not hasattr(mapping, "global_qconfig"):
+        return
+    vars(traced)[_SEEN] = True
+    rules, scopes = Rules.of(mapping, is_traced=True), call["tracer"].node_name_to_scope
+    order = mapping.module_name_object_type_order_qconfigs
+    if not any(map(entries.is_ours, (rules.default, *rules.entries.values(), *order.values()))):
+        return
+    model = call["model"]
+
+    def place_of(node: fx.Node) -> Place:
+        return Place.of(model, [scopes.get(node.name, [""])[0]])
+
+    for name, module in traced.named_modules():
+        if isinstance(module, nn.MultiheadAttention) and rules.for_products(
+            Place.of(model, [name])
+        ):
+            raise ValueError(
+                f"prepare_fx does not trace into {name!r}, so the QConfigMapping's entry "
+                f"{[*rules.products()][-1]} cannot reach its products: use nuq.prepare"
+            )
+    used = _used(traced, rules, order, scopes, call["backend_config"])
+    found = graph_products.plan(traced, building["graph"], rules, place_of, used)
+    rules.check(model, used, _COVERED)
+    for node, own in found.items():
+        product = graph_products.Product(traced, node, *own, call["is_qat"]).train(model.training)
+        for owner in (traced, fused):  # Torch copies from the first what it has not yet met.
+            owner.add_module(product.take_over(node), product)
+
+
+def _used(traced: Any, rules: Rules, order: Any, scopes: Any, backend: Any) -> set[Entry]:
+    """The entries that torch itself will apply to some node."""
+    from torch.ao.quantization.backend_config import get_native_backend_config
+
+    configs = (
+        backend.configs if hasattr(backend, "configs") else get_native_backend_config().configs
+    )
+    known = pytree.tree_leaves([own.pattern or own._pattern_complex_format for own in configs])
+    nodes = []
+    for node in (node for node in traced.graph.nodes if node.op.startswith("call")):
+        path, around = scopes.get(node.name, ("", None))
+        if node.op == "call_module":
+            nodes.append((node.target, type(traced.get_submodule(node.target)), None))
+        else:
+            nodes.append((path, node.target, around))
+    for path, kind, index in order:
+        own = (p.rpartition(".")[0] if isinstance(k, type) else p for p, k, _ in nodes if k == kind)
+        if list(own).count(path) <= index or kind not in known:
+            raise ValueError(
+                f"the QConfigMapping's entry set_module_name_object_type_order{path, kind, index} "
+                f"matches nothing that can be quantized. {_COVERED}"
+            )
+    nodes = [node for node in nodes if node[1] in known]
+    used = rules.reaching(Place([path], []) for path, _, _ in nodes)
+    used |= {Entry(TYPE, kind) for _, *kinds in nodes for kind in kinds}
+    leaves = {node.target for node in traced.graph.find_nodes(op="call_module")}
+    layers = (p for p in layer_places(traced) if leaves.intersection(lineage(p.aliases[0])))
+    return {entry for entry in used | rules.reaching(layers) if not kinds_of(entry)}

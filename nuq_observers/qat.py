@@ -8,20 +8,24 @@ from torch import Tensor, nn
 
 from nuq_observers._support import ao, checks
 from nuq_observers._support.tracing import is_capturing, is_traced, statistics_mode
+from nuq_observers.fit.channel_moments import Units
 from nuq_observers.formats import Grid
 from nuq_observers.nn import members, passes
 from nuq_observers.nn.basis import Basis
 from nuq_observers.nn.buffers import keeping_dtype
-from nuq_observers.observers import calls
+from nuq_observers.nn.equalization import Equalization
+from nuq_observers.observers import calls, equalizer, equalizer_calls
 from nuq_observers.observers.activations import InputQuantizer
 from nuq_observers.observers.base import (
     NonUniformObserverBase,
+    equalizer_of,
     quantizer_of,
     refuse_own_levels,
     role_for,
 )
 from nuq_observers.observers.factory import StockFlowMember, from_torchs_options
 from nuq_observers.observers.fitted import OptimalObserver
+from nuq_observers.observers.grid import BUFFERS
 from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase
 from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.weights import WeightQuantizer, as_matrix
@@ -113,6 +117,14 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
     def dtype(self) -> torch.dtype:
         return self.activation_post_process.dtype
 
+    @property
+    def equalization(self) -> Equalization | None:
+        """The shift and the scale that even out an activation's channels, or None."""
+        units = equalizer_calls.in_use(members.children(self)["activation_post_process"])
+        if units is None:
+            return None
+        return Equalization(*units[:4], members.buffers(self).get("bias"), not self._quantizing)
+
     def enable_observer(self, enabled: bool = True) -> None:
         """Switches the recording of statistics, and with it refitting, on or off."""
         self._observing = bool(enabled)
@@ -153,7 +165,7 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
                 refresh_switch(self)
         mode, learned = mode_of(self), self._learned(x.device)
         if not quantizer.spec.is_weight:
-            return calls.call(observer, x, mode, learned)
+            return equalizer_calls.call(observer, x, mode, learned)
         x = _normalised(x) if self.normalize else x
         matrix = as_matrix(x)
         if (columns := members.buffers(self).get("column_scale")) is None:
@@ -241,6 +253,8 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if (columns := state_dict.get(prefix + "column_scale")) is not None:
             scale_columns(self, columns)
+        if (bias := state_dict.get(prefix + "bias")) is not None:
+            self.register_buffer("bias", bias.to(self.observer_enabled.device, copy=True))
         for name, parameter in self.named_parameters(recurse=False):
             saved = state_dict.get(prefix + name, parameter)
             if parameter.shape != saved.shape and parameter.shape in ((1,), saved.shape[-1:]):
@@ -295,6 +309,10 @@ def mode_of(module: FakeQuantize) -> Mode:
     return Mode(module.training, module._observing, module._quantizing, module.refit_every)
 
 
+def learned_of(module: FakeQuantize) -> Learned:
+    return module._learned()
+
+
 def is_calibrating(module: FakeQuantize) -> bool:
     """Whether a batch in `eval()` would move its levels."""
     quantizer = quantizer_of(module.activation_post_process)
@@ -341,6 +359,14 @@ def adopt(
     module._size_parameters()
 
 
+def adopt_units(module: FakeQuantize, units: Equalization | None) -> None:
+    """Has an input's quantizer keep those of a converted model."""
+    if (own := equalizer_of(module.activation_post_process)) is not None:
+        own.write(units and Units(units.scale, units.shift), is_pinned=True)
+        if units is not None and units.bias is not None:
+            module.register_buffer("bias", units.bias.to(module.observer_enabled.device, copy=True))
+
+
 def scale_columns(module: FakeQuantize, scale: Tensor) -> None:
     """From now on `module` rounds its weight in units of these, which do not train."""
     module.register_buffer("column_scale", scale.to(module.observer_enabled.device, copy=True))
@@ -355,10 +381,12 @@ def follow(
     mode: Mode,
     role: str | None,
     counts: tuple[int, int],
-    buffers: list[Tensor],
+    buffers: dict[str, Tensor],
 ) -> None:
     """Has `module` go on from where its replica on another rank is."""
-    bind(module, role).follow(counts, buffers)
+    bind(module, role).follow(counts, [buffers[name] for name in BUFFERS])
+    if (own := equalizer_of(module.activation_post_process)) is not None:
+        own.replace(buffers[equalizer.BUFFER])
     module._size_parameters()
     module._observing = mode.observing
     module.observer_enabled = torch.full_like(module.observer_enabled, mode.observing)

@@ -26,8 +26,8 @@ from nuq_observers.model import products
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.passes import has_training_layer
 from nuq_observers.observers import teams
+from nuq_observers.observers.activations import differ_in_units
 from nuq_observers.observers.base import quantizer_of
-from nuq_observers.observers.grid import BUFFERS
 from nuq_observers.observers.quantizer import Quantizer
 
 _SCHEDULE = "_nuq_schedule"
@@ -124,14 +124,22 @@ def _exchange(quantizers: list[Quantizer]) -> None:
     proposals = {i: q.proposal for i, q in enumerate(quantizers) if q.proposal is not None}
     for quantizer in quantizers:
         quantizer.proposal = None
-    # Every rank that ran a layer has made the same fit of its weight, so that need not travel.
+    # Ranks that ran a layer on like inputs have the same fit of its weight, which need not travel.
     sent = {i: None if quantizers[i].spec.is_weight else p for i, p in proposals.items()}
     gathered = ranks.gather("the refits of a pass", sent)
-    for i in sorted(set().union(*gathered)):
-        senders = [rank for rank, own in enumerate(gathered) if i in own]
+    every = {
+        i: [rank for rank, own in enumerate(gathered) if i in own]
+        for i in sorted(set().union(*gathered))
+    }
+    are_alike = not any(
+        differ_in_units([gathered[rank][i] for rank in senders])
+        for i, senders in every.items()
+        if not quantizers[i].spec.is_weight
+    )
+    for i, senders in every.items():
         if not quantizers[i].spec.is_weight:
             quantizers[i].settle([gathered[rank][i] for rank in senders])
-        elif len(senders) == len(gathered):
+        elif are_alike and len(senders) == len(gathered):
             quantizers[i].settle([proposals[i]])
         else:
             quantizers[i].settle([ranks.broadcast(_on_host(proposals.get(i)), senders[0])])
@@ -162,7 +170,7 @@ def _follow_first_rank(schedule: _Schedule) -> None:
     ]
     first = ranks.broadcast(_on_host(own), 0)
     for module, (mode, role, counts, buffers) in zip(schedule.modules, first, strict=True):
-        qat.follow(module, mode, role, counts, [buffers[name] for name in BUFFERS])
+        qat.follow(module, mode, role, counts, buffers)
 
 
 def _on_host(item: Any) -> Any:

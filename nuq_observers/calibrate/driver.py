@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from nuq_observers._support import ranks
 from nuq_observers.model.batches import Numbered, run_batch
 from nuq_observers.model.workspace import Workspace
-from nuq_observers.nn import hooks, inputs, members, watching
+from nuq_observers.nn import activation, hooks, inputs, members, watching
+from nuq_observers.nn.equalization import Equalization
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import note_keepers, with_own_attributes
 
@@ -39,17 +40,19 @@ class Stop:
 
     Attributes:
         calls: for each batch, the layer's call in the float model and in the quantized one.
+        units: those that the layer is to take in. The calls are in the float layer's.
         packed: set it to the layer's new weights, with which the batches then go on.
     """
 
     name: str
     layer: nn.Module
     calls: list[tuple[Call, Call]]
+    units: Equalization | None
     packed: dict[str, PackedWeight] = dataclasses.field(default_factory=dict)
 
 
 def stops(
-    space: Workspace, activations: dict[str, nn.Module], order: list[str], batches: list[Numbered]
+    space: Workspace, activations: dict[str, Any], order: list[str], batches: list[Numbered]
 ) -> Generator[Stop, None, None]:
     """Each layer in `order` that the batches reach. Close it if you leave early.
 
@@ -57,6 +60,8 @@ def stops(
         activations: the input quantizer of each layer, and of each operand of a product.
     """
     model, pending = space.model, dict.fromkeys(order)
+    folded = {n: own.equalization for n, own in activations.items() if activation.is_folded(own)}
+    activations = {name: activation.in_float_units(own) for name, own in activations.items()}
 
     def stop_here(name: str, layer: nn.Module, args: Any, kwargs: Any) -> Any:
         runner = _Runner.current()
@@ -84,7 +89,8 @@ def stops(
             if reached.isdisjoint(pending):
                 break
             name = next(name for name in pending if name in reached)
-            yield (stop := Stop(name, model.get_submodule(name), _calls(name, pairs)))
+            stop = Stop(name, model.get_submodule(name), _calls(name, pairs), folded.get(name))
+            yield stop
             del pending[name]
             stop.calls.clear()
             if pending:
@@ -102,11 +108,14 @@ def _calls(name: str, pairs: list[list["_Runner"]]) -> list[tuple[Call, Call]]:
 def _pass(stop: Stop, waiting: list["_Runner"]) -> None:
     """Lets the runners go on through a layer, each with its own model's weights."""
     parameters = members.parameters(stop.layer)
-    plain = {key: parameters[key] for key in stop.packed}
-    rounded = {
-        key: nn.Parameter(weight.dequantize().to(plain[key].device), False)
+    values = {
+        key: weight.dequantize().to(parameters[key].device)
         for key, weight in (stop.packed.items() if waiting else ())
     }
+    if values and stop.units is not None:
+        values = stop.units.stand_ins(stop.layer, values["weight"])
+    plain = {key: parameters[key] for key in values}
+    rounded = {key: nn.Parameter(value, False) for key, value in values.items()}
     for runner in waiting:
         parameters.update(rounded if runner.quantized else plain)
         runner.advance()

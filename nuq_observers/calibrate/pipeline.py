@@ -21,9 +21,14 @@ from nuq_observers.calibrate.outputs import NoGradientError
 from nuq_observers.calibrate.recipe import KEYWORDS, NO_BACKWARD_PASS, Recipe
 from nuq_observers.calibrate.solver import Solver
 from nuq_observers.calibrate.survey import Survey
-from nuq_observers.model import config, products, sites
+from nuq_observers.model import config, norms, products, sites
 from nuq_observers.model.batches import Numbered
-from nuq_observers.model.conversion import packed_layers, plan_activations
+from nuq_observers.model.conversion import (
+    folded_units,
+    packed_layers,
+    plan_activations,
+    plan_biases,
+)
 from nuq_observers.model.plan import LayerPlan, Plan, naming
 from nuq_observers.model.preparation import require_float_model
 from nuq_observers.model.rules import Rules
@@ -157,13 +162,17 @@ class _Run:
         self._require(ROTATION, "a Linear of even width that gets GPTQ, and is not pruned")
         plan = Plan(operands=products.require_found(self.prepared))
         plan.activations = plan_activations(self.prepared)
+        units = folded_units(self.prepared, plan, self.layers)
         rest = [path for path in self.layers if path not in sink.layers]
         scales_columns = COLUMN_SCALES in self.recipe.steps
-        layers = packed_layers(self.prepared, self.layers, rest, space.weights, scales_columns)
+        layers = packed_layers(
+            self.prepared, self.layers, rest, space.weights, units, scales_columns
+        )
         for path, planned in self._bar(layers, "Quantizing", len(self.layers), len(sink.layers)):
             self._put(path, planned.weights)
         self._require(COLUMN_SCALES, "a Linear whose weight has one of our observers")
         plan.layers = {path: LayerPlan(sink.layers[path]) for path in self.layers}
+        plan_biases(self.prepared, plan, space.weights)
         if not plan.layers and not plan.activations:
             raise ValueError("the model has nothing to quantize: check its qconfig")
         if space.streams:
@@ -201,7 +210,7 @@ class _Run:
         activations: Any = {site.path: own for site, own in plan_activations(self.prepared).items()}
         curvatures = self._curvatures(order, batches)
         products.lay_out(space.model, products.require_found(self.prepared))
-        solver = Solver(self.recipe, curvatures)
+        solver = Solver(self.recipe, curvatures, norms.gains(space.model))
         with contextlib.closing(driver.stops(space, activations, order, batches)) as stops:
             for stop in self._bar(stops, "GPTQ", len(order)):
                 if stop.name in self.sink.layers:

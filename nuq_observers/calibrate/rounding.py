@@ -28,12 +28,13 @@ def pack_weight(
     hessian: feedback.Hessian,
     basis: Basis,
     curvature: Curvature | None,
+    gains: Tensor | None,
 ) -> PackedWeight:
     """`hessian` is of the inputs in `basis`."""
     view = weights.checked_view(layer, "weight", weight)
     target, zeros = _target(basis.into(view.to_matrix(weight).float()), hessian)
     observer = weights.fitted_observer(
-        constructor, target.flatten(0, 1), hessian.residual_importance()
+        constructor, target.flatten(0, 1), hessian.residual_importance(), gains
     )
     grid, landing = _landing(observer, target.flatten(0, 1))
     minimum = ops.minima_of(target.flatten(0, 1), grid.format)

@@ -16,8 +16,10 @@ from nuq_observers.calibrate.recipe import Recipe
 from nuq_observers.calibrate.rounding import pack_experts, pack_weight
 from nuq_observers.fit.feedback import Hessian
 from nuq_observers.fit.precision import full_float32
-from nuq_observers.nn import inputs
+from nuq_observers.model.equalizing import folded_weight
+from nuq_observers.nn import equalization, inputs
 from nuq_observers.nn.basis import Basis, column_scale, rotation_width
+from nuq_observers.nn.equalization import Equalization
 from nuq_observers.nn.history import COLUMN_SCALES
 from nuq_observers.nn.kinds import Kind, experts, kind_of, linear, weight_view
 from nuq_observers.nn.packed_weight import PackedWeight
@@ -55,8 +57,10 @@ def bytes_for_rows(layer: Any, x: Tensor) -> int:
 class Solver:
     """Layers with the very same inputs, such as q, k and v, share their Hessian."""
 
-    def __init__(self, recipe: Recipe, curvatures: dict[str, Curvature]) -> None:
-        self.rotates, self.curvatures = recipe.rotates, curvatures
+    def __init__(
+        self, recipe: Recipe, curvatures: dict[str, Curvature], gains: dict[str, Tensor]
+    ) -> None:
+        self.rotates, self.curvatures, self.gains = recipe.rotates, curvatures, gains
         self.scales_columns = COLUMN_SCALES in recipe.steps
         self._marks: list[tuple[weakref.ref[Tensor], tuple[int, int]]] = []
         self._hessian: Hessian | None = None
@@ -71,11 +75,12 @@ class Solver:
             self.forget()
             return _solve_experts(stop, own, constructor)
         shape, weight = inputs.input_shapes(layer)["weight"], own["weight"]
+        weight = folded_weight(layer, weight, stop.units)
         basis = Basis(rotation_width(shape[1]) if kind.is_dense and self.rotates(weight) else 1)
         both = [(plain.x, quantized.x) for plain, quantized in stop.calls]
         if self.scales_columns or not self._has_hessian_for(stop.name, kind, both, basis.rotation):
             self._hessian = None  # Two must never be held at once.
-            moments = _moments(kind, layer, both, shape, weight.device)
+            moments = _moments(kind, layer, both, shape, weight.device, stop.units)
             if self.scales_columns and kind.is_dense:
                 matrix = weight_view(layer, weight).to_matrix(weight)
                 basis = Basis(basis.rotation, column_scale(matrix, moments.own[0].diagonal()))
@@ -83,8 +88,8 @@ class Solver:
             del moments
         assert self._hessian is not None
         curvature = self.curvatures.pop(stop.name, None)
-        packed = pack_weight(layer, weight, constructor, self._hessian, basis, curvature)
-        return {"weight": packed}
+        known = self._hessian, basis, curvature, self.gains.get(stop.name)
+        return {"weight": pack_weight(layer, weight, constructor, *known)}
 
     def forget(self) -> None:
         self._marks, self._hessian = [], None
@@ -177,7 +182,12 @@ class _Moments(NamedTuple):
 
 
 def _moments(
-    kind: Kind, layer: Any, both: Inputs, shape: tuple[int, int], device: torch.device
+    kind: Kind,
+    layer: Any,
+    both: Inputs,
+    shape: tuple[int, int],
+    device: torch.device,
+    units: Equalization | None = None,
 ) -> _Moments:
     groups, columns = shape
     count = sum(kind.sample_count(layer, x) for _, x in both)
@@ -187,7 +197,12 @@ def _moments(
     share, unit = _wanted(columns) / sum(counts), max(sizes) or 1.0
 
     def rows(x: Tensor) -> Tensor:
-        return (kind.input_rows(layer, inputs.ordinary_part(x), share) / unit).float()
+        found = (kind.input_rows(layer, inputs.ordinary_part(x), share) / unit).float()
+        if units is not None and units.shift is not None:  # Padding gets shifted too.
+            found = found - equalization.columns(layer, units.shift.to(found) / unit)
+        return (
+            found if units is None else found / equalization.columns(layer, units.scale.to(found))
+        )
 
     moments = torch.zeros(groups, columns, columns, dtype=torch.float32, device=device)
     drift, samples = torch.zeros_like(moments), 0

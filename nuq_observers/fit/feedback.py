@@ -21,6 +21,8 @@ _RESCUE = 1e-6  # Of the largest energy: about the rounding error of sums in flo
 _RESTORED = 0.3
 _DRIFT_SHARE = 0.75
 _ROUNDS = 2
+# A row tries as many scales as it has room for among this many columns, within these octaves.
+_SEARCHED, _MOST_STARTS, _OCTAVES = 1024, 48, (-0.3, 0.7)
 
 
 class Hessian:
@@ -118,7 +120,24 @@ def round_with_feedback(weight: Tensor, hessian: Hessian, grid: Landing) -> tupl
     """
     # In units of the largest weight no product overflows. A power of two changes no rounding.
     unit = 2.0 ** weight.abs().max().clamp(min=1e-37).log2().floor()
-    solver = _Solver(weight / unit, hessian, grid, unit)
+    best, rows = _solved(weight / unit, hessian, grid, unit), grid.blocks.shape[0]
+    is_by_row = grid.refits_scale and grid.scale.numel() == rows and grid.blocks.axis == 0
+    starts = min(_SEARCHED // weight.shape[2], _MOST_STARTS) * is_by_row
+    codes, scale, least = best.codes, best.scale, best.errors() if starts > 1 else None
+    # A short row fits some scales far better than their neighbours, by chance.
+    for factor in torch.logspace(*_OCTAVES, starts, 2, device="cpu").tolist()[
+        : starts * (starts > 1)
+    ]:
+        start = scales.round_scale(grid.scale * factor, grid.scale_dtype)
+        other = _solved(weight / unit, hessian, dataclasses.replace(grid, scale=start), unit)
+        wins = (errors := other.errors()) < least
+        codes, least = other.codes.where(wins[..., None], codes), errors.where(wins, least)
+        scale = other.scale.where(wins.view(scale.shape), scale)
+    return hessian.restore(codes).reshape(grid.blocks.shape), scale
+
+
+def _solved(weight: Tensor, hessian: Hessian, grid: Landing, unit: Tensor) -> "_Solver":
+    solver = _Solver(weight, hessian, grid, unit)
     solver.sweep(solver.weight.clone(), solver.weight, hessian.factor)
     diagonal = hessian.matrix.diagonal(0, 1, 2)[:, None]
     for _ in range(_ROUNDS):
@@ -128,7 +147,7 @@ def round_with_feedback(weight: Tensor, hessian: Hessian, grid: Landing) -> tupl
         target = ((solver.weight - rounded) @ hessian.matrix).div_(diagonal).add_(rounded)
         solver.sweep(target, rounded, hessian.matrix)
         del rounded, target
-    return hessian.restore(solver.codes).reshape(grid.blocks.shape), solver.scale
+    return solver
 
 
 class _Solver:
@@ -142,6 +161,10 @@ class _Solver:
 
     def rounded(self) -> Tensor:
         return self.chosen * self.steps
+
+    def errors(self) -> Tensor:
+        error = self.weight - self.rounded()
+        return ((error @ self.hessian.matrix) * error).sum(2)
 
     def sweep(self, target: Tensor, base: Tensor, square: Tensor) -> None:
         """Rounds the targets from left to right. ``base - rounded`` moves the later ones.

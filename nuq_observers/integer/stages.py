@@ -21,7 +21,7 @@ from nuq_observers.integer import operators
 from nuq_observers.integer.operators import Shape, Window, look_up
 from nuq_observers.integer.tables import Table, in_steps, signs_and_sizes, step_in_use
 from nuq_observers.model.config import is_switched_off
-from nuq_observers.model.folding import gain_and_shift
+from nuq_observers.model.norms import gain_and_shift
 
 Tables = Sequence[Table]
 Place = tuple[str, tuple[int, ...], Shape]  # An operator's name, inputs and shape.

@@ -1,17 +1,18 @@
 """Plans the conversion of a prepared model, once an adapter has found its sites."""
 
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
 
 from nuq_observers._support import ao, memory, ranks
 from nuq_observers._support.tracing import statistics_mode
-from nuq_observers.model import config, sites, weights
+from nuq_observers.model import config, equalizing, norms, sites, weights
 from nuq_observers.model.plan import LayerPlan, Plan, naming
 from nuq_observers.model.sites import Site
-from nuq_observers.nn import ActivationQuantizer, fused, hooks
+from nuq_observers.nn import ActivationQuantizer, activation, fused, hooks
+from nuq_observers.nn.equalization import Equalization
 from nuq_observers.nn.history import CALIBRATION, QAT, STEPS, UNMEASURED
 from nuq_observers.nn.inputs import Energy, split_energy
 from nuq_observers.nn.names import join, warn_float
@@ -56,7 +57,10 @@ def plan_conversion(
         warn_float(plan.switched_off, "their fake quantization is disabled")
         plan.layers = {path: LayerPlan({}) for path in layers}
         wanted = [path for path in layers if only is None or path in only]
-        plan.layers.update(packed_layers(prepared, layers, wanted, Weights(prepared)))
+        units = folded_units(prepared, plan, layers, off)
+        source = Weights(prepared)
+        plan.layers.update(packed_layers(prepared, layers, wanted, source, units))
+        plan_biases(prepared, plan, source)
     for weight in (weight for layer in plan.layers.values() for weight in layer.weights.values()):
         if QAT not in weight.history.steps:
             weight.history = weight.history.explained(_LEFT_OUT)
@@ -101,6 +105,31 @@ def plan_activations(
     return planned
 
 
+def folded_units(
+    prepared: nn.Module, plan: Plan, packed: Collection[str], off: Collection[nn.Module] = ()
+) -> dict[str, Equalization]:
+    """What each packed layer takes in. The plan's quantizers are made to suit that."""
+    for site, module in sites.observed_activations(prepared).items():
+        if not equalizing.is_folded(module):
+            continue
+        if module in off and site.path in packed and module.equalization is not None:
+            plan.activations[site] = freeze(module)
+            activation.only_equalize(plan.activations[site])
+        elif site in plan.activations and site.path not in packed:
+            plan.activations[site] = activation.in_float_units(plan.activations[site])
+    found = {site.path: own.equalization for site, own in plan.activations.items()}
+    return {path: units for path, units in found.items() if units is not None and units.is_folded}
+
+
+def plan_biases(prepared: nn.Module, plan: Plan, source: Weights) -> None:
+    for site, quantizer in plan.activations.items():
+        planned = plan.layers.get(site.path)
+        if activation.is_folded(quantizer) and planned is not None and planned.weights:
+            layer: Any = prepared.get_submodule(site.path)
+            weight = source.fetch(layer.weight)
+            equalizing.add_bias(layer, weight, planned.weights["weight"], quantizer)
+
+
 def freeze(module: Any) -> ActivationQuantizer:
     observer = config.observer_of(module)
     if observer is None:
@@ -110,7 +139,11 @@ def freeze(module: Any) -> ActivationQuantizer:
         raise TypeError("it quantizes a weight of a layer whose type is not supported")
     options = {**spec.granularity._asdict(), "scale_dtype": spec.format.scales.dtype}
     signed = spec.signed is not False
-    return ActivationQuantizer(*module.calculate_levels(), clip=spec.clip, signed=signed, **options)
+    frozen = ActivationQuantizer(
+        *module.calculate_levels(), clip=spec.clip, signed=signed, **options
+    )
+    equalizing.hand_over(module, frozen)
+    return frozen
 
 
 def packed_layers(
@@ -118,13 +151,14 @@ def packed_layers(
     layers: dict[str, dict[str, Any]],
     wanted: Iterable[str],
     source: Weights,
+    units: Mapping[str, Equalization],
     scales_columns: bool = False,
 ) -> Iterator[tuple[str, LayerPlan]]:
     """Those `wanted`, one at a time. `layers` has what builds the observer of each weight."""
     # The other layers count too, as they may share a weight with these.
     energies = input_energies(map(prepared.get_submodule, layers))
     packed: dict[tuple[int, int], PackedWeight] = {}  # Tied layers share theirs.
-    trim = memory.Trimmer()
+    trim, gains = memory.Trimmer(), norms.gains(prepared)
     for path in wanted:
         layer = prepared.get_submodule(path)
         plan = LayerPlan({}, fused.has_relu(layer))
@@ -132,12 +166,13 @@ def packed_layers(
             parameter, trained = getattr(layer, key), trained_quantizer(prepared, Site(path, key))
             with naming(path):
                 weight, identity = source.fetch(parameter), (id(parameter), id(trained))
+                weight = equalizing.folded_weight(layer, weight, units.get(path))
                 if fused.is_stock_qat(layer) and hasattr(layer, "bn"):
                     weight, plan.bias = fused.with_batch_norm(layer)
                 if identity not in packed and trained is not None:
                     packed[identity] = weights.pack_trained(layer, key, weight, trained)
                 elif identity not in packed:
-                    fit = constructor, energies.get(id(parameter)), scales_columns
+                    fit = constructor, energies.get(id(parameter)), scales_columns, gains.get(path)
                     packed[identity] = weights.pack_fitted(layer, key, weight, *fit)
             plan.weights[key] = packed[identity].to(source.home(parameter))
         del weight
@@ -150,7 +185,9 @@ def input_energies(layers: Iterable[Any]) -> dict[int, Energy]:
     energies: dict[int, Energy] = {}
     layers, unmeasured = list(layers), set()
     sums = {
-        m: getattr(m, hooks.INPUT_ENERGY).sums for m in layers if hasattr(m, hooks.INPUT_ENERGY)
+        m: getattr(m, hooks.INPUT_ENERGY).sums if (own := equalizing.energy(m)) is None else own
+        for m in layers
+        if hasattr(m, hooks.INPUT_ENERGY)
     }
     if sums:
         gathered = ranks.gather("the layers' inputs", list(sums.values()))

@@ -6,6 +6,7 @@ from torch import nn
 from nuq_observers._support import checks
 from nuq_observers.model import products
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks, members
+from nuq_observers.nn.equalization import folded_into
 from nuq_observers.nn.packed import (
     WRITTEN,
     all_packed_weights,
@@ -45,6 +46,10 @@ def dequantize(model: Model, *, inplace: bool = False) -> Model:
             weight: nn.Parameter(weight.dequantize(dtype), trains)
             for weight in all_packed_weights(plain)
         }
+        for layer in plain.modules():
+            if isinstance(layer, PackedLayer) and (units := folded_into(layer)) is not None:
+                own = floats[packed_weights(layer)["weight"]]
+                own.data = units.float_weight(layer, own.data)
         for weight in written:
             weight.data = weight.data.to(dtype or weight.dtype)
             weight.requires_grad_(trains)

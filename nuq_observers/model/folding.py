@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nuq_observers._support.devices import in_float64
 from nuq_observers.model.batches import each_batch
+from nuq_observers.model.norms import NORM, gain_and_shift
 from nuq_observers.model.optimizers import note_copy
 from nuq_observers.model.preparation import require_float_model
 from nuq_observers.model.workspace import Workspace
@@ -22,8 +23,6 @@ from nuq_observers.nn.kinds import convolution, kind_of, linear, weight_view
 from nuq_observers.nn.layers import forward_owner
 from nuq_observers.nn.names import aliases, list_names
 from nuq_observers.nn.replicas import Model, copy_sharing
-
-_NORM = nn.modules.batchnorm._BatchNorm
 
 
 def fold_batch_norm(model: Model, example: Any, *, inplace: bool = False) -> Model:
@@ -39,7 +38,7 @@ def fold_batch_norm(model: Model, example: Any, *, inplace: bool = False) -> Mod
     """
     require_float_model(model)
     pairs = _pairs(model, example)
-    norms = {own[0]: own for module, own in aliases(model).items() if isinstance(module, _NORM)}
+    norms = {own[0]: own for module, own in aliases(model).items() if isinstance(module, NORM)}
     if left := [name for name in norms if name not in pairs]:
         warnings.warn(
             f"these BatchNorms stay: {list_names(left)}. Each must be a plain one with running "
@@ -59,14 +58,6 @@ def fold_batch_norm(model: Model, example: Any, *, inplace: bool = False) -> Mod
     return result
 
 
-def gain_and_shift(norm: Any, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """In float64: in `eval()`, ``norm(y + bias)`` is ``gain * y + shift``."""
-    gain, mean = 1 / (in_float64(norm.running_var) + norm.eps).sqrt(), in_float64(norm.running_mean)
-    gain = gain if norm.weight is None else gain * in_float64(norm.weight.detach())
-    shift = gain * (-mean if bias is None else in_float64(bias.detach()).to(mean) - mean)
-    return gain, shift if norm.bias is None else shift + in_float64(norm.bias.detach())
-
-
 def _fold(layer: Any, norm: Any) -> None:
     weight, (gain, shift) = layer.weight, gain_and_shift(norm, layer.bias)
     view = weight_view(layer, weight)
@@ -82,7 +73,7 @@ def _pairs(model: nn.Module, example: Any) -> dict[str, str]:
     for name, module in space.model.named_modules():
         if not forwards.is_the_classes(module) or members.has_forward_hooks(module):
             continue
-        if type(module).forward is _NORM.forward and module.running_mean is not None:
+        if type(module).forward is NORM.forward and module.running_mean is not None:
             module.register_forward_pre_hook(functools.partial(uses.feed, name))
         elif _is_plain(module) and _owns_alone(model.get_submodule(name), owners):
             module.register_forward_hook(functools.partial(uses.produce, name))

@@ -9,7 +9,7 @@ from torch import nn
 
 from nuq_observers._support import checks
 from nuq_observers._support.pickling import pickled
-from nuq_observers.model import config, optimizers, products, sites, warm_start
+from nuq_observers.model import config, equalizing, optimizers, products, sites, warm_start
 from nuq_observers.model.rules import Rules
 from nuq_observers.model.sites import INPUT, Site
 from nuq_observers.model.weights import require_zeros_kept
@@ -111,6 +111,7 @@ def attach(
     for path in chosen:
         layer, own = model.get_submodule(path), weights.get(path, {})
         if (quantizer := quantizers.get(Site(path, INPUT))) is not None:
+            equalizing.watch_input(layer, quantizer)
             hooks.attach_activation(layer, _beside(layer, quantizer), INPUT)
         else:  # It marks the model as prepared, and makes torch.ao's convert refuse it.
             layer.add_module(hooks.ACTIVATION, FloatObserver())
@@ -135,6 +136,7 @@ def detach(module: nn.Module) -> None:
         removable.append(hooks.ACTIVATION)
     if not isinstance(children.get(hooks.ACTIVATION), ActivationQuantizer):  # Done before.
         hooks.remove_hooks(module)
+    equalizing.stop_watching(module)
     children.pop(hooks.INPUT_ENERGY, None)
     members.drop_load_hook(module, _leave_float)
     sites.unmark(module)
@@ -156,6 +158,8 @@ def attach_weight_quantizers(layer: nn.Module, quantizers: dict[str, Any]) -> No
 def expect_channels(layer: nn.Module, module: Any, side: str) -> None:
     """Sizes the state of an activation's quantizer, if `layer` decides its number of channels."""
     observer = config.observer_of(module)
+    if side == "output":
+        equalizing.expect_output(layer, module)
     if observer is None or (axis := observer.axis) is None:
         return
     kind = kind_of(layer)
@@ -199,6 +203,11 @@ def _quantizers(model: nn.Module, constructors: dict[Site, Any], qat: bool) -> d
                 f"layers {first!r} and {path!r} share a weight, but would quantize it "
                 "differently. Give them one QConfig, or leave them float with skip=."
             )
+    owners = members.parameter_owners(model)
+    for site in (site for site in quantizers if not site.is_weight):
+        layer, of_weight = model.get_submodule(site.path), quantizers.get(Site(site.path, "weight"))
+        is_tied = any(owners[id(weight)] > 1 for weight in layer.parameters(recurse=False))
+        equalizing.expect_input(layer, quantizers[site], of_weight, is_tied)
     if first_use and not any(config.observer_of(use[2]) for use in first_use.values()):
         path, _, built = next(iter(first_use.values()))
         raise TypeError(

@@ -1,5 +1,6 @@
 """Starts quantization-aware training from a converted model, or from an earlier training."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,15 +9,16 @@ from torch import Tensor, nn
 from nuq_observers import ops, qat
 from nuq_observers._support import checks
 from nuq_observers.formats import Format, compute_dtype
-from nuq_observers.model import config
-from nuq_observers.model.sites import Site
+from nuq_observers.model import config, equalizing
+from nuq_observers.model.sites import INPUT, Site
 from nuq_observers.nn import ActivationQuantizer, activation, members
 from nuq_observers.nn.basis import Basis
+from nuq_observers.nn.equalization import Equalization, folded_into
 from nuq_observers.nn.kinds import weight_view
 from nuq_observers.nn.names import join
 from nuq_observers.nn.packed import packed_weights
 from nuq_observers.nn.replicas import unwrapped
-from nuq_observers.observers.base import quantizer_of, settings_of
+from nuq_observers.observers.base import equalizer_of, quantizer_of, settings_of
 from nuq_observers.packed import PackedTensor
 
 
@@ -37,11 +39,13 @@ def plan(start: nn.Module, model: nn.Module, quantizers: dict[Site, Any]) -> dic
         if isinstance(earlier, ActivationQuantizer):
             if _can_adopt(site.path, quantizer, activation.format_of(earlier)):
                 qat.adopt(quantizer, earlier.levels, earlier.scale, None)
+                _adopt_units(site.path, quantizer, earlier.equalization)
         elif not site.is_weight or (earlier is not None and name in values):
             _go_on(quantizer, earlier)
         else:
             layers = model.get_submodule(site.path), start.get_submodule(site.path)
-            values[name] = _from_codes(site, quantizer, *layers)
+            of_input = quantizers.get(Site(site.path, INPUT))
+            values[name] = _from_codes(site, quantizer, of_input, *layers)
     return values
 
 
@@ -67,7 +71,9 @@ def _go_on(quantizer: Any, trained: Any) -> None:
             quantizer.load_state_dict(trained.state_dict() | switches)
 
 
-def _from_codes(site: Site, quantizer: Any, layer: nn.Module, source: nn.Module) -> Tensor:
+def _from_codes(
+    site: Site, quantizer: Any, of_input: Any, layer: nn.Module, source: nn.Module
+) -> Tensor:
     name, key, _ = site
     packed, weight = packed_weights(source), getattr(layer, key).detach()
     view = weight_view(layer, weight)
@@ -80,12 +86,29 @@ def _from_codes(site: Site, quantizer: Any, layer: nn.Module, source: nn.Module)
         )
     matrix, basis = packed[key].matrix, packed[key].basis
     scale = matrix.scale.to(compute_dtype(weight.dtype))
-    values = _nearest_with_codes(view.to_matrix(weight), matrix, scale, basis)
+    units: Any = folded_into(source)
+    fold, unfold = (
+        (lambda m: m) if units is None else functools.partial(getattr(units, way), layer)
+        for way in ("fold", "unfold")
+    )
+    values = _nearest_with_codes(view.to_matrix(weight), matrix, scale, basis, fold, unfold)
     if _can_adopt(name, quantizer, matrix.format):
-        qat.adopt(quantizer, matrix.levels, scale, basis.into(values))
+        qat.adopt(quantizer, matrix.levels, scale, basis.into(fold(values)))
         if basis.column_scale is not None:
             qat.scale_columns(quantizer, basis.column_scale)
+        if units is not None or equalizing.is_folded(of_input):
+            _adopt_units(name, of_input, units)
     return view.from_matrix(values)
+
+
+def _adopt_units(name: str, quantizer: Any, units: Equalization | None) -> None:
+    own = (observer := config.observer_of(quantizer)) and equalizer_of(observer)
+    if units is not None and (not own or (units.is_folded and not own.channels.is_folded)):
+        raise ValueError(
+            f"layer {name!r} of start has evened out its input's channels, which needs a quantized "
+            "weight, and an input with one scale: use the qconfig that made it"
+        )
+    qat.adopt_units(quantizer, units)
 
 
 def _can_adopt(name: str, quantizer: Any, source: Format) -> bool:
@@ -110,13 +133,13 @@ def _can_adopt(name: str, quantizer: Any, source: Format) -> bool:
 
 
 def _nearest_with_codes(
-    weight: Tensor, packed: PackedTensor, scale: Tensor, basis: Basis
+    weight: Tensor, packed: PackedTensor, scale: Tensor, basis: Basis, fold: Any, unfold: Any
 ) -> Tensor:
     """Values near `weight` that round to the packed codes, which GPTQ may have moved."""
     grid, codes = (packed.levels, scale, packed.format.granularity), packed.codes()
-    rounded = values = basis.out_of(packed.dequantize()).to(weight.dtype)
+    rounded = values = unfold(basis.out_of(packed.dequantize()).to(weight.dtype))
     for share in (1 / 8, 1 / 4, 1 / 2, 1):
         candidate = torch.lerp(rounded, weight, share)
-        rest = ops.above(basis.into(candidate), packed.format, packed.minimum)
+        rest = ops.above(basis.into(fold(candidate)), packed.format, packed.minimum)
         values = torch.where(ops.encode(rest, *grid, None) == codes, candidate, values)
     return values

@@ -22,6 +22,7 @@ from nuq_observers.observers.weights import WeightQuantizer
 from nuq_observers.packed import PackedTensor, pack
 from nuq_observers.qat import FakeQuantize, basis_of, grid_of, shipped
 
+_LEAST_SHARE = 1e-8
 _FEW_SAMPLES = 4  # With this many, an expert's inputs count as much as their typical size.
 
 
@@ -42,6 +43,7 @@ def pack_fitted(
     constructor: Any,
     energy: Energy | None = None,
     scales_columns: bool = False,
+    gains: Tensor | None = None,
 ) -> PackedWeight:
     view = checked_view(layer, key, weight)
     matrix = view.to_matrix(weight)
@@ -56,7 +58,7 @@ def pack_fitted(
         basis = Basis(1, columns)
         matrix = basis.into(matrix)
         importance = None if importance is None else importance * columns.cpu().double().square()
-    observer = fitted_observer(constructor, matrix, importance)
+    observer = fitted_observer(constructor, matrix, importance, gains)
     steps = [CALIBRATION] * (importance is not None) + basis.steps
     made = history(observer, *steps, energy=None if importance is None else energy)
     packed = PackedWeight(rounded(matrix, grid_for(observer, matrix)), view, made, basis)
@@ -120,17 +122,24 @@ def checked_view(layer: Any, key: str, weight: Tensor) -> WeightView:
 
 
 def fitted_observer(
-    constructor: Any, matrix: Tensor, importance: Tensor | None
+    constructor: Any, matrix: Tensor, importance: Tensor | None, gains: Tensor | None = None
 ) -> NonUniformObserverBase:
+    """`importance` is that of the columns, and `gains` are those of a BatchNorm on the rows."""
+    has_data = importance is not None
     observer = config.build(constructor, "weight", None, qat=False)
     assert isinstance(observer, NonUniformObserverBase)
     if importance is not None:
         importance = (importance / importance.max()).float().to(matrix.device)
         rows = len(matrix) // len(importance)
         importance = importance[:, None].expand(-1, rows, -1).flatten(0, 1)
+    if gains is not None:
+        # A row without any say would get no scale.
+        shares = (gains / gains.abs().max()).square().clamp(min=_LEAST_SHARE).float()
+        shares = shares.to(matrix.device)[:, None].expand_as(matrix)
+        importance = shares if importance is None else importance * shares
     quantizer = quantizer_of(observer)
     assert isinstance(quantizer, WeightQuantizer)
-    quantizer.observe(matrix, importance)
+    quantizer.observe(matrix, importance, has_data)
     return observer
 
 

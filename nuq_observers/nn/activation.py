@@ -1,5 +1,7 @@
 """What an activation's observer becomes on conversion."""
 
+import copy
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +15,10 @@ from nuq_observers.fit.clipping import checked_clip
 from nuq_observers.formats import Codebook, Format, Granularity, ScaleRule, compute_dtype
 from nuq_observers.nn import members
 from nuq_observers.nn.buffers import ExactBuffers
+from nuq_observers.nn.equalization import Equalization
 
 _OPTIONS = "axis", "group_size", "clip", "signed"
+EQUALIZATION = "channel_scale", "channel_shift", "bias"
 
 
 class ActivationQuantizer(ExactBuffers):
@@ -32,6 +36,8 @@ class ActivationQuantizer(ExactBuffers):
 
     levels: Tensor
     scale: Tensor | None
+    _channel_axis: int | None = None
+    _is_folded, _rounds = False, True
 
     def __init__(
         self,
@@ -54,6 +60,22 @@ class ActivationQuantizer(ExactBuffers):
 
     def forward(self, x: Tensor) -> Tensor:
         checks.float_tensor("x", x)
+        if (units := self.equalization) is None:
+            return self._round(x)
+        return units.finish(self._round(units.apply(x)))
+
+    @property
+    def equalization(self) -> Equalization | None:
+        """The shift and the scale that even out the channels, or None if they were even."""
+        own = members.buffers(self)
+        if (scale := own.get("channel_scale")) is None or self._channel_axis is None:
+            return None
+        place = self._channel_axis, self._is_folded
+        return Equalization(scale, own.get("channel_shift"), *place, own.get("bias"))
+
+    def _round(self, x: Tensor) -> Tensor:
+        if not self._rounds:
+            return x
         levels, scale = self.levels, self.scale
         masked = scale is not None
         if scale is not None:
@@ -64,7 +86,21 @@ class ActivationQuantizer(ExactBuffers):
         return ops.round_to_grid(x, levels, scale, granularity, None, masked)
 
     def extra_repr(self) -> str:
-        return f"levels={self.levels.shape[-1]}, axis={self.axis}, group_size={self.group_size}"
+        usual = f"levels={self.levels.shape[-1]}, axis={self.axis}, group_size={self.group_size}"
+        return usual + ", equalized=True" * (self.equalization is not None)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Whether channels are evened out depends on the data, so it follows the state."""
+        own = members.buffers(self)
+        if prefix + "levels" in state_dict and self._channel_axis is not None:
+            given = {name: state_dict.get(prefix + name) for name in EQUALIZATION}
+            try:
+                _check_equalization(given)
+            except ValueError as error:
+                raise RuntimeError(f"cannot load {prefix.rstrip('.')}: {error}") from error
+            device = own["levels"].device
+            own |= {name: t if t is None else t.to(device, copy=True) for name, t in given.items()}
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _check(self, buffers: dict[str, Tensor]) -> None:
         levels, scale = buffers["levels"], buffers.get("scale")
@@ -83,6 +119,50 @@ class ActivationQuantizer(ExactBuffers):
                 )
 
 
+def equalize(
+    quantizer: ActivationQuantizer, axis: int, is_folded: bool, *vectors: Tensor | None
+) -> None:
+    """`vectors` are the first of `EQUALIZATION`. Without them, a later state may bring some."""
+    given = dict(itertools.zip_longest(EQUALIZATION, vectors))
+    _check_equalization(given)
+    quantizer._channel_axis = checks.integer("channel_axis", axis, -5, -1)
+    quantizer._is_folded = checks.flag("is_folded", is_folded)
+    for name, vector in given.items():
+        quantizer.register_buffer(name, vector if vector is None else vector.detach().clone())
+
+
+def in_float_units(quantizer: ActivationQuantizer) -> ActivationQuantizer:
+    """One that rounds alike, for a layer that has not taken in its equalization."""
+    twin = copy.copy(quantizer)
+    twin._is_folded = False
+    return twin
+
+
+def is_folded(module: object) -> bool:
+    return isinstance(module, ActivationQuantizer) and module._is_folded
+
+
+def rounds(quantizer: ActivationQuantizer) -> bool:
+    return quantizer._rounds
+
+
+def only_equalize(quantizer: ActivationQuantizer) -> None:
+    """For one that was switched off in training, whose layer's weight holds its scales."""
+    quantizer._rounds = False
+
+
+def _check_equalization(vectors: dict[str, Any]) -> None:
+    scale, shift, bias = (vectors[name] for name in EQUALIZATION)
+    for name, vector in ((name, t) for name, t in vectors.items() if t is not None):
+        if vector.dim() != 1 or not vector.is_floating_point() or not vector.isfinite().all():
+            raise ValueError(f"{name} must be a vector of finite floats")
+    if scale is not None and not (scale > 0).all():
+        raise ValueError("channel_scale must be positive")
+    has_room = scale is not None and shift is not None and scale.shape == shift.shape
+    if not has_room and (shift is not None or bias is not None):
+        raise ValueError("channel_shift needs a channel_scale of its length, and bias needs both")
+
+
 def format_of(quantizer: ActivationQuantizer) -> Format:
     granularity = Granularity(quantizer.axis, quantizer.group_size)
     codebook = Codebook.like(members.buffers(quantizer)["levels"])
@@ -93,11 +173,21 @@ def describe(quantizer: ActivationQuantizer) -> dict[str, Any]:
     """Its entry in a manifest."""
     options = {key: getattr(quantizer, key) for key in _OPTIONS}
     dtype = checks.dtype_name(quantizer.scale_dtype)
-    return {"static": quantizer.scale is not None, **options, "scale_dtype": dtype}
+    entry = {"static": quantizer.scale is not None, **options, "scale_dtype": dtype}
+    if quantizer._channel_axis is not None:
+        own = [name for name, _ in quantizer.named_buffers() if name in EQUALIZATION]
+        place = {"axis": quantizer._channel_axis, "is_folded": quantizer._is_folded}
+        entry["equalization"] = {**place, "tensors": own, "rounds": quantizer._rounds}
+    return entry
 
 
 def read(entry: dict[str, Any], tensor: Callable[[str], Tensor]) -> ActivationQuantizer:
     options = {key: entry[key] for key in _OPTIONS}
     options["scale_dtype"] = checks.named_dtype(entry["scale_dtype"])
     scale = tensor("scale") if entry["static"] else None
-    return ActivationQuantizer(tensor("levels"), scale, **options)
+    quantizer = ActivationQuantizer(tensor("levels"), scale, **options)
+    if (own := entry.get("equalization")) is not None:
+        vectors = (tensor(name) if name in own["tensors"] else None for name in EQUALIZATION)
+        equalize(quantizer, own["axis"], own["is_folded"], *vectors)
+        quantizer._rounds = checks.flag("rounds", own["rounds"])
+    return quantizer

@@ -1,21 +1,23 @@
 """Attaches what watches or rounds a layer's activations, without changing its class."""
 
+import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from nuq_observers._support.pickling import pickled
+from nuq_observers.nn import activation
+from nuq_observers.nn.equalization import ACTIVATION, folded_into
 from nuq_observers.nn.forwards import unhook
 from nuq_observers.nn.inputs import InputEnergy
 from nuq_observers.nn.kinds import kind_of
 from nuq_observers.nn.layers import float_class
 from nuq_observers.nn.rounding import keep_calling, round_weights, stop_rounding
 
-# torch.ao's name, so that its tools find our modules too.
-ACTIVATION = "activation_post_process"
-# This contains that name, so that torch.ao's get_observer_state_dict keeps it.
+# This contains the quantizer's name, so that torch.ao's get_observer_state_dict keeps it.
 INPUT_ENERGY = "energy_activation_post_process"
 _HIDDEN_QCONFIG = "_hidden_qconfig"
 _STOCK_HOOKS = ("_observer_forward_hook", "_observer_forward_pre_hook")
@@ -27,6 +29,8 @@ def attach_activation(layer: nn.Module, quantizer: nn.Module, side: str) -> None
         layer.register_forward_pre_hook(_quantize_input, with_kwargs=True)
     else:
         quantize_output(layer)
+    if activation.is_folded(quantizer):
+        layer.register_forward_hook(_add_shifted, prepend=True)
     layer.add_module(ACTIVATION, quantizer.train(layer.training))
 
 
@@ -71,8 +75,8 @@ def remove_hooks(layer: nn.Module) -> None:
     _reveal_qconfig(layer, ())
     stop_rounding(layer)
     ours = _reveal_qconfig, _measure_input, _quantize_input, _quantize_output, keep_calling
-    older = _shadow_weights, _restore_weights
-    unhook(layer, lambda hook: hook in ours or hook in older or _is_stock(hook))
+    others = _add_shifted, _shadow_weights, _restore_weights
+    unhook(layer, lambda hook: hook in ours or hook in others or _is_stock(hook))
 
 
 def keep_tensors_dense(model: nn.Module) -> None:
@@ -113,11 +117,19 @@ def _measure_input(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
 def _quantize_input(layer: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
     # When torch.ao swaps a module, it registers the hooks again without their keywords.
     mapped = map_inputs(layer, getattr(layer, ACTIVATION), args, kwargs or {})
+    if (folded := folded_into(layer)) is not None and not folded.is_pending:
+        mapped = map_inputs(layer, functools.partial(folded.for_padding, layer), *mapped)
     return mapped[0] if kwargs is None else mapped
 
 
+@pickled
+def _add_shifted(layer: nn.Module, args: Any, output: Tensor) -> Tensor | None:
+    folded = folded_into(layer)
+    return None if folded is None else folded.with_bias(output, folded.bias)
+
+
 def map_inputs(
-    layer: nn.Module, quantizer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    layer: nn.Module, quantizer: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """The layer's arguments, with `quantizer` applied to those that its weights multiply."""
     done: list[tuple[Any, Any]] = []

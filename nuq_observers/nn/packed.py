@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from nuq_observers._support import checks
 from nuq_observers._support.pickling import pickled
 from nuq_observers._support.tracing import autocasts, is_traced
-from nuq_observers.nn import dequantized, forwards
+from nuq_observers.nn import dequantized, equalization, forwards
 from nuq_observers.nn.kinds import kind_of
-from nuq_observers.nn.layers import PACKED_SUFFIX, float_class
+from nuq_observers.nn.layers import PACKED_SUFFIX, float_class, float_forward
 from nuq_observers.nn.packed_weight import PackedWeight
+from nuq_observers.nn.passes import is_read_by_another
 from nuq_observers.packed import PackedTensor
 
 WRITTEN = "_nuq_written"  # It tells the report why a layer is float.
@@ -45,7 +46,10 @@ class PackedLayer(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if (x := _float_input(args, kwargs)) is not None:
             self._compute_in(x)
-        out = super().forward(*args, **kwargs)
+        if equalization.folded_into(self) is None or kind_of(self).is_dense:
+            out = super().forward(*args, **kwargs)
+        else:
+            out = float_forward(self, *args, **kwargs)
         return out.relu() if self.fused_relu else out
 
     def _compute_in(self, x: Tensor) -> None:
@@ -67,6 +71,9 @@ class PackedLayer(nn.Module):
         weight = self.__dict__.get("_modules", {}).get(name + PACKED_SUFFIX)
         if weight is None:
             return super().__getattr__(name)
+        folded = equalization.folded_into(self)
+        if folded is not None and is_read_by_another(self):  # It has the float input.
+            return folded.float_weight(self, weight.dequantize(self._input_dtype))
         if is_traced():
             return weight.dequantize(self._input_dtype)
         with torch.inference_mode(False):  # Only ordinary tensors count their writes.
@@ -159,6 +166,11 @@ def _keep_write(layer: Any, name: str, values: Tensor) -> None:
     if not isinstance(layer, PackedLayer):
         raise RuntimeError(
             f"cannot write to this {name}: its layer has turned float since. Read it again."
+        )
+    if equalization.folded_into(layer) is not None:
+        raise RuntimeError(
+            f"cannot write to this {name}: it holds the scales of its input's channels. Call "
+            "nuq.dequantize first."
         )
     weights = {
         key: values if key == name else dequantized.plain(getattr(layer, key))

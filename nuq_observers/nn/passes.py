@@ -1,7 +1,8 @@
-"""Tells a module in `eval()` whether the model around it is being trained."""
+"""Tells a module of the pass around it: whether its model is being trained, and who is running."""
 
 import weakref
 
+import torch
 from torch import nn
 
 from nuq_observers._support import ao
@@ -44,6 +45,13 @@ def is_training_pass(observer: nn.Module) -> bool:
             _models[observer] = weakref.ref(model)  # Its `eval()` is enough for validation.
             return True
     return False
+
+
+def is_read_by_another(layer: nn.Module) -> bool:
+    """Whether the forward of some other module is asking."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    return any(call.f_locals["self"] is not layer for call in callers(_CALLS)[:1])
 
 
 def has_training_layer(module: nn.Module) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from nuq_observers._support.pickling import pickled
+from nuq_observers.nn.equalization import Equalization, folded_into
 from nuq_observers.nn.forwards import SLOTS, slot
 from nuq_observers.nn.kinds import Kind, kind_of
 from nuq_observers.nn.layers import shallow_copy
@@ -44,6 +45,8 @@ class RoundedForward:
         if layer is None:
             raise RuntimeError(f"layer {self.name!r} is gone: copy it with copy.deepcopy")
         forward = self.own or type(layer).forward
+        if (folded := folded_into(layer)) is not None:
+            return self._equalized(layer, folded, forward, args, kwargs)
         if forward.__module__.startswith("torch.nn."):
             listed = self.attributes if _NEEDS_NAMES and torch.compiler.is_compiling() else {}
             return forward(self._rounded(layer, self.kind, listed), *args, **kwargs)
@@ -61,17 +64,38 @@ class RoundedForward:
     def __reduce__(self) -> tuple[Any, ...]:
         return RoundedForward, (self.layer(), self.name, self.own, self.kind, self.attributes)
 
+    def _equalized(
+        self, layer: Any, folded: Equalization, forward: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """Only a plain layer with one weight gets here."""
+        view = self.kind.view(layer, weight := self._weight(layer, "weight"))
+        scaled = folded.fold(layer, matrix := view.to_matrix(weight))
+        rounded = layer._modules["weight" + WEIGHT_SUFFIX](scaled)
+        if folded.is_pending:
+            if rounded is scaled:  # Both are switched off.
+                return forward(layer, *args, **kwargs)
+            x, *args = args or [kwargs.pop(next(iter(kwargs)))]
+            args = [folded.for_padding(layer, folded.apply(x)), *args]
+        listed = self.attributes if _NEEDS_NAMES and torch.compiler.is_compiling() else {}
+        twin = shallow_copy(layer, listed.get(""))
+        self.kind.replace_weights(twin, {"weight": view.from_matrix(rounded)})
+        bias = folded.bias_for(layer, matrix, rounded)
+        return folded.with_bias(forward(twin, *args, **kwargs), bias)
+
+    def _weight(self, layer: nn.Module, key: str) -> Any:
+        if "parametrizations" in layer._modules and parametrize.is_parametrized(layer, key):
+            raise ValueError(
+                f"{key} of layer {self.name!r} got a parametrization, such as weight_norm, "
+                "after prepare_qat. It cannot be packed: remove the parametrization."
+            )
+        return getattr(layer, key)
+
     def _rounded(self, layer: nn.Module, kind: Kind, listed: _Names, path: str = "") -> nn.Module:
         twin, weights = shallow_copy(layer, listed.get(path)), {}
         for key in kind.weight_names(layer):
             if (quantizer := layer._modules.get(key + WEIGHT_SUFFIX)) is None:
                 continue
-            if "parametrizations" in layer._modules and parametrize.is_parametrized(layer, key):
-                raise ValueError(
-                    f"{key} of layer {self.name!r} got a parametrization, such as weight_norm, "
-                    "after prepare_qat. It cannot be packed: remove the parametrization."
-                )
-            view = kind.view(layer, weight := getattr(layer, key))
+            view = kind.view(layer, weight := self._weight(layer, key))
             weights[key] = view.from_matrix(quantizer(view.to_matrix(weight)))
         kind.replace_weights(twin, weights)
         if kind.inner_layers:

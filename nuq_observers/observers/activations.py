@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,13 +11,15 @@ from torch import Tensor
 
 from nuq_observers import ops
 from nuq_observers._kernels import step
-from nuq_observers._support import ranks
-from nuq_observers._support.tracing import statistics_mode
+from nuq_observers._support import ranks, torch_c
+from nuq_observers._support.tracing import is_capturing, is_recomputing, statistics_mode
+from nuq_observers.fit.channel_moments import Moments
 from nuq_observers.formats import Blocks, Grid, compute_dtype
 from nuq_observers.nn.passes import is_training_pass, model_of
-from nuq_observers.observers import fitter, teams
+from nuq_observers.observers import fitter, recomputation, teams
+from nuq_observers.observers.equalizer import Equalizer, Part
 from nuq_observers.observers.grid import Fit
-from nuq_observers.observers.modes import Learned, Mode
+from nuq_observers.observers.modes import Learned, Mode, Phase
 from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.sample import BATCHES, Sample, can_sample, drain, room_for
 from nuq_observers.observers.statistics import ChannelCountError, Statistics, merged
@@ -33,10 +36,12 @@ class InputQuantizer(Quantizer):
         is_provisional: whether the statistics came from `eval()` batches alone. Before the first
             step those may have been validation data, so training starts afresh. After it, they
             mark a part that stays in `eval()` while its model trains.
+        equalizer: if a flow has told it where the channels are. All else here is in its units.
         will_train: whether a FakeQuantize holds it, so that its stored state has room for a sample.
     """
 
     sample: Sample | None = None
+    equalizer: Equalizer | None = None
     _sampled_shape: torch.Size | None = None  # The sample has room for such a batch.
     is_provisional = will_train = _saw_float = False
 
@@ -52,6 +57,51 @@ class InputQuantizer(Quantizer):
             self.is_stale, self.is_provisional = True, False
             self.collect_left_out()
 
+    def equalize(
+        self, x: Tensor, mode: Mode, learned: Learned, weights: Callable[[], Tensor] | None
+    ) -> None:
+        """Before each call. The units change only where that call will refit the levels."""
+        if (own := self.equalizer) is None:
+            return
+        if x.device != self.stored.device:
+            self.move(x.device)
+        if is_recomputing():
+            own.in_use = (own.calls.repeat() or [own.current])[0]
+            return
+        if self._must_look(mode) and not is_capturing(x):
+            self.refresh()
+        stays = own.is_pinned or self.is_recalibrating or (own.channels.is_learned and self.steps)
+        if not (stays or is_capturing(x)) and own.fits(x):
+            trains = mode.training or (self.will_train and self._trains_in_eval(mode))
+            phase = self.phase(mode._replace(training=trains), learned)
+            if phase is Phase.CALIBRATING or (
+                phase is Phase.TRAINING and (self.needs_fit or self._is_due(mode))
+            ):
+                with self._lock, statistics_mode():
+                    self._follow(own, own.measure(x, weights() if weights else None), mode, phase)
+        own.in_use = own.current
+        if recomputation.may_be_repeated():
+            own.calls.add(torch_c.next_node_number(), [own.current])
+
+    def _follow(self, own: Equalizer, batch: Moments | None, mode: Mode, phase: Phase) -> None:
+        if phase is Phase.CALIBRATING:
+            has_jumped = own.calibrate(batch, self.spec.momentum)
+        else:
+            if self.is_provisional and not self.steps:
+                own.moments = None
+                own.write(None)
+            earlier, own.moments = own.moments, batch
+            parts = [(own.part, earlier)]
+            if mode.quantizing and teams.current() is None:  # Each rank fits the weight itself.
+                parts = self._gathered(f"the channels of {self.name}", parts[0])
+            has_jumped = own.train(*zip(*parts, strict=True), self.steps)
+        if has_jumped:
+            self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._drain(self.stored.padded()[1].dtype)
+        self.statistics, self.is_stale = Statistics.empty(self.spec), True
+
     def observed_grid(self) -> Grid:
         with statistics_mode():
             fit = self._fit(self._of_all_ranks())
@@ -60,9 +110,9 @@ class InputQuantizer(Quantizer):
         return Grid(fit.levels.to(device), scale, self.spec.format, fit.stretch)
 
     def settle(self, proposals: list[Any]) -> None:
-        parts, in_training = zip(*proposals, strict=True)
+        parts, channels, in_training = zip(*proposals, strict=True)
         self.stored.release()
-        fit = self._fit(merged(self.spec, parts), quick=True)
+        fit = self._fit(self._joined(parts, channels, not any(in_training)), quick=True)
         self.stored.write(fit, trained=max(self.stored.status.trained, *in_training))
         self.is_stale = False
 
@@ -76,6 +126,8 @@ class InputQuantizer(Quantizer):
 
     def move(self, device: torch.device) -> None:
         super().move(device)
+        if self.equalizer is not None:
+            self.equalizer.move(device)
         if self.sample is not None:
             with statistics_mode():
                 self.sample = Sample(*(tensor.to(device) for tensor in self.sample))
@@ -121,13 +173,37 @@ class InputQuantizer(Quantizer):
         return self._merged(self.name, self.known())
 
     def _merged(self, purpose: str, own: Statistics) -> Statistics:
+        parts = self._gathered(purpose, (own.on_host(), self._channels))
+        return own if len(parts) == 1 else self._joined(*zip(*parts, strict=True), not self.steps)
+
+    def _gathered(self, purpose: str, own: Any) -> list[Any]:
         """FSDP2 does not tell a quantizer of its replicas, so in QAT it looks among all ranks."""
         model = None if ranks.is_chosen() else model_of(self.observer)
         with ranks.by_default(ranks.everyone() if self.will_train else None):
             if not ranks.are_several():
-                return own
-            parts = ranks.gather(purpose, (mark := ranks.fingerprint(model), own.on_host()))
-        return merged(self.spec, [part for other, part in parts if other == mark])
+                return [own]
+            parts = ranks.gather(purpose, (mark := ranks.fingerprint(model), own))
+        return [part for other, part in parts if other == mark]
+
+    @property
+    def _channels(self) -> Part:
+        return (None, None) if self.equalizer is None else self.equalizer.part
+
+    def _joined(self, parts: Any, channels: Any, follows: bool) -> Statistics:
+        """The ranks agree on their units, and what was recorded in far other ones is left out."""
+        if self.equalizer is not None and not self.is_recalibrating:
+            is_kept, *are_kept = self.equalizer.agree(
+                [self._channels, *channels], channels, follows
+            )
+            parts = list(itertools.compress(parts, are_kept))
+            if not is_kept:
+                self._start_afresh()
+        return merged(self.spec, parts)
+
+    def _forget_own_fit(self) -> None:
+        super()._forget_own_fit()
+        if self.equalizer is not None:
+            self.equalizer.read()
 
     def _refit_if_stale(self) -> None:
         if not self.is_stale:
@@ -144,7 +220,7 @@ class InputQuantizer(Quantizer):
 
     def _propose(self, in_training: bool, is_urgent: bool) -> None:
         """If it `is_urgent`, this rank's own fit serves until the ranks have settled on one."""
-        self.proposal = self.statistics.on_host(), in_training
+        self.proposal = self.statistics.on_host(), self._channels, in_training
         if is_urgent:
             self.stored.hold(self._fit(self.statistics))
             self.is_stale = True
@@ -243,3 +319,9 @@ class InputQuantizer(Quantizer):
     def _from_average(self, x: Tensor | None, learned: Learned) -> Fit:
         fit = super()._from_average(x, learned)
         return fit._replace(scale=None) if self.spec.has_groups else fit
+
+
+def differ_in_units(proposals: list[Any]) -> bool:
+    """Whether the ranks that made these have shown their layer's weight in different units."""
+    scales = [[] if units is None else units.scale.tolist() for _, (_, units), _ in proposals]
+    return any(scale != scales[0] for scale in scales)

@@ -15,10 +15,12 @@ from nuq_observers.fit.clipping import checked_clip
 from nuq_observers.formats import Granularity
 from nuq_observers.nn import members
 from nuq_observers.nn.layers import shallow_copy
-from nuq_observers.observers import state, tickets
+from nuq_observers.observers import equalizer, state, tickets
 from nuq_observers.observers.activations import InputQuantizer
+from nuq_observers.observers.equalizer import Channels, Equalizer
 from nuq_observers.observers.factory import StockFlowMember
 from nuq_observers.observers.grid import BUFFERS, StoredFit
+from nuq_observers.observers.modes import NOTHING_LEARNED, OBSERVING
 from nuq_observers.observers.options import OPTIONAL, Spec
 from nuq_observers.observers.quantizer import Quantizer
 from nuq_observers.observers.weights import WeightQuantizer, as_matrix
@@ -169,8 +171,11 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
         checks.float_tensor("the observed tensor", x)
         if x.numel():
             quantizer = quantizer_of(self, role_for(x))
+            seen = as_matrix(x.detach()) if quantizer.spec.is_weight else x.detach()
+            if (own := equalizer_of(self)) is not None and not own.channels.is_folded:
+                cast(InputQuantizer, quantizer).equalize(x, OBSERVING, NOTHING_LEARNED, None)
             with statistics_mode():
-                quantizer.observe(as_matrix(x.detach()) if quantizer.spec.is_weight else x.detach())
+                quantizer.observe(own.current.apply(seen) if own and own.current else seen)
         return x
 
     def calculate_levels(self) -> tuple[Tensor, Tensor | None]:
@@ -239,6 +244,7 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
     def __reduce_ex__(self, protocol: Any) -> Any:
         attributes = {k: v for k, v in self.__getstate__().items() if k != "_ticket"}
         attributes["_quantizer"] = state.to_pickle(self._quantizer, self._settings())
+        attributes["_channels"] = getattr(equalizer_of(self), "channels", None)
         return copyreg.__newobj__, (type(self),), attributes  # type: ignore[attr-defined]
 
     def __copy__(self) -> Any:
@@ -253,6 +259,7 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         own = attributes.pop("_state", None) or attributes.pop("_quantizer")
         layer, is_older = attributes.pop("_layer", None), type(attributes["_options"]) is not dict
+        channels = attributes.pop("_channels", None)
         super().__setstate__(attributes)
         if isinstance(own, Quantizer) and not is_older:  # A deep copy.
             self._quantizer, self._ticket = own, tickets.issue(self)
@@ -263,6 +270,8 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
         self._options = vars(self._options) if is_older else self._options
         self._start(getattr(own, "role", None))
         self._quantizer.layer = layer
+        if channels is not None:
+            equalize(self, channels)
         with statistics_mode():
             self._restore(state.from_pickle(own, self._quantizer))
 
@@ -274,8 +283,12 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
         device = fn(torch.empty(0, device=quantizer.stored.device)).device
         if device.type != "meta":
             quantizer.move(device)
-        own = {id(self.get_buffer(name)) for name in BUFFERS}
+        own = {id(buffer) for buffer in self._own_buffers().values()}
         return super()._apply(lambda tensor: tensor if id(tensor) in own else fn(tensor), recurse)
+
+    def _own_buffers(self) -> dict[str, Tensor]:
+        own = members.buffers(self)
+        return {name: own[name] for name in (*BUFFERS, equalizer.BUFFER) if name in own}
 
     def _replicate_for_data_parallel(self) -> Any:
         raise RuntimeError("nn.DataParallel's threads would share one observer: use DDP instead")
@@ -285,7 +298,9 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
     def __getattr__(self, name: str) -> Any:
         # torch.distributed.checkpoint looks up each key of a state_dict as an attribute.
         if name in state.OTHER_KEYS and "_quantizer" in vars(self):
-            return state.to_tensors(self._quantizer, self._settings())[name]
+            tensors = state.to_tensors(self._quantizer, self._settings())
+            if name in tensors:
+                return tensors[name]
         return super().__getattr__(name)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -305,7 +320,7 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
     ) -> None:
         given = {k.removeprefix(prefix): t for k, t in state_dict.items() if k.startswith(prefix)}
         try:
-            keys = state.keys_of(given)
+            keys = state.keys_of(given, self._quantizer)
             if absent := [prefix + key for key in keys if key not in given]:
                 missing_keys += absent
                 return
@@ -317,7 +332,7 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
             raise RuntimeError(f"cannot load the observer state of {where}: {error}") from error
         # What remains is a subclass's, or unexpected.
         rest = {prefix + key: tensor for key, tensor in given.items() if key not in keys}
-        rest |= {prefix + name: self.get_buffer(name) for name in BUFFERS}
+        rest |= {prefix + name: buffer for name, buffer in self._own_buffers().items()}
         lists = missing_keys, unexpected_keys, error_msgs
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, *lists)
 
@@ -330,6 +345,24 @@ def quantizer_of(observer: NonUniformObserverBase, role: str | None = None) -> Q
     if role is not None and observer._quantizer.role is None:
         observer._assume_role(role)
     return observer._quantizer
+
+
+def equalizer_of(observer: NonUniformObserverBase) -> Equalizer | None:
+    return getattr(observer._quantizer, "equalizer", None)
+
+
+def equalize(observer: NonUniformObserverBase, channels: Channels) -> None:
+    """Lets an activation's observer with one scale even out these channels."""
+    quantizer, options = quantizer_of(observer), observer._options
+    is_open = isinstance(quantizer, InputQuantizer) and not (
+        quantizer.equalizer or quantizer.stored.exists or quantizer.statistics.seen
+    )
+    if is_open and quantizer.spec.is_whole and channels.length > 1:
+        # Each of these asks for levels that stand where the user has put them.
+        is_placed = options["signed"] is False or options.get("offset") is False
+        channels = channels._replace(shifts=channels.shifts and not is_placed)
+        own = Equalizer(channels, observer.bits, members.buffers(observer))
+        cast(InputQuantizer, quantizer).equalizer = own
 
 
 def role_for(x: Tensor) -> str:

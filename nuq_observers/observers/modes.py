@@ -15,6 +15,9 @@ class Mode(NamedTuple):
     refit_every: int | None
 
 
+OBSERVING = Mode(training=False, observing=True, quantizing=False, refit_every=None)
+
+
 class Learned(NamedTuple):
     """A FakeQuantize's parameters."""
 

@@ -177,12 +177,14 @@ class Quantizer:
                     self._calibrate(x, mode)
                 return self._round(x, mode, learned, seed, None)
         if phase is Phase.TRAINING:
-            every = mode.refit_every
-            due = is_due(self.steps, every) if team is None else every in team.due
-            sample = self._train(x, mode, due)
+            sample = self._train(x, mode, self._is_due(mode))
         if trains and mode.observing:
             self.steps += 1
         return self._round(x, mode, learned, seed, sample)
+
+    def _is_due(self, mode: Mode) -> bool:
+        every, team = mode.refit_every, teams.current()
+        return is_due(self.steps, every) if team is None else every in team.due
 
     def _must_look(self, mode: Mode) -> bool:
         """Whether the buffers may hold another's fit. Looking makes the host wait for a GPU."""

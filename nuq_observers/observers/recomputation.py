@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from nuq_observers._support import torch_c
-from nuq_observers.observers.grid import Snapshot
 
 _MOST_CALLS = 1024  # Some are never repeated, and must not pile up.
 
@@ -22,7 +21,7 @@ _MOST_CALLS = 1024  # Some are never repeated, and must not pile up.
 class _Call:
     number: int
     segment: weakref.ref[Any] | None
-    fit: Snapshot
+    fit: Any
     was_repeated: bool = False
 
 
@@ -47,7 +46,7 @@ class CallLog:
         self._asker: tuple[int, int] | None = None
         self._waiting: list[_Call] = []
 
-    def add(self, number: int, fit: Snapshot) -> None:
+    def add(self, number: int, fit: Any) -> None:
         """`number` is autograd's next one, as the call began."""
         if self._asker is not None:
             kept = [call for call in self._calls if not call.was_repeated]
@@ -57,7 +56,7 @@ class CallLog:
         segment = _segment()
         self._calls.append(_Call(number, segment and weakref.ref(segment), fit))
 
-    def repeat(self) -> Snapshot | None:
+    def repeat(self) -> Any:
         if not self._calls or (node := torch_c.current_node()) is None:
             return None
         number = torch_c.number_of(node)

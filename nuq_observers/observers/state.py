@@ -16,6 +16,8 @@ from torch import Tensor
 
 from nuq_observers._support import checks
 from nuq_observers._support.devices import in_float64
+from nuq_observers.fit.channel_moments import Moments
+from nuq_observers.observers import equalizer
 from nuq_observers.observers.activations import InputQuantizer
 from nuq_observers.observers.grid import BUFFERS, UNANCHORED, Fit, Status, padded
 from nuq_observers.observers.options import OPTIONAL, Spec
@@ -24,12 +26,14 @@ from nuq_observers.observers.sample import Sample, can_sample
 from nuq_observers.observers.statistics import Statistics
 from nuq_observers.observers.weights import WeightQuantizer
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # Only a quantizer that may even out channels writes it. Others write 2.
 _HISTOGRAM = "bins", "moments", "limits"
 _STATISTICS = "range", "unit", "channels"
-OTHER_KEYS = ("header", "counters", *_HISTOGRAM, *_STATISTICS, "sample", "counts", "trained_scale")
+_KEYS_OF_2 = ("header", "counters", *_HISTOGRAM, *_STATISTICS, "sample", "counts", "trained_scale")
 _TENSORS_OF_1 = (*_STATISTICS, "levels", "scale", "fitted_scale", "fitted_reach")
-_KEYS = {1: ("header", *_HISTOGRAM, *_TENSORS_OF_1), 2: (*BUFFERS, *OTHER_KEYS)}
+_KEYS = {1: ("header", *_HISTOGRAM, *_TENSORS_OF_1), 2: (*BUFFERS, *_KEYS_OF_2)}
+_KEYS[3] = (*_KEYS[2], equalizer.BUFFER, equalizer.MOMENTS)
+OTHER_KEYS = (*_KEYS_OF_2, equalizer.MOMENTS)
 # What a pickle keeps of a quantizer beside its state.
 _NOTES = "layer", "latest_scale", "warned_of_collapse", "_saw_float"
 _OCTAVES = 64  # As many as the stored histogram has room for, counting both signs.
@@ -65,6 +69,8 @@ class Saved:
     is_provisional: bool = False
     sample: Sample | None = None
     trained_scale: Tensor | None = None
+    channel_units: Tensor | None = None
+    channel_moments: Moments | None = None
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def restore(self, quantizer: Quantizer) -> None:
@@ -77,6 +83,12 @@ class Saved:
             quantizer.latest_scale = quantizer.trained_scale = self.trained_scale
         if isinstance(quantizer, InputQuantizer):
             quantizer.is_stale, quantizer.is_provisional = self.is_stale, self.is_provisional
+            if (own := quantizer.equalizer) is not None:
+                own.moments = self.channel_moments
+                if self.channel_units is None:  # What was fitted without them keeps its meaning.
+                    own.write(None, is_pinned=stored.exists or not self.statistics.is_empty)
+                else:
+                    own.replace(self.channel_units)
             quantizer.replace_sample(self.sample)
         vars(quantizer).update(self.notes)
 
@@ -106,7 +118,11 @@ def to_tensors(
     channels = channels if known.range is None else known.range.shape[1:]
     rows = 0 if spec.is_weight else math.prod(channels) * spec.bins_per_channel
     sample = _sample(quantizer, math.prod(channels), pads)
-    header = json.dumps({"version": FORMAT_VERSION, "settings": settings}).encode()
+    own, more = getattr(quantizer, "equalizer", None), {}
+    if own is not None:
+        none = torch.zeros(len(Moments._fields), own.channels.length, dtype=torch.float64).cpu()
+        more[equalizer.MOMENTS] = none if own.moments is None else torch.stack(own.moments)
+    header = json.dumps({"version": _version(quantizer), "settings": settings}).encode()
     with torch.device("cpu"):
         own_bins = torch.zeros(0, 3).double() if known.channels is None else known.channels
         return {
@@ -121,7 +137,12 @@ def to_tensors(
             "sample": sample.values,
             "counts": in_float64(sample.counts),
             "trained_scale": _copy(trained_scale, scale.shape * spec.is_weight).to(scale.device),
+            **more,
         }
+
+
+def _version(quantizer: Quantizer) -> int:
+    return 2 if getattr(quantizer, "equalizer", None) is None else FORMAT_VERSION
 
 
 def _sample(quantizer: Quantizer, channels: int, pads: bool) -> Sample:
@@ -145,9 +166,9 @@ def _with_rows(tensor: Tensor, count: int | None) -> Tensor:
     return torch.cat([tensor, tensor.new_zeros(spare, *tensor.shape[1:])])
 
 
-def keys_of(tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
+def keys_of(tensors: Mapping[str, Tensor], own: Quantizer) -> tuple[str, ...]:
     """Those of the version that the tensors have."""
-    return _KEYS[_header(tensors)["version"] if "header" in tensors else FORMAT_VERSION]
+    return _KEYS[_header(tensors)["version"] if "header" in tensors else _version(own)]
 
 
 def _header(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -166,6 +187,8 @@ def from_tensors(tensors: Mapping[str, Tensor], own: Quantizer, settings: dict[s
             )
     copies = {key: tensors[key].detach().cpu().clone() for key in _KEYS[header["version"]]}
     saved = _read_1(header, copies, own) if header["version"] == 1 else _read_2(copies, own)
+    if header["version"] == 3:
+        _read_channels(copies, own, saved)
     if None not in (own.role, saved.role) and own.role != saved.role:
         raise ValueError(f"it has role={saved.role!r}, but the observer has {own.role!r}")
     return saved
@@ -206,6 +229,22 @@ def _read_2(tensors: dict[str, Tensor], own: Quantizer) -> Saved:
     if ring.any() or counts.any():
         saved.sample = Sample(ring if ring.any() else Sample.zeros(0, 0, 0, ring.device)[0], counts)
     return saved
+
+
+def _read_channels(tensors: dict[str, Tensor], own: Quantizer, saved: Saved) -> None:
+    units, moments = tensors[equalizer.BUFFER].float(), tensors[equalizer.MOMENTS].double()
+    if (there := getattr(own, "equalizer", None)) is None:
+        if equalizer.units_in(units) is not None:
+            raise ValueError("it has evened out channels: prepare the model in the same way")
+        return
+    shapes = (4, there.channels.length), (len(Moments._fields), there.channels.length)
+    is_finite = units.isfinite().all() and moments.isfinite().all()
+    if (units.shape, moments.shape) != shapes or not is_finite:
+        raise ValueError(f"its channel_units and channel_moments must be finite, and {shapes}")
+    if units[0].any() and not (units[[0, 2]] > 0).all():
+        raise ValueError("its channels' scales are not all positive")
+    saved.channel_units = units
+    saved.channel_moments = Moments(*moments) if (moments[0] > 0).all() else None
 
 
 def _with_infinities(ends: Tensor) -> Tensor:

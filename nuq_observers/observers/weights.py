@@ -45,13 +45,13 @@ class WeightQuantizer(Quantizer):
         tables = (shape[blocks.axis or 0],) if self.spec.per_channel_levels else ()
         self.stored.reshape(tables, blocks.scale_shape)
 
-    def observe(self, x: Tensor, importance: Tensor | None = None) -> None:
+    def observe(self, x: Tensor, importance: Tensor | None = None, has_data: bool = False) -> None:
         """`importance` says how much each value's error counts."""
         if self.spec.bits > checks.MAX_BITS:  # Only the range is of use, and a fit would refuse.
             self.record(x, self.statistics)
             self.collect_left_out()
             return
-        if importance is not None:
+        if has_data:
             self.spec = self.spec.with_data()
         self._write(self._fit_to(x, importance=importance))
 

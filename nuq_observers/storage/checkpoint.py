@@ -24,7 +24,7 @@ from nuq_observers.storage import files
 FORMAT_VERSION = 3
 MANIFEST_KEY = "nuq_observers"
 # The tensors that a packed weight or an activation quantizer may have.
-PARTS = *packed.PARTS, "rotation", "column_scale"
+PARTS = *packed.PARTS, "rotation", "column_scale", *activation.EQUALIZATION
 # In a transformers folder. transformers lists this key when it fails on the stubs of weights.
 HINT = "import nuq_observers.hf before loading this model"
 

@@ -56,6 +56,20 @@ class Kind:
     def output_channels(self, layer: Any, axis: int) -> int | None:
         return None
 
+    def channel_axis(self, layer: Any) -> int | None:
+        """That of the input's and the output's channels, from the end, if it is one product."""
+        return None
+
+    def columns_per_channel(self, layer: Any) -> int:
+        return 1
+
+    def pads_with_zeros(self, layer: Any) -> bool:
+        return False
+
+    def is_plain(self, layer: Any) -> bool:
+        """Whether the class's forward is that product with a bias, and nothing else."""
+        return False
+
     def replace_weights(self, twin: Any, weights: dict[str, Tensor]) -> None:
         """Makes `twin`, a shallow copy of a layer that lives for one call, use `weights`."""
         for name, weight in weights.items():

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nuq_observers.nn.kinds.base import OneWeight, even_share, register
+from nuq_observers.nn.layers import forward_owner
 
 
 @register
@@ -28,6 +29,20 @@ class Convolution(OneWeight):
 
     def output_channels(self, layer: Any, axis: int) -> int | None:
         return self.input_channels(layer, axis) and layer.out_channels
+
+    def channel_axis(self, layer: Any) -> int | None:
+        return -1 - len(layer.kernel_size)
+
+    def columns_per_channel(self, layer: Any) -> int:
+        return math.prod(layer.kernel_size)
+
+    def pads_with_zeros(self, layer: Any) -> bool:
+        return layer.padding_mode == "zeros" and any(layer._reversed_padding_repeated_twice)
+
+    def is_plain(self, layer: Any) -> bool:
+        cls: Any = getattr(type(layer), "_float_class", type(layer))
+        is_torchs = cls._conv_forward.__module__ == nn.Conv2d.__module__
+        return forward_owner(cls) in self.classes and is_torchs
 
     def fits(self, layer: Any, x: Tensor) -> bool:
         dims = len(layer.kernel_size)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from nuq_observers._support.tracing import autocasts
 from nuq_observers.nn.kinds.base import OneWeight, even_share, register
-from nuq_observers.nn.layers import PACKED_SUFFIX, forward_owner
+from nuq_observers.nn.layers import PACKED_SUFFIX, float_forward, forward_owner
 
 # A weight this small is quick to dequantize, and its layer then gives the float layer's very bits.
 _SMALL = 2**16
@@ -25,7 +25,7 @@ class _FromCodes(nn.Module):
             math.prod(weight.view.shape) <= _SMALL
             and (bias is None or bias.dtype is input.dtype or autocasts(input))
         ):
-            return super().forward(input)
+            return float_forward(self, input)
         return weight.linear(input, bias)
 
 
@@ -39,6 +39,12 @@ class Linear(OneWeight):
 
     def output_channels(self, layer: Any, axis: int) -> int | None:
         return layer.weight.shape[self.transposed_groups(layer)] if axis in _FEATURES else None
+
+    def channel_axis(self, layer: Any) -> int | None:
+        return -1
+
+    def is_plain(self, layer: Any) -> bool:
+        return is_plain(getattr(type(layer), "_float_class", type(layer)))
 
     def packed_mixin(self, cls: Any) -> type | None:
         return _FromCodes if is_plain(cls) else None

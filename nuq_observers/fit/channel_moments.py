@@ -1,0 +1,127 @@
+"""What is known of each channel of an activation, and the shifts and scales that even them out.
+
+Rounding ``(x - shift) / scale`` with one table leaves every channel an error in proportion to its
+scale, which reaches the output through its weights. With a channel's spread s and the size w of
+its weights, the squared error is therefore about ``sum((w * scale)^2) * sum((s / scale)^2)``, and
+least at ``scale = sqrt(s / w)``. The weights' own rounding error has the same form.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_VALUES, _LEAST_ROWS = 2**20, 1024  # Of a batch that count.
+_MANY_ZEROS = 0.25  # A channel with this share of zeros keeps them exact.
+_SHIFT_GAIN = 0.9  # Shifts cost an addition, so they must leave less than this share of the error.
+_DOUBT = 8  # With this many values, half of a channel's difference from the others counts.
+_WIDEST = 2.0**10
+
+
+class Units(NamedTuple):
+    """Float32 vectors on the CPU. Each scale is exact in bfloat16."""
+
+    scale: Tensor
+    shift: Tensor | None
+
+
+class Moments(NamedTuple):
+    """Float64 vectors on the CPU, with an entry for each channel.
+
+    Attributes:
+        count: how many values they stand for.
+        centre: the mean of the batches' medians.
+        first, second, third, fourth: the mean powers of the distance from the centre.
+        weights: the size of the weights that multiply the channel. Zero where its own error counts.
+    """
+
+    count: Tensor  # type: ignore[assignment]
+    zeros: Tensor
+    centre: Tensor
+    first: Tensor
+    second: Tensor
+    third: Tensor
+    fourth: Tensor
+    weights: Tensor
+
+    @classmethod
+    def of(cls, rows: Tensor, count: int, weights: Tensor | None) -> "Moments":
+        """`rows` is (samples, channels), and stands for `count` samples."""
+        rows = rows.cpu().double()
+        centre = rows.median(0).values
+        distance = rows - centre
+        square = distance.square()
+        powers = [each.mean(0) for each in (distance, square, square * distance, square.square())]
+        sizes = torch.zeros_like(centre) if weights is None else weights.cpu().double()
+        zeros = (rows == 0).double().mean(0)
+        return cls(torch.full_like(centre, count), zeros, centre, *powers, sizes)
+
+    def about(self, centre: Tensor) -> "Moments":
+        powers, offset = (1, *self[3:7]), self.centre - centre
+        moved = (
+            sum(math.comb(n, k) * powers[k] * offset ** (n - k) for k in range(n + 1))
+            for n in range(1, 5)
+        )
+        return Moments(self.count, self.zeros, centre, *moved, self.weights)  # type: ignore[call-arg]
+
+    def faded(self, factor: float) -> "Moments":
+        return self._replace(count=self.count * factor)
+
+    def spread(self, shift: Tensor | None, bits: int) -> Tensor:
+        """Tails count, as they get clipped. A table can absorb a shift that all channels share."""
+        centre = self.centre.median().expand_as(self.centre) if shift is None else shift.double()
+        spread = self.about(centre).fourth.clamp(min=0) ** 0.25
+        count = float(self.count[0])
+        # A channel that was quiet here may not be elsewhere. Wide codes can afford more room.
+        least = max(0.02 * 2 ** (max(bits - 4, 0) / 2), 1 / math.sqrt(count))
+        typical = _typical(spread)
+        return (spread / typical).clamp(min=min(least, 1)) ** (count / (count + _DOUBT)) * typical
+
+    def error(self, units: Units | None, bits: int) -> float:
+        scale = torch.ones_like(self.centre) if units is None else units.scale.double()
+        spread = self.spread(None if units is None else units.shift, bits)
+        return float((self._costs(bits) * scale).square().sum() * (spread / scale).square().sum())
+
+    def best(self, bits: int, scales: bool, shifts: bool) -> Units:
+        plain = self._units(None, bits, scales)
+        if not shifts:
+            return plain
+        shifted = self._units(self._shift().float(), bits, scales)
+        gains = self.error(shifted, bits) < _SHIFT_GAIN * self.error(plain, bits)
+        return shifted if gains else plain
+
+    def _shift(self) -> Tensor:
+        count = self.count[0]
+        centre = self.centre.median().lerp(self.centre, count / (count + _DOUBT))
+        return centre.masked_fill(self.zeros >= _MANY_ZEROS, 0)
+
+    def _costs(self, bits: int) -> Tensor:
+        if self.weights.any():
+            return (self.weights / _typical(self.weights)).clamp(min=0.02)
+        return 1 / self.spread(self._shift(), bits)
+
+    def _units(self, shift: Tensor | None, bits: int, scales: bool) -> Units:
+        scale = (self.spread(shift, bits) / self._costs(bits)).sqrt() ** scales
+        scale = (scale / scale.median()).clamp(1 / _WIDEST, _WIDEST)
+        return Units(scale.bfloat16().float(), shift)
+
+
+def rows_wanted(channels: int) -> int:
+    return max(_VALUES // channels, _LEAST_ROWS)
+
+
+def merged(given: Sequence[Moments | None]) -> Moments | None:
+    """The last one gives the weights."""
+    if len(parts := [part for part in given if part is not None]) < 2:
+        return next(iter(parts), None)
+    count = torch.stack([part.count for part in parts]).sum(0)
+    centre = torch.stack([part.centre * part.count for part in parts]).sum(0) / count
+    rows = torch.stack([torch.stack(part.about(centre)) * part.count for part in parts]).sum(0)
+    return Moments(*rows / count)._replace(count=count, centre=centre, weights=parts[-1].weights)
+
+
+def _typical(sizes: Tensor) -> Tensor:
+    live = sizes[sizes > 0]
+    return live.median() if len(live) else sizes.new_ones(())

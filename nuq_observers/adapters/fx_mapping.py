@@ -6,15 +6,19 @@ before it inserts observers, and the hook of `binding` sees it do so.
 
 import inspect
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
+from nuq_observers._support.pickling import pickled
 from nuq_observers.adapters import graph_products
 from nuq_observers.model import entries
 from nuq_observers.model.entries import TYPE, Entry
 from nuq_observers.model.rules import Place, Rules, kinds_of, layer_places
+from nuq_observers.nn.attention import SCORES
+from nuq_observers.nn.kinds import weight_names
 from nuq_observers.nn.names import lineage
 
 _CALLERS = (
@@ -53,23 +57,65 @@ def on_new_graph_module(fused: fx.GraphModule) -> None:
                 f"prepare_fx does not trace into {name!r}, so the QConfigMapping's entry "
                 f"{[*rules.products()][-1]} cannot reach its products: use nuq.prepare"
             )
-    used = _used(traced, rules, order, scopes, call["backend_config"])
+    known = _patterned(call["backend_config"])
+    used = _used(traced, rules, order, scopes, known)
     found = graph_products.plan(traced, building["graph"], rules, place_of, used)
     rules.check(model, used, _COVERED)
+    modules: dict[fx.Node, nn.Module] = dict(_inside_attention(traced, found, known))
     for node, own in found.items():
-        product = graph_products.Product(traced, node, *own, call["is_qat"]).train(model.training)
+        modules[node] = graph_products.Product(traced, node, *own, call["is_qat"])
+        modules[node].train(model.training)
+    for node, module in modules.items():
+        name = graph_products.call_module(node)
         for owner in (traced, fused):  # Torch copies from the first what it has not yet met.
-            owner.add_module(product.take_over(node), product)
+            owner.add_module(name, module)
 
 
-def _used(traced: Any, rules: Rules, order: Any, scopes: Any, backend: Any) -> set[Entry]:
-    """The entries that torch itself will apply to some node."""
+@pickled
+class _Unobserved(nn.Module):
+    """A function or a module that torch's patterns do not recognise."""
+
+    def __init__(self, step: Any) -> None:
+        super().__init__()
+        self.step = step
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.step(*args, **kwargs)
+
+
+def _inside_attention(traced: Any, found: Any, known: list[Any]) -> Iterator[tuple[Any, nn.Module]]:
+    """Torch would round the scores on their way to the softmax, and with them the mask."""
+    pending = [user for node, own in found.items() if own[0] == [SCORES] for user in node.users]
+    seen = set(found)
+    while pending:
+        if (node := pending.pop()) in seen or graph_products.name_of(
+            traced, node
+        ) in graph_products.ENDS:
+            continue
+        seen.add(node)
+        pending += node.users
+        if node.op == "call_module":
+            if type(step := traced.get_submodule(node.target)) in known and not weight_names(step):
+                yield node, _Unobserved(step)
+        elif node.target in known:
+            yield (
+                node,
+                _Unobserved(
+                    getattr(Tensor, node.target) if node.op == "call_method" else node.target
+                ),
+            )
+
+
+def _patterned(backend: Any) -> list[Any]:
+    """The classes, functions and methods that torch quantizes."""
     from torch.ao.quantization.backend_config import get_native_backend_config
 
-    configs = (
-        backend.configs if hasattr(backend, "configs") else get_native_backend_config().configs
-    )
-    known = pytree.tree_leaves([own.pattern or own._pattern_complex_format for own in configs])
+    configs = (backend if hasattr(backend, "configs") else get_native_backend_config()).configs
+    return pytree.tree_leaves([own.pattern or own._pattern_complex_format for own in configs])
+
+
+def _used(traced: Any, rules: Rules, order: Any, scopes: Any, known: list[Any]) -> set[Entry]:
+    """The entries that torch itself will apply to some node."""
     nodes = []
     for node in (node for node in traced.graph.nodes if node.op.startswith("call")):
         path, around = scopes.get(node.name, ("", None))

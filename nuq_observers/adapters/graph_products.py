@@ -24,8 +24,8 @@ from nuq_observers.nn.operands import (
 _ATTENTION = "scaled_dot_product_attention"
 _FUNCTIONS = {name: getattr(torch, name) for name in MATMUL_METHODS} | {_ATTENTION: SDPA}
 _SOFTMAXES = "softmax", "_softmax", "_safe_softmax", "Softmax"
-# Their results come from weights, or have no values, so the way back from a mix ends there.
-_ENDS = "linear", "Linear", "addmm", "size", "getattr", "sym_size"
+# Their results come from weights, or have no values, so no way from scores to a mix leads through.
+ENDS = "linear", "Linear", "addmm", "size", "getattr", "sym_size"
 _FACTS, _CASTS = ("shape", "dtype", "device"), ("to", "type_as", "expand_as", "view_as")
 
 
@@ -47,10 +47,11 @@ class Product(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         return Call(self, self.name).run(_FUNCTIONS[self.function], args, kwargs)
 
-    def take_over(self, node: fx.Node) -> str:
-        """Returns the name under which the graph's module must now have this one."""
-        node.op, node.target = "call_module", f"nuq_{node.name}"
-        return node.target
+
+def call_module(node: fx.Node) -> str:
+    """Makes the node call a module, which the caller must add under the name that this returns."""
+    node.op, node.target = "call_module", f"nuq_{node.name}"
+    return node.target
 
 
 def plan(
@@ -121,6 +122,6 @@ def _scores(model: fx.GraphModule, node: fx.Node) -> Iterator[fx.Node]:
         name = name_of(model, current := step[0])
         if name in MATMUL_METHODS and step[1]:
             yield current
-        elif name not in (*_FUNCTIONS, *_ENDS):
+        elif name not in (*_FUNCTIONS, *ENDS):
             steps = ((own, step[1] or name in _SOFTMAXES) for own in current.all_input_nodes)
             pending += [own for own in steps if own not in seen]

@@ -79,7 +79,7 @@ class NonUniformQuantizer(Quantizer):
         if (uses or products) and is_qat:
             mode = modes.follow_mode(model), modes.is_training(model)
         for node, product in products.items():
-            model.add_module(product.take_over(node), product)
+            model.add_module(graph_products.call_module(node), product)
             node.kwargs = {**node.kwargs, "mode": mode}
         for (user, source, role), constructor in chosen.items():
             others = (other for other in source.users if other not in inserted.values())

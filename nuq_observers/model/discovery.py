@@ -1,6 +1,7 @@
 """Finds a module's products as batches run them, and gives their operands quantizers."""
 
 import dataclasses
+import functools
 import itertools
 from typing import Any
 
@@ -34,7 +35,11 @@ def add_quantizers(
     """Every flow gives a product's operands their quantizers here."""
     for operand in operands.of(index):
         name = join(path, f"{operand.role}_{index}")
-        quantizer: Any = config.build(constructor, "activation", name, is_qat)
+        observer, own = config.observer_of(constructor()), constructor
+        if operand.role == "probabilities" and observer is not None and observer.axis is not None:
+            # Their shape follows the number of tokens, and each row has a scale already.
+            own = functools.partial(constructor, axis=None, per_channel_levels=False)
+        quantizer: Any = config.build(own, "activation", name, is_qat)
         hooks.attach_activation(operand, quantizer, "input")
 
 

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nuq_observers._kernels.reference import hadamard
 from nuq_observers._support.pickling import pickled
+from nuq_observers.formats import compute_dtype
 from nuq_observers.nn import attention
 from nuq_observers.nn.attention import MIX, SCORES
+from nuq_observers.nn.basis import rotation_width
 
 OPERANDS = "operands"  # The child in which a module holds them.
 FLOAT, OTHER = "float", "other"
@@ -79,8 +82,16 @@ class Operands(nn.Module):
             return a, b
         left, right = self.of(index)
         if kind == SCORES:
-            return _by_token(left, a), _by_token(right, b.transpose(-2, -1)).transpose(-2, -1)
+            # One rotation of both changes no score, and spreads a large channel over its head.
+            a, keys = _rotated(a), _rotated(b.transpose(-2, -1))
+            return _by_token(left, a), _by_token(right, keys).transpose(-2, -1)
         return (_by_row(left, a), _by_token(right, b)) if kind == MIX else (left(a), right(b))
+
+
+def _rotated(x: Tensor) -> Tensor:
+    width = rotation_width(int(x.shape[-1]))
+    matrix = hadamard(torch.eye(width, dtype=compute_dtype(x.dtype), device=x.device), width)
+    return (x.unflatten(-1, (-1, width)) @ matrix.to(x.dtype)).flatten(-2)
 
 
 def _by_token(operand: Operand, x: Tensor) -> Tensor:

@@ -63,12 +63,18 @@ class WatchedForward:
         is_method = isinstance(self.own, types.MethodType)
         return self.own if is_method else types.MethodType(type(module).forward, module)
 
+    @property
+    def __code__(self) -> Any:
+        """torch.export reads this."""
+        return self.__wrapped__.__code__
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (module := self.module()) is None:
             raise RuntimeError(f"module {self.name!r} is gone: copy it with copy.deepcopy")
         if (watch := _current()) is not None:
             return self._run(watch, module, args, kwargs)
-        with _Watch() as watch:
+        watch = _Watch()
+        with watch:
             return self._run(watch, module, args, kwargs)
 
     def _run(self, watch: _Watch, module: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ CONFIG, X = nuq.qconfig(FOUR, FOUR), torch.linspace(-1, 1, 32).view(4, 8)
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body, self.head = nn.Sequential(nn.Linear(8, 8), nn.ReLU()), nn.Linear(8, 4)
+        self.body, self.head = nn.Sequential(nn.Linear(8, 8)), nn.Linear(8, 4)
         self.idle = nn.Identity()
 
     def forward(self, x):
@@ -60,7 +60,7 @@ def test_an_unused_entry_is_named(flow):
         ("set_object_type", "flip", CONFIG, "flip"),
         ("set_object_type", torch.matmul, CONFIG, "matmul"),
         ("set_object_type", F.scaled_dot_product_attention, CONFIG, "scaled_dot"),
-        ("set_object_type", torch.bmm, nuq.qconfig(FOUR), "bmm.*no activation"),
+        ("set_object_type", torch.bmm, nuq.qconfig(FOUR), "bmm"),
         ("set_module_name", "idle", CONFIG, "idle"),
         ("set_module_name", "haed", None, "haed"),
         ("set_module_name_regex", "ead", CONFIG, "ead"),

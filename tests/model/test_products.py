@@ -7,6 +7,7 @@ import operator
 from pathlib import Path
 
 import pytest
+import scipy.linalg
 import torch
 from torch import nn
 from torch.ao import quantization as ao
@@ -141,7 +142,8 @@ def test_the_arithmetic_is_that_of_four_rounded_operands(fused):
         return grid[(x[..., None] - grid).abs().argmin(-1)]
 
     q, k, v = model.qkv(X).reshape(-1, 6, 3, 2, 8).permute(2, 0, 3, 1, 4)
-    scores = nearest("query_0", q) @ nearest("key_0", k).mT / 8**0.5
+    rotation = torch.tensor(scipy.linalg.hadamard(8)) / 8**0.5
+    scores = nearest("query_0", q @ rotation) @ nearest("key_0", k @ rotation).mT / 8**0.5
     scores = scores.masked_fill(model.hidden, -torch.inf)
     p = nearest("probabilities_1", (scores - scores.amax(-1, True)).exp()).tril()
     expected = p @ nearest("value_1", v) / p.abs().sum(-1, True)
@@ -214,6 +216,7 @@ def test_allocate_bits_keeps_the_products():
     assert operands(nuq.convert(calibrated(nuq.prepare(model, config)))) == EVERY - within("fused")
 
 
+@pytest.mark.filterwarnings("ignore:While compiling, we found certain side")  # Of any mode.
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(strict):
     quantized = nuq.convert(trained())
@@ -304,7 +307,7 @@ def test_torchs_transformer(tmp_path):
         for own in (quantized, nuq.load(model.eval(), tmp_path / "model")):
             torch.testing.assert_close(own(X, src_key_padding_mask=padding), expected)
         alone = nuq.quantize_model(model, mapping(SDPA, None), data(), progress=False)
-        assert 1e-3 < helpers.relative_error(alone(X), model(X)) < 0.1
+        assert 1e-5 < helpers.relative_error(alone(X), model(X)) < 1e-2
 
 
 @pytest.mark.parametrize("function", [torch.matmul, SDPA], ids=["matmul", "sdpa"])
@@ -358,6 +361,12 @@ def test_fx(function, count, tmp_path):
     for own in (quantized, nuq.load(prepared(), tmp_path / "model"), pickled(quantized)):
         torch.testing.assert_close(own.eval()(X), graph(X))
     assert operands(nuq.convert(calibrated(prepared(prepare_fx)))) == operands(quantized)
+
+
+def test_fx_keeps_the_mask():
+    graph = prepare_fx(Attention(False), mapping(), (X,), backend_config=nuq.backend_config())
+    quantized, changed = nuq.convert(calibrated(graph)), torch.cat([X[:, :3], X[:, 3:] + 5], 1)
+    assert torch.equal(quantized(changed)[:, :3], quantized(X)[:, :3])
 
 
 def test_pt2e_rounds_as_eager_mode_does():

@@ -32,10 +32,10 @@ _COVERED = "prepare_fx quantizes the nodes that its backend_config has patterns 
 
 def on_new_graph_module(fused: fx.GraphModule) -> None:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    found = {(f.f_globals.get("__name__"), f.f_code.co_name): f for f in reversed(list(frames))}
-    if not all(caller in found for caller in _CALLERS):
+    stack = {(f.f_globals.get("__name__"), f.f_code.co_name): f for f in reversed(list(frames))}
+    if not all(caller in stack for caller in _CALLERS):
         return
-    building, _, call = (found[caller].f_locals for caller in _CALLERS)
+    building, _, call = (stack[caller].f_locals for caller in _CALLERS)
     traced, mapping = call["graph_module"], call["qconfig_mapping"]
     if _SEEN in vars(traced) or not hasattr(mapping, "global_qconfig"):
         return
@@ -133,6 +133,8 @@ def _used(traced: Any, rules: Rules, order: Any, scopes: Any, known: list[Any]) 
     nodes = [node for node in nodes if node[1] in known]
     used = rules.reaching(Place([path], []) for path, _, _ in nodes)
     used |= {Entry(TYPE, kind) for _, *kinds in nodes for kind in kinds}
+    # Its fused classes and those of QAT appear only later.
+    used |= {e for e in rules.entries if getattr(e.key, "__module__", "").startswith("torch.ao.")}
     leaves = {node.target for node in traced.graph.find_nodes(op="call_module")}
     layers = (p for p in layer_places(traced) if leaves.intersection(lineage(p.aliases[0])))
     return {entry for entry in used | rules.reaching(layers) if not kinds_of(entry)}

@@ -19,6 +19,7 @@ from nuq_observers.nn.operands import (
     SDPA,
     Call,
     Operands,
+    positional,
 )
 
 _ATTENTION = "scaled_dot_product_attention"
@@ -87,8 +88,7 @@ def _products(model: fx.GraphModule, graph: fx.Graph) -> dict[fx.Node, list[str]
         if (name := name_of(model, node)) == _ATTENTION:
             found[node] = [SCORES, MIX]
         elif name in MATMUL_METHODS:
-            keys = MATMULS[_FUNCTIONS[name]]
-            *_, a, b = *node.args[: len(keys)], *(node.kwargs[k] for k in keys[len(node.args) :])
+            *_, a, b = positional(MATMULS[_FUNCTIONS[name]], node.args, node.kwargs)
             if not (_is_weight(model, a) or _is_weight(model, b) or _is_integer(node)):
                 scores = set(_scores(model, a))
                 found[node] = [MIX if scores else OTHER]

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, fx, nn
 
 from nuq_observers.model import config, sites
-from nuq_observers.model.entries import is_ours
 from nuq_observers.model.rules import Rules
 from nuq_observers.nn.fused import fused_layer
 from nuq_observers.nn.kinds import kind_of, weight_names
@@ -68,7 +67,7 @@ def _require_products(graph: fx.GraphModule, rules: Rules) -> None:
         return
     for entry, qconfig in rules.products().items():
         nodes = graph.graph.find_nodes(op="call_function", target=entry.key)
-        if is_ours(qconfig) and not (nodes and entry.key is torch.matmul):
+        if qconfig is not None and not (nodes and entry.key is torch.matmul):
             raise ValueError(
                 f"prepare_fx left out the QConfigMapping's entry {entry}: use nuq.prepare"
             )

@@ -165,7 +165,7 @@ class _Product(graph_products.Product):
             with statistics_mode(), naming(self.name):
                 is_off = config.is_switched_off(quantizer)
                 operand.activation_post_process = nn.Identity() if is_off else freeze(quantizer)
-        self.eval().__class__ = graph_products.Product
+        self.eval().__class__ = graph_products.Product  # type: ignore[assignment]
 
 
 class _Node(nn.Module):

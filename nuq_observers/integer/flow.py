@@ -118,7 +118,9 @@ def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None
     owners = [0]
     for number, stage in enumerate(stages, 1):
         owners.append(owners[stage.inputs[0]] if stage.moves_codes else number)
-    used = rules.reaching(Place.of(model, [stages[index].module_name]) for index in layers)
+    used = rules.reaching(
+        Place.of(model, [s.module_name]) for s in stages if isinstance(s, Product)
+    )
     used |= {Entry(NAME, stages[index].name) for index in layers}
     constructors = dict(_activations(rules, stages, layers, owners, modules, used))
     rules.check(model, used, _COVERED, ["input", "output", *(stage.name for stage in stages)])

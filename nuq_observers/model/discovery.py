@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nuq_observers import qat
 from nuq_observers._support.pickling import pickled
-from nuq_observers._support.tracing import statistics_mode
+from nuq_observers._support.tracing import is_exporting, statistics_mode
 from nuq_observers.model import config
 from nuq_observers.nn import hooks, members
 from nuq_observers.nn.attention import MIX, SCORES
@@ -51,7 +51,7 @@ class Finder:
     Attributes:
         constructors: what builds the quantizers, for each kind of product that gets any.
         entries: the entries of the mapping that only products can satisfy, and by which kinds.
-        is_known: whether a batch or a stored state has shown any of the model's products.
+        is_known: whether a batch or a stored state has shown the module's products.
         is_closed: whether it is too late for new quantizers.
     """
 
@@ -63,12 +63,14 @@ class Finder:
     is_closed: bool = False
     versions: tuple[int, ...] | None = None
 
-    def require_known(self) -> None:
-        if not self.is_known:
-            raise RuntimeError(f"{RUN_FIRST} compiling or exporting the model")
+    def refuse_export(self) -> None:
+        if is_exporting():
+            raise RuntimeError(f"{RUN_FIRST} exporting the model")
 
     def begin(self, module: nn.Module, calls: list[Any]) -> "_Finding":
-        return _Finding(module, self, next(filter(None, calls), None))
+        return _Finding(
+            module, self, next((own for own in calls if isinstance(own, _Finding)), None)
+        )
 
     def put(self, module: nn.Module, index: int, kind: str, like: Tensor) -> bool:
         """Makes that the product's kind, if its rule allows. Returns whether it got quantizers."""
@@ -205,6 +207,8 @@ class _Finding(Call):
         if own is None or finder.versions == ():
             return
         other = next(p for p in self.model.parameters() if p.requires_grad)
+        if hasattr(other, "full_tensor"):  # FSDP2 shows a forward pass only copies.
+            return
         now = id(own), own._version, other._version
         before, finder.versions = finder.versions or now, now
         if before[0] == now[0] and before != now:

@@ -4,7 +4,9 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from nuq_observers.model import config
+from nuq_observers.observers.base import NonUniformObserverBase
+from nuq_observers.observers.factory import Factory
+from nuq_observers.qat import FakeQuantize
 
 NAME, REGEX, TYPE = "set_module_name", "set_module_name_regex", "set_object_type"
 
@@ -52,8 +54,12 @@ def require_used(
 
 
 def is_ours(qconfig: Any) -> bool:
-    halves = (half for half in qconfig or () if callable(half))
-    return any(config.observer_of(half()) is not None for half in halves)
+    """It builds nothing, as torch's observers may warn when they are built."""
+    ours = NonUniformObserverBase | FakeQuantize
+    return any(
+        isinstance(half, Factory) or (isinstance(half, type) and issubclass(half, ours))
+        for half in qconfig or ()
+    )
 
 
 def _is_torchs_default(entry: Entry, entries: Mapping[Entry, Any]) -> bool:

@@ -70,7 +70,7 @@ def multi_head(
     get, is_batched = options.get, query.dim() == 3
     if get("static_k") is not None or get("static_v") is not None:
         raise ValueError("attention with static_k or static_v cannot be quantized: use skip=")
-    separate = [get("q_proj_weight"), get("k_proj_weight"), get("v_proj_weight")]
+    separate: Any = [get("q_proj_weight"), get("k_proj_weight"), get("v_proj_weight")]
     weights = separate if get("use_separate_proj_weight") else in_proj_weight.chunk(3)
     biases = [None] * 3 if in_proj_bias is None else in_proj_bias.chunk(3)
     inputs = [x if is_batched else x[:, None] for x in (query, key, value)]

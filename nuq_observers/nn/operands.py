@@ -114,6 +114,11 @@ def _by_row(operand: Operand, p: Tensor) -> Tensor:
     return rounded * (p.abs().sum(-1, keepdim=True) / total.masked_fill(total == 0, 1))
 
 
+def positional(names: tuple[str, ...], args: Any, kwargs: Any) -> list[Any]:
+    """The first arguments of a call, which have these keywords."""
+    return [*args[: len(names)], *[kwargs[name] for name in names[len(args) :]]]
+
+
 def operands_of(module: nn.Module) -> Any:
     found = module._modules.get(OPERANDS)
     return found if isinstance(found, Operands) else None
@@ -133,7 +138,7 @@ class Call:
         if func not in MATMULS:
             return func(*args, **kwargs)
         names = MATMULS[func]
-        *first, a, b = *args[: len(names)], *[kwargs[name] for name in names[len(args) :]]
+        *first, a, b = positional(names, args, kwargs)
         rest = {name: value for name, value in kwargs.items() if name not in names}
         return func(*first, *self.rounded(None, a, b), *args[len(names) :], **rest)
 

@@ -5,6 +5,7 @@ function to the innermost one, and to none while a layer with weights runs.
 """
 
 import contextlib
+import inspect
 import types
 import weakref
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ from nuq_observers._support.pickling import PACKAGE, pickled
 from nuq_observers.nn import forwards, rounding
 from nuq_observers.nn.kinds import weight_names
 from nuq_observers.nn.layers import PACKED_SUFFIX
-from nuq_observers.nn.operands import Call, operands_of
+from nuq_observers.nn.operands import FUSED, MATMULS, Call, operands_of
 
 
 class _Watch(TorchFunctionMode):
@@ -32,9 +33,20 @@ class _Watch(TorchFunctionMode):
         self.calls: list[Any] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (call := self.calls[-1]) is None:
+        call = self.calls[-1]
+        if call is None or ((func in MATMULS or func in FUSED) and _is_replayed()):
             return func(*args, **kwargs or {})
         return call.run(func, args, kwargs or {})
+
+
+def _is_replayed() -> bool:
+    """Whether compiled code is the caller. After a graph break it meets the mode a second time."""
+    frame = None if torch.compiler.is_compiling() else inspect.currentframe()
+    while frame is not None and frame.f_code is not WatchedForward.__call__.__code__:
+        if "<eval_with_key>" in frame.f_code.co_filename or "extern_kernels" in frame.f_globals:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _current() -> _Watch | None:
@@ -71,6 +83,9 @@ class WatchedForward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (module := self.module()) is None:
             raise RuntimeError(f"module {self.name!r} is gone: copy it with copy.deepcopy")
+        if self.finder is not None and torch.compiler.is_compiling() and not self.finder.is_known:
+            self.finder.refuse_export()
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
         if (watch := _current()) is not None:
             return self._run(watch, module, args, kwargs)
         watch = _Watch()
@@ -78,10 +93,8 @@ class WatchedForward:
             return self._run(watch, module, args, kwargs)
 
     def _run(self, watch: _Watch, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        depth, finds = len(watch.calls), self.finder is not None
-        if finds and torch.compiler.is_compiling():
-            self.finder.require_known()
-            finds = False
+        depth = len(watch.calls)
+        finds = self.finder is not None and not torch.compiler.is_compiling()
         watch.calls.append(None)
         try:
             if finds:

@@ -100,6 +100,9 @@ class ShardSink(Sink):
             "layers or their qconfig": digest((n, _settings(own)) for n, own in chosen.items()),
             _BATCHES: ranks.gather("the number of batches", batches),
         }
+        if products := self.job.rules.products():
+            described = ((str(entry), own and _settings(own)) for entry, own in products.items())
+            inputs["layers or their qconfig"] += digest(described)
         self._run = self._job_run = digest([json.dumps(inputs, sort_keys=True)])
         self._assign_files(sites.weights_by_layer(sites.of_layers(prepared, chosen)))
         if (earlier := unfinished_job(self.folder, OUTPUT_AWARE not in recipe.steps)) is not None:

@@ -241,8 +241,14 @@ def test_compile():
         torch.testing.assert_close(compiled(X), model(X))
 
 
-def test_compiling_before_the_first_batch_is_refused():
-    with pytest.raises(RuntimeError, match="run one before compiling"):
+def test_a_graph_break_rounds_nothing_twice():
+    quantized = nuq.convert(trained(Attention(True)))
+    quantized.qkv.register_forward_hook(lambda *call: torch._dynamo.graph_break())
+    assert torch.equal(torch.compile(quantized, backend="eager")(X), quantized(X))
+
+
+def test_exporting_before_the_first_batch_is_refused():
+    with pytest.raises(RuntimeError, match="run one before exporting"):
         torch.export.export(nuq.prepare_qat(Net(), mapping(layers=None)), (X,))
 
 

@@ -122,6 +122,8 @@ def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None
         Place.of(model, [s.module_name]) for s in stages if isinstance(s, Product)
     )
     used |= {Entry(NAME, stages[index].name) for index in layers}
+    # This is the flow's setting for sums, which one mapping gives to models with and without them.
+    used |= {Entry(TYPE, operator.add), Entry(TYPE, torch.add)}
     constructors = dict(_activations(rules, stages, layers, owners, modules, used))
     rules.check(model, used, _COVERED, ["input", "output", *(stage.name for stage in stages)])
     quantizers = {

@@ -56,7 +56,7 @@ def test_an_unused_entry_is_named(flow):
     for *entry, word in [
         ("set_object_type", nn.Conv2d, CONFIG, "Conv2d"),
         ("set_object_type", torch.exp, CONFIG, "exp"),
-        ("set_object_type", operator.add, CONFIG, "add"),
+        ("set_object_type", operator.mul, CONFIG, "mul"),
         ("set_object_type", "flip", CONFIG, "flip"),
         ("set_object_type", torch.matmul, CONFIG, "matmul"),
         ("set_object_type", F.scaled_dot_product_attention, CONFIG, "scaled_dot"),
@@ -80,6 +80,12 @@ def test_entries_that_hold_are_accepted(flow):
     FLOWS[flow](mapping.set_module_name("head", CONFIG).set_module_name("body", CONFIG))
     with pytest.raises(ValueError, match="Sigmoid"):
         FLOWS[flow](mapping.set_object_type(nn.Sigmoid, CONFIG))
+
+
+def test_an_integer_model_needs_no_sum_for_its_setting_of_sums():
+    FLOWS["integer"](mapping := with_entry("set_object_type", operator.add, CONFIG))
+    with pytest.raises(ValueError, match="add"):
+        eager(mapping)
 
 
 def test_none_may_name_what_is_float_anyway():

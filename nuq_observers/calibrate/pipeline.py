@@ -5,6 +5,7 @@ The driver yields each layer's inputs, the solver turns them into codes, and a s
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import warnings
 from collections.abc import Iterable
@@ -33,6 +34,7 @@ from nuq_observers.model.plan import LayerPlan, Plan, naming
 from nuq_observers.model.preparation import require_float_model
 from nuq_observers.model.rules import Rules
 from nuq_observers.model.workspace import Workspace, streams
+from nuq_observers.nn import ActivationQuantizer
 from nuq_observers.nn.fused import refuse_stock_attention
 from nuq_observers.nn.history import COLUMN_SCALES, GPTQ, OUTPUT_AWARE, ROTATION
 from nuq_observers.nn.packed_weight import PackedWeight
@@ -161,7 +163,7 @@ class _Run:
             self._calibrate(batches)
         self._require(ROTATION, "a Linear of even width that gets GPTQ, and is not pruned")
         plan = Plan(operands=products.require_found(self.prepared))
-        plan.activations = plan_activations(self.prepared)
+        plan.activations = self._activations
         units = folded_units(self.prepared, plan, self.layers)
         rest = [path for path in self.layers if path not in sink.layers]
         scales_columns = COLUMN_SCALES in self.recipe.steps
@@ -178,6 +180,11 @@ class _Run:
         if space.streams:
             plan.place_activations(self.prepared, space.weights.home)
         return plan
+
+    @functools.cached_property
+    def _activations(self) -> dict[sites.Site, ActivationQuantizer]:
+        """Once all batches have passed."""
+        return plan_activations(self.prepared)
 
     def _calibrate(self, data: Iterable[Any]) -> None:
         space, prepared, steps = self.space, self.prepared, self.recipe.steps
@@ -207,7 +214,7 @@ class _Run:
 
     def _solve(self, order: list[str], batches: list[Numbered]) -> None:
         space, source = self.space, self.space.weights
-        activations: Any = {site.path: own for site, own in plan_activations(self.prepared).items()}
+        activations: Any = {site.path: own for site, own in self._activations.items()}
         curvatures = self._curvatures(order, batches)
         products.lay_out(space.model, products.require_found(self.prepared))
         solver = Solver(self.recipe, curvatures, norms.gains(space.model))

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from nuq_observers._support import ao, checks
 from nuq_observers._support.tracing import is_capturing, is_traced, statistics_mode
-from nuq_observers.fit.channel_moments import Units
 from nuq_observers.formats import Grid
 from nuq_observers.nn import members, passes
 from nuq_observers.nn.basis import Basis
@@ -28,7 +27,7 @@ from nuq_observers.observers.fitted import OptimalObserver
 from nuq_observers.observers.grid import BUFFERS
 from nuq_observers.observers.modes import NOTHING_LEARNED, Learned, Mode, Phase
 from nuq_observers.observers.quantizer import Quantizer
-from nuq_observers.observers.weights import WeightQuantizer, as_matrix
+from nuq_observers.observers.weights import WeightQuantizer, as_matrix, normalised
 
 SWITCHES = "observer_enabled", "fake_quant_enabled"
 # The sign of the buffer `_last_switch` is that of `fake_quant_enabled`. Each change makes it so
@@ -166,7 +165,7 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
         mode, learned = mode_of(self), self._learned(x.device)
         if not quantizer.spec.is_weight:
             return equalizer_calls.call(observer, x, mode, learned)
-        x = _normalised(x) if self.normalize else x
+        x = normalised(x) if self.normalize else x
         matrix = as_matrix(x)
         if (columns := members.buffers(self).get("column_scale")) is None:
             out = calls.call(observer, matrix, mode, learned)
@@ -234,7 +233,7 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
         quantizer.refresh()
         if self.normalize:
             narrow = weight.to(quantizer.trained_dtype(weight))
-            weight = _normalised(narrow).to(weight.dtype)
+            weight = normalised(narrow).to(weight.dtype)
         weight = basis_of(self).into(quantizer.as_trained(weight))
         return weight, quantizer.grid(self._learned(), weight)
 
@@ -359,14 +358,6 @@ def adopt(
     module._size_parameters()
 
 
-def adopt_units(module: FakeQuantize, units: Equalization | None) -> None:
-    """Has an input's quantizer keep those of a converted model."""
-    if (own := equalizer_of(module.activation_post_process)) is not None:
-        own.write(units and Units(units.scale, units.shift), is_pinned=True)
-        if units is not None and units.bias is not None:
-            module.register_buffer("bias", units.bias.to(module.observer_enabled.device, copy=True))
-
-
 def scale_columns(module: FakeQuantize, scale: Tensor) -> None:
     """From now on `module` rounds its weight in units of these, which do not train."""
     module.register_buffer("column_scale", scale.to(module.observer_enabled.device, copy=True))
@@ -403,10 +394,3 @@ def grid_of(module: FakeQuantize | NonUniformObserverBase) -> Grid:
     if isinstance(module, FakeQuantize):
         return module._grid()
     return quantizer_of(module).observed_grid()
-
-
-def _normalised(weight: Tensor) -> Tensor:
-    """APoT's weight normalisation: zero mean and unit variance over the whole tensor."""
-    wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
-    deviation, mean = torch.std_mean(wide, correction=0)
-    return ((wide - mean) / deviation.where(deviation > 0, 1)).to(weight.dtype)

@@ -34,7 +34,8 @@ class Moments(NamedTuple):
         count: how many values they stand for.
         centre: the mean of the batches' medians.
         first, second, third, fourth: the mean powers of the distance from the centre.
-        weights: the size of the weights that multiply the channel. Zero where its own error counts.
+        weights: the size of the weights that multiply the channel. Ones if none do.
+        group_size: how many neighbouring channels feed the same outputs.
     """
 
     count: Tensor  # type: ignore[assignment]
@@ -45,18 +46,20 @@ class Moments(NamedTuple):
     third: Tensor
     fourth: Tensor
     weights: Tensor
+    group_size: Tensor
 
     @classmethod
-    def of(cls, rows: Tensor, count: int, weights: Tensor | None) -> "Moments":
+    def of(cls, rows: Tensor, count: int, weights: Tensor | None, group_size: int) -> "Moments":
         """`rows` is (samples, channels), and stands for `count` samples."""
         rows = rows.cpu().double()
         centre = rows.median(0).values
         distance = rows - centre
         square = distance.square()
         powers = [each.mean(0) for each in (distance, square, square * distance, square.square())]
-        sizes = torch.zeros_like(centre) if weights is None else weights.cpu().double()
+        sizes = torch.ones_like(centre) if weights is None else weights.cpu().double()
         zeros = (rows == 0).double().mean(0)
-        return cls(torch.full_like(centre, count), zeros, centre, *powers, sizes)
+        counts, group = (torch.full_like(centre, number) for number in (count, group_size))
+        return cls._make([counts, zeros, centre, *powers, sizes, group])
 
     def about(self, centre: Tensor) -> "Moments":
         powers, offset = (1, *self[3:7]), self.centre - centre
@@ -64,7 +67,7 @@ class Moments(NamedTuple):
             sum(math.comb(n, k) * powers[k] * offset ** (n - k) for k in range(n + 1))
             for n in range(1, 5)
         )
-        return Moments(self.count, self.zeros, centre, *moved, self.weights)  # type: ignore[call-arg]
+        return Moments._make([self.count, self.zeros, centre, *moved, *self[7:]])
 
     def faded(self, factor: float) -> "Moments":
         return self._replace(count=self.count * factor)
@@ -98,9 +101,11 @@ class Moments(NamedTuple):
         return centre.masked_fill(self.zeros >= _MANY_ZEROS, 0)
 
     def _costs(self, bits: int) -> Tensor:
-        if self.weights.any():
-            return (self.weights / _typical(self.weights)).clamp(min=0.02)
-        return 1 / self.spread(self._shift(), bits)
+        """Each group's error counts relative to its output."""
+        weights = (self.weights / _typical(self.weights)).clamp(min=0.02)
+        weights = weights.view(-1, round(float(self.group_size[0])))
+        outputs = weights * self.spread(self._shift(), bits).view_as(weights)
+        return (weights / outputs.norm(dim=1, keepdim=True)).flatten()
 
     def _units(self, shift: Tensor | None, bits: int, scales: bool) -> Units:
         scale = (self.spread(shift, bits) / self._costs(bits)).sqrt() ** scales
@@ -119,7 +124,7 @@ def merged(given: Sequence[Moments | None]) -> Moments | None:
     count = torch.stack([part.count for part in parts]).sum(0)
     centre = torch.stack([part.centre * part.count for part in parts]).sum(0) / count
     rows = torch.stack([torch.stack(part.about(centre)) * part.count for part in parts]).sum(0)
-    return Moments(*rows / count)._replace(count=count, centre=centre, weights=parts[-1].weights)
+    return Moments._make([count, rows[1] / count, centre, *rows[3:7] / count, *parts[-1][7:]])
 
 
 def _typical(sizes: Tensor) -> Tensor:

@@ -120,19 +120,18 @@ def round_with_feedback(weight: Tensor, hessian: Hessian, grid: Landing) -> tupl
     """
     # In units of the largest weight no product overflows. A power of two changes no rounding.
     unit = 2.0 ** weight.abs().max().clamp(min=1e-37).log2().floor()
-    best, rows = _solved(weight / unit, hessian, grid, unit), grid.blocks.shape[0]
-    is_by_row = grid.refits_scale and grid.scale.numel() == rows and grid.blocks.axis == 0
-    starts = min(_SEARCHED // weight.shape[2], _MOST_STARTS) * is_by_row
-    codes, scale, least = best.codes, best.scale, best.errors() if starts > 1 else None
+    best = _solved(weight / unit, hessian, grid, unit)
+    codes, scale = best.codes, best.scale
     # A short row fits some scales far better than their neighbours, by chance.
-    for factor in torch.logspace(*_OCTAVES, starts, 2, device="cpu").tolist()[
-        : starts * (starts > 1)
-    ]:
-        start = scales.round_scale(grid.scale * factor, grid.scale_dtype)
-        other = _solved(weight / unit, hessian, dataclasses.replace(grid, scale=start), unit)
-        wins = (errors := other.errors()) < least
-        codes, least = other.codes.where(wins[..., None], codes), errors.where(wins, least)
-        scale = other.scale.where(wins.view(scale.shape), scale)
+    is_by_row = grid.refits_scale and grid.blocks.axis == 0 and len(scale) == scale.numel()
+    if is_by_row and (starts := min(_SEARCHED // weight.shape[2], _MOST_STARTS)) > 1:
+        least = best.errors()
+        for factor in torch.logspace(*_OCTAVES, starts, 2, device="cpu").tolist():
+            start = scales.round_scale(grid.scale * factor, grid.scale_dtype)
+            other = _solved(weight / unit, hessian, dataclasses.replace(grid, scale=start), unit)
+            wins = (errors := other.errors()) < least
+            codes, least = other.codes.where(wins[..., None], codes), errors.where(wins, least)
+            scale = other.scale.where(wins.view(scale.shape), scale)
     return hessian.restore(codes).reshape(grid.blocks.shape), scale
 
 

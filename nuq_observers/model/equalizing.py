@@ -34,7 +34,9 @@ def expect_input(layer: Any, module: Any, of_weight: Any, is_tied: bool) -> None
             return
         learns = any(True for _ in of_weight.parameters())
         shifts = not getattr(layer, "transposed", False)  # Its outputs see different taps.
-        equalize(observer, Channels(channels.length, axis, True, True, shifts, by_rows, learns))
+        group = channels.length // (kind.input_groups(layer) if by_rows else 1)
+        folded = Channels(channels.length, axis, True, True, shifts, by_rows, learns, group)
+        equalize(observer, folded)
     elif of_weight is None or (by_rows and kind.input_groups(layer) == channels.length):
         equalize(observer, channels)  # The weight, or the scale of each row, could take them in.
 
@@ -75,10 +77,8 @@ def _follow_input(layer: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -
     of_weight = children.get(_WEIGHT)
     if isinstance(of_weight, qat.FakeQuantize) and not qat.mode_of(of_weight).observing:
         mode = mode._replace(observing=False)  # The weight's scales could not follow.
-    channels = own.channels
-    absorbs = channels.rows_have_scales and kind_of(layer).input_groups(layer) == channels.length
-    sizes = functools.partial(equalization.channel_sizes, layer, channels.rows_have_scales)
-    equalizer_calls.follow(observer, x, mode, learned, None if absorbs else sizes)
+    sizes = functools.partial(equalization.channel_sizes, layer, own.channels.rows_have_scales)
+    equalizer_calls.follow(observer, x, mode, learned, sizes)
 
 
 def _rows_have_scales(module: Any) -> bool:

@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nuq_observers._support.devices import in_float64
 from nuq_observers.model.batches import each_batch
-from nuq_observers.model.norms import NORM, gain_and_shift
+from nuq_observers.model.norms import NORM, gain_and_shift, without_norm
 from nuq_observers.model.optimizers import note_copy
 from nuq_observers.model.preparation import require_float_model
+from nuq_observers.model.watchers import unwatched
 from nuq_observers.model.workspace import Workspace
 from nuq_observers.nn import forwards, members
 from nuq_observers.nn.kinds import convolution, kind_of, linear, weight_view
@@ -29,7 +31,9 @@ def fold_batch_norm(model: Model, example: Any, *, inplace: bool = False) -> Mod
     """Folds each BatchNorm of a float model into the convolution or Linear before it.
 
     An Identity takes the BatchNorm's place, so all names stay, and `load` accepts the unfolded
-    model. Any flow may follow. A BatchNorm that cannot be folded stays, with a warning.
+    model. A subclass that goes on through its children, as timm's do through their activation,
+    leaves a Sequential of those. Any flow may follow. A BatchNorm that cannot be folded stays, with
+    a warning.
 
     Args:
         model: a float model.
@@ -52,8 +56,9 @@ def fold_batch_norm(model: Model, example: Any, *, inplace: bool = False) -> Mod
     with torch.no_grad():
         for name, layer in pairs.items():
             _fold(result.get_submodule(layer), result.get_submodule(name))
+            rest = without_norm(result.get_submodule(name))
             for alias in norms[name]:
-                result.set_submodule(alias, nn.Identity())
+                result.set_submodule(alias, rest)
     note_copy(model, result)
     return result
 
@@ -73,8 +78,10 @@ def _pairs(model: nn.Module, example: Any) -> dict[str, str]:
     for name, module in space.model.named_modules():
         if not forwards.is_the_classes(module) or members.has_forward_hooks(module):
             continue
-        if type(module).forward is NORM.forward and module.running_mean is not None:
+        if isinstance(module, NORM) and module.running_mean is not None:
             module.register_forward_pre_hook(functools.partial(uses.feed, name))
+            if type(module).forward is not NORM.forward:
+                module.register_forward_hook(functools.partial(uses.check_subclass, name))
         elif _is_plain(module) and _owns_alone(model.get_submodule(name), owners):
             module.register_forward_hook(functools.partial(uses.produce, name))
         else:
@@ -95,6 +102,21 @@ def _pairs(model: nn.Module, example: Any) -> dict[str, str]:
         and uses.users[layer] == {norm}
         and not {norm, layer} & uses.exposed
     }
+
+
+def _is_norm_then_children(norm: Any, args: Any) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    for x in args[:1]:  # The batch may be flat, and so miss a clamp.
+        noise = 4 * torch.randn(x.shape, generator=generator, device="cpu").to(x)
+        spread = (norm.running_var + norm.eps).sqrt().to(x).view(-1, *[1] * (x.dim() - 2))
+        x = x + noise * spread
+        known = norm.running_mean, norm.running_var, norm.weight, norm.bias
+        try:
+            expected = without_norm(norm)(F.batch_norm(x, *known, eps=norm.eps))
+            return len(args) == 1 and torch.allclose(norm.forward(x), expected, 1e-4, 1e-5)
+        except (RuntimeError, TypeError, ValueError):  # Its children serve something else.
+            return False
+    return False
 
 
 def _owns_alone(layer: nn.Module, owners: collections.Counter[int]) -> bool:
@@ -145,6 +167,12 @@ class _Uses(TorchFunctionMode):
             self.outputs[output] = name
         else:
             self.exposed.add(name)
+
+    def check_subclass(self, name: str, norm: Any, args: Any, output: Any) -> None:
+        """Whether it is a BatchNorm and then its children, only its results can tell."""
+        with unwatched():
+            if not _is_norm_then_children(norm, args):
+                self.exposed.add(name)
 
     def feed(self, name: str, norm: nn.Module, args: Any) -> None:
         self.sources[name].add(self.outputs.get(args[0]) if args else None)

@@ -1,5 +1,6 @@
 """What a BatchNorm does to the output of the layer before it."""
 
+import collections
 import itertools
 from typing import Any
 
@@ -17,6 +18,12 @@ def gain_and_shift(norm: Any, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     gain = gain if norm.weight is None else gain * in_float64(norm.weight.detach())
     shift = gain * (-mean if bias is None else in_float64(bias.detach()).to(mean) - mean)
     return gain, shift if norm.bias is None else shift + in_float64(norm.bias.detach())
+
+
+def without_norm(norm: nn.Module) -> nn.Module:
+    """What takes the place of a BatchNorm that has been folded."""
+    children = collections.OrderedDict(norm.named_children())
+    return (nn.Sequential(children) if children else nn.Identity()).train(norm.training)
 
 
 def gains(model: nn.Module) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from nuq_observers import ops, qat
 from nuq_observers._support import checks
+from nuq_observers.fit.channel_moments import Units
 from nuq_observers.formats import Format, compute_dtype
 from nuq_observers.model import config, equalizing
 from nuq_observers.model.sites import INPUT, Site
@@ -98,6 +99,8 @@ def _from_codes(
             qat.scale_columns(quantizer, basis.column_scale)
         if units is not None or equalizing.is_folded(of_input):
             _adopt_units(name, of_input, units)
+        if units is not None and units.bias is not None:  # It goes with these codes.
+            of_input.register_buffer("bias", units.bias.clone())
     return view.from_matrix(values)
 
 
@@ -108,7 +111,8 @@ def _adopt_units(name: str, quantizer: Any, units: Equalization | None) -> None:
             f"layer {name!r} of start has evened out its input's channels, which needs a quantized "
             "weight, and an input with one scale: use the qconfig that made it"
         )
-    qat.adopt_units(quantizer, units)
+    if own:
+        own.write(units and Units(units.scale, units.shift), is_pinned=True)
 
 
 def _can_adopt(name: str, quantizer: Any, source: Format) -> bool:

@@ -94,7 +94,7 @@ class InputQuantizer(Quantizer):
             parts = [(own.part, earlier)]
             if mode.quantizing and teams.current() is None:  # Each rank fits the weight itself.
                 parts = self._gathered(f"the channels of {self.name}", parts[0])
-            has_jumped = own.train(*zip(*parts, strict=True), self.steps)
+            has_jumped = own.train([now for now, _ in parts], [m for _, m in parts], self.steps)
         if has_jumped:
             self._start_afresh()
 
@@ -174,7 +174,8 @@ class InputQuantizer(Quantizer):
 
     def _merged(self, purpose: str, own: Statistics) -> Statistics:
         parts = self._gathered(purpose, (own.on_host(), self._channels))
-        return own if len(parts) == 1 else self._joined(*zip(*parts, strict=True), not self.steps)
+        statistics, channels = zip(*parts, strict=True)
+        return own if len(parts) == 1 else self._joined(statistics, channels, not self.steps)
 
     def _gathered(self, purpose: str, own: Any) -> list[Any]:
         """FSDP2 does not tell a quantizer of its replicas, so in QAT it looks among all ranks."""
@@ -323,5 +324,5 @@ class InputQuantizer(Quantizer):
 
 def differ_in_units(proposals: list[Any]) -> bool:
     """Whether the ranks that made these have shown their layer's weight in different units."""
-    scales = [[] if units is None else units.scale.tolist() for _, (_, units), _ in proposals]
+    scales = [units and units.scale.tolist() for _, (_, units), _ in proposals]
     return any(scale != scales[0] for scale in scales)

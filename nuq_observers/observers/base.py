@@ -331,7 +331,8 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
             where = prefix.rstrip(".") or self._quantizer.name
             raise RuntimeError(f"cannot load the observer state of {where}: {error}") from error
         # What remains is a subclass's, or unexpected.
-        rest = {prefix + key: tensor for key, tensor in given.items() if key not in keys}
+        own = *keys, equalizer.MOMENTS  # A partial load of older state leaves that key in.
+        rest = {prefix + key: tensor for key, tensor in given.items() if key not in own}
         rest |= {prefix + name: buffer for name, buffer in self._own_buffers().items()}
         lists = missing_keys, unexpected_keys, error_msgs
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, *lists)

@@ -1,7 +1,7 @@
 """Learns the shift and the scale of each channel that a quantizer with one scale sees."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,7 @@ class Channels(NamedTuple):
         is_folded: whether a layer takes the units in, and so has its say in them.
         rows_have_scales: whether that layer's weight has scales for each row.
         is_learned: whether it learns them, so that the first training step is the last choice.
+        group_size: how many neighbouring channels meet under the same scales of that weight.
     """
 
     length: int
@@ -41,6 +42,7 @@ class Channels(NamedTuple):
     shifts: bool = True
     rows_have_scales: bool = False
     is_learned: bool = False
+    group_size: int = 1
 
 
 class Equalizer:
@@ -72,8 +74,11 @@ class Equalizer:
             self.is_pinned, self.units = bool(2 * stored[1, 0] > stored[0, 0]), units_in(stored)
             self.current = None
             if self.units is not None:
-                vectors: Any = (t if t is None else t.to(buffer.device) for t in self.units)
-                self.current = Equalization(*vectors, self.channels.axis, self.channels.is_folded)
+                scale, shift = self.units.scale.to(buffer.device), self.units.shift
+                shift = None if shift is None else shift.to(buffer.device)
+                self.current = Equalization(
+                    scale, shift, self.channels.axis, self.channels.is_folded
+                )
         self.in_use = self.current
 
     def write(self, units: Units | None, is_pinned: bool = False) -> None:
@@ -104,7 +109,7 @@ class Equalizer:
         count = windows.shape[:-1].numel()
         share = channel_moments.rows_wanted(self.channels.length) / count
         rows = even_share(windows, windows.dim() - 1, share).reshape(-1, self.channels.length)
-        moments = Moments.of(ordinary_part(rows), count, weights)
+        moments = Moments.of(ordinary_part(rows), count, weights, self.channels.group_size)
         return moments if torch.stack(moments).isfinite().all() else None  # Float64 may overflow.
 
     def calibrate(self, batch: Moments | None, momentum: float | None) -> bool:

@@ -243,8 +243,9 @@ def _read_channels(tensors: dict[str, Tensor], own: Quantizer, saved: Saved) -> 
         raise ValueError(f"its channel_units and channel_moments must be finite, and {shapes}")
     if units[0].any() and not (units[[0, 2]] > 0).all():
         raise ValueError("its channels' scales are not all positive")
-    saved.channel_units = units
-    saved.channel_moments = Moments(*moments) if (moments[0] > 0).all() else None
+    saved.channel_units, known = units, Moments(*moments)
+    if (known.count > 0).all() and (known.group_size == there.channels.group_size).all():
+        saved.channel_moments = known
 
 
 def _with_infinities(ends: Tensor) -> Tensor:

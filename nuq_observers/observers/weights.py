@@ -29,6 +29,13 @@ def as_matrix(weight: Tensor) -> Tensor:
     return weight.flatten(1) if weight.dim() > 2 else weight
 
 
+def normalised(weight: Tensor) -> Tensor:
+    """APoT's weight normalisation: zero mean and unit variance over the whole tensor."""
+    wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    deviation, mean = torch.std_mean(wide, correction=0)
+    return ((wide - mean) / deviation.where(deviation > 0, 1)).to(weight.dtype)
+
+
 class WeightQuantizer(Quantizer):
     """It takes weights as matrices.
 

@@ -64,7 +64,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
             site = activation_site(model, name)
             side = site.operand if site.operation == FORWARD else None
             activations[name] = {"side": side, **activation.describe(module)}
-        elif type(module) is nn.Identity:
+        elif type(module) is nn.Identity or _may_be_rest_of_norm(module):
             identities.append(name)
     if not layers and not activations:
         raise ValueError("the model has no quantized layer: call nuq.convert or nuq.quantize_model")
@@ -79,6 +79,11 @@ def describe(model: nn.Module) -> dict[str, Any]:
             name for name, owner, key, _ in tensor_slots(model) if members.is_transient(owner, key)
         ],
     }
+
+
+def _may_be_rest_of_norm(module: nn.Module) -> bool:
+    """`without_norm` keeps the names of the children, where a Sequential usually has numbers."""
+    return type(module) is nn.Sequential and "0" not in members.children(module)
 
 
 def describe_layer(weights: dict[str, PackedWeight], fused_relu: bool) -> dict[str, Any]:

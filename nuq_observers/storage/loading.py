@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from nuq_observers._support import checks
+from nuq_observers.model.norms import without_norm
 from nuq_observers.model.plan import LayerPlan, Plan
 from nuq_observers.model.sites import INPUT, Site, layer_weights
 from nuq_observers.nn import activation, forwards, hooks, members, offload, watching
@@ -154,7 +155,7 @@ class Reader:
         names = self.manifest["identities"]
         fused_away = [n for n in names if isinstance(_module(model, n, False), _FUSED_AWAY)]
         for name in fused_away:
-            model.set_submodule(name, nn.Identity())
+            model.set_submodule(name, without_norm(model.get_submodule(name)))
         return bool(fused_away)
 
     def layer(

@@ -93,3 +93,30 @@ def test_an_output_that_leaves_in_any_object_keeps_its_value():
     model = trained(Tangled(lambda m, x: SimpleNamespace(raw=(y := m.a(x)), normed=m.norm(y))))
     with pytest.warns(UserWarning, match="these BatchNorms stay: 'norm'"):
         assert nuq.fold_batch_norm(model, x := torch.randn(8, 4))(x).raw.equal(model(x).raw)
+
+
+class NormThenActivation(nn.BatchNorm2d):
+    def __init__(self, channels):
+        super().__init__(channels)
+        self.drop, self.act = nn.Dropout(), nn.Hardswish(inplace=True)
+
+    def forward(self, x):
+        known = self.running_mean, self.running_var, self.weight, self.bias
+        return self.act(self.drop(nn.functional.batch_norm(x, *known, eps=self.eps)))
+
+
+class NormThenClamp(nn.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x).clamp(max=6)
+
+
+def test_a_subclass_leaves_its_activation_unless_no_child_holds_that(tmp_path):
+    layers = nn.Conv2d(3, 4, 1, bias=False), NormThenActivation(4), nn.Conv2d(4, 4, 1)
+    model, x = trained(nn.Sequential(*layers, NormThenClamp(4))), torch.randn(8, 3, 6, 6)
+    with pytest.warns(UserWarning, match="these BatchNorms stay: '3'. "):
+        folded = nuq.fold_batch_norm(model, torch.zeros_like(x))
+    assert not isinstance(folded[1], NORM) and isinstance(folded[1].act, nn.Hardswish)
+    torch.testing.assert_close(folded(x), model(x))
+    quantized = nuq.quantize_model(folded, nuq.qconfig(optimal(axis=0)), progress=False)
+    nuq.save(quantized, tmp_path / "model.safetensors")
+    assert_same_bits(nuq.load(model, tmp_path / "model.safetensors")(x), quantized(x))

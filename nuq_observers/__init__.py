@@ -15,12 +15,12 @@ from nuq_observers.calibrate.allocation import allocate_bits
 from nuq_observers.calibrate.distillation import distill
 from nuq_observers.calibrate.pipeline import quantize_model
 from nuq_observers.calibrate.recalibration import recalibrate
+from nuq_observers.calibrate.reporting import report
 from nuq_observers.fit.tensor import fit_levels
 from nuq_observers.model.config import qconfig
 from nuq_observers.model.dequantization import dequantize
 from nuq_observers.model.folding import fold_batch_norm
 from nuq_observers.model.preparation import prepare, prepare_qat
-from nuq_observers.model.reporting import report
 from nuq_observers.observers.apot import APoTObserver
 from nuq_observers.observers.base import NonUniformObserverBase
 from nuq_observers.observers.fitted import (

@@ -13,8 +13,14 @@ class Records(list[dict[str, Any]]):
     def _remarks(self) -> list[str]:
         return []
 
+    def _advice(self) -> list[str]:
+        return []
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return self
+
     def _foot(self) -> list[str]:
-        return [*map(_printable, self._remarks()), self._total()]
+        return [*map(_printable, self._remarks()), self._total(), *self._advice()]
 
     def __repr__(self) -> str:
         rows = self._cells()
@@ -40,8 +46,9 @@ class Records(list[dict[str, Any]]):
         def cell(value: Any, style: str) -> str:
             return "" if value is None else _printable(format(value, style))
 
-        rows = ([cell(record[key], style) for key, _, style in self._columns] for record in self)
-        return [[heading for _, heading, _ in self._columns], *rows]
+        columns = self._columns
+        rows = ([cell(row[key], style) for key, _, style in columns] for row in self._rows())
+        return [[heading for _, heading, _ in columns], *rows]
 
 
 def _printable(text: str) -> str:

@@ -18,7 +18,7 @@ from nuq_observers.model.workspace import Workspace
 from nuq_observers.nn.kinds import kind_of, weight_view
 
 _BAND = 1024  # Only outputs within a run of this many are related, which bounds the memory.
-_LEAST_PASSES = 8  # Backward passes, however few the batches.
+LEAST_PASSES = 8  # Backward passes, however few the batches.
 _LONGEST = 2  # Times the median gradient. A few tokens, such as the first, would drown the rest.
 
 
@@ -98,7 +98,7 @@ def probe_gradients(
     for batch in batches:
         with space.differentiating():
             leaves, as_logits = outputs.differentiable(space.run(model, batch), metric)
-        for _ in range(math.ceil(_LEAST_PASSES / len(batches))):
+        for _ in range(math.ceil(LEAST_PASSES / len(batches))):
             probes = [outputs.probe(leaf.detach(), as_logits, generator) for leaf in leaves]
             yield torch.autograd.grad(leaves, inputs, probes, retain_graph=True, allow_unused=True)
         del leaves, probes

@@ -157,7 +157,7 @@ class IntegerModel(ConvertsElsewhere):
         golden.append(torch.randint(count, (2, *shape), generator=generator, device="cpu"))
         golden += [] if examples is None else [self.encode(examples)]
         inputs = torch.cat(golden).byte()
-        graph = Graph(self._tensors, self._operators, self._tables)
+        graph = graph_of(self)
         c_export.write(folder, name, graph, checks.flag("shifts", shifts), inputs, self.run(inputs))
 
     def export_qonnx(self, path: AnyPath, *, batch_size: int = 1) -> None:
@@ -165,11 +165,15 @@ class IntegerModel(ConvertsElsewhere):
         with extras.required("onnx"):
             from nuq_observers.integer import qonnx_export
         batch_size = checks.integer("batch_size", batch_size, 1)
-        qonnx_export.write(path, Graph(self._tensors, self._operators, self._tables), batch_size)
+        qonnx_export.write(path, graph_of(self), batch_size)
 
     def __repr__(self) -> str:
         shapes = f"{self.input_shape} to {self.output_shape}"
         return f"IntegerModel({len(self._operators)} operators, from {shapes})"
+
+
+def graph_of(model: IntegerModel) -> Graph:
+    return Graph(model._tensors, model._operators, model._tables)
 
 
 def _checked(

@@ -1,1 +1,1 @@
-"""Sites and rules, and what is done to a whole model: prepare, convert, fold and report."""
+"""Sites and rules, and what is done to a whole model: prepare, convert, fold and compare."""

@@ -13,6 +13,7 @@ from nuq_observers.plot import ticks
 
 # From the Okabe-Ito palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#9A9A9A"
+GREEN, PALE_BLUE = "#009E73", "#8CC0DC"
 _BARS = 120
 _HEAVY, _MOST_DECADES = 12, 5
 
@@ -86,6 +87,6 @@ def scale_shares(ax: Axes, heights: np.ndarray, filled: float) -> float:
 
 def draw_histogram(data: Distribution, low: float, high: float, ax: Axes, filled: float) -> Artist:
     heights = shares(data, edges := evenly(ax, low, high, _BARS + 1))
-    bars = ax.stairs(heights, edges, fill=True, color=BLUE, alpha=0.45, label="observed")
+    bars = ax.stairs(heights, edges, fill=True, color=PALE_BLUE, zorder=2.2, label="observed")
     scale_shares(ax, heights, filled)
     return bars

@@ -13,6 +13,7 @@ from nuq_observers._kernels.reference import is_ordinary
 from nuq_observers._support import checks
 from nuq_observers._support.devices import in_float64
 from nuq_observers._support.ranks import merge_across
+from nuq_observers.calibrate.reporting import UNITS
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.fit.record import record
 from nuq_observers.fit.summary import Summary
@@ -95,7 +96,10 @@ def _try(quantizer: Any, x: Tensor) -> tuple[np.ndarray, float]:
 
 
 def errors(report: Sequence[Mapping[str, Any]], *, ax: Axes | None = None) -> Axes:
-    """Draws the weight and output error of each layer in a `report`, or in a part of one.
+    """Draws the sensitivity of each layer in a `report`, or in a part of one.
+
+    Each bar is split in the proportion of the weight's sensitivity to the input's. A report that
+    has no sensitivities shows each layer's weight and output error instead.
 
     Of more than 40 layers it shows the 40 worst, in the model's order. Where the rows are too
     close for all their names, the worst layers keep theirs.
@@ -109,7 +113,8 @@ def errors(report: Sequence[Mapping[str, Any]], *, ax: Axes | None = None) -> Ax
     """
     if not isinstance(report, Sequence):
         raise TypeError(f"report must come from nuq.report, got {type(report).__name__}")
-    keys = [k for k in ("output_error", "weight_error") if any(r[k] is not None for r in report)]
+    known = ("sensitivity", "output_error", "weight_error")
+    keys = [key for key in known if any(r.get(key) is not None for r in report)]
     if not keys:
         raise ValueError("the report has no layer with an error to draw")
     measured = [r for r in report if any(r[key] is not None for key in keys)]
@@ -117,15 +122,36 @@ def errors(report: Sequence[Mapping[str, Any]], *, ax: Axes | None = None) -> Ax
     kept = sorted(worst := worst[:_MOST_LAYERS])
     shown = [measured[i] for i in kept]
     ax = canvas.axes(ax, 1.4 + 0.2 * len(shown))
-    for side, colour, marker in (("weight", BLUE, "o"), ("output", ORANGE, "D")):
-        if (key := f"{side}_error") in keys:
-            values = [math.nan if r[key] is None else 100 * r[key] for r in shown]
-            ax.plot(values, range(len(shown)), marker, ms=4, mew=0, color=colour, label=side)
+    if keys[0] == "sensitivity":
+        _draw_sensitivities(shown, ax)
+        unit = UNITS.get(getattr(report, "metric", ""), "sensitivity")
+        title = "Sensitivity by layer"
+    else:
+        for side, colour, marker in (("weight", BLUE, "o"), ("output", ORANGE, "D")):
+            if (key := f"{side}_error") in keys:
+                values = [math.nan if r[key] is None else 100 * r[key] for r in shown]
+                ax.plot(values, range(len(shown)), marker, ms=4, mew=0, color=colour, label=side)
+        unit, title = "relative error, %", "Error by layer"
     names = [r["layer"] or "(the model)" for r in shown]
     ticks.name_rows(ax.yaxis, names, [kept.index(i) for i in worst], share=0.6)
     ticks.number(ax.xaxis)
-    ax.set(xlabel="relative error, %", xlim=(0, 1.06 * max(ax.dataLim.x1, 0) or 1))
+    ax.set(xlabel=unit, xlim=(0, 1.06 * max(ax.dataLim.x1, 0) or 1), axisbelow=True)
     ax.set_ylim(len(shown) - 0.5, -0.5)
     ax.grid(alpha=0.25)
-    title = f"The {len(shown)} worst of {len(measured)}" if shown != measured else "Error by layer"
+    title = f"The {len(shown)} worst of {len(measured)}" if shown != measured else title
     return heading.add(ax, title, legend=True)
+
+
+def _draw_sensitivities(records: Sequence[Mapping[str, Any]], ax: Axes) -> None:
+    keys = "sensitivity", "weight_sensitivity", "input_sensitivity"
+    values = np.array([[record[key] or 0 for record in records] for key in keys], float)
+    totals, *parts = values.clip(max=2 * values[np.isfinite(values)].max(initial=0) or 1)
+    left = np.zeros(len(records))
+    for part, side, colour in zip(parts, ("weight", "input"), (BLUE, ORANGE), strict=True):
+        if part.any() or side == "weight":
+            widths = totals * part / (parts[0] + parts[1]).clip(min=1e-300)
+            ax.barh(range(len(records)), widths, 0.7, left, color=colour, label=side)
+            left = left + widths
+    for row, record in enumerate(records):  # Neither has a bar that could be taken at its length.
+        if (value := record["sensitivity"]) in (None, math.inf):
+            ax.text(0, row, " unknown" if value is None else " infinite", va="center", size=7)

@@ -14,8 +14,10 @@ from torch import nn
 
 from nuq_observers._support import checks
 from nuq_observers.formats import code_bits
-from nuq_observers.plot import canvas, heading, models, tables, words
-from nuq_observers.plot.pictures import Picture, bits_text
+from nuq_observers.integer import IntegerModel, PreparedModel
+from nuq_observers.nn.replicas import unwrapped
+from nuq_observers.plot import canvas, heading, integers, models, tables, words
+from nuq_observers.plot.pictures import Picture, bits_text, clipped_text
 
 _LARGEST_TYPE, _GREY = 7.0, "#555555"
 _WIDE, _HIGH = 15.5, 13.0  # A panel with all its text, in units of the font's size.
@@ -23,7 +25,8 @@ _FAR = 4  # Data that reaches this many times as far as its levels would crowd t
 
 
 def layers(
-    model: nn.Module,
+    model: nn.Module | IntegerModel,
+    batches: Iterable[Any] | None = None,
     *,
     only: str | Iterable[str] | None = None,
     role: str | None = None,
@@ -38,7 +41,9 @@ def layers(
     model show their levels over their histograms. A footnote names the layers that stay float.
 
     Args:
-        model: a converted, prepared or QAT model, from our flows or from torch.ao's.
+        model: a converted, prepared or QAT model, from our flows, torch.ao's or `nuq.integer`.
+        batches: as for `quantize_model`. A converted model runs them. Each activation then shows
+            its histogram, its clipped share, and the range of each channel.
         only: names and globs of the modules to draw, with all that they contain. None draws all.
         role: "weight" or "activation" draws those alone. None draws both.
         columns: panels in a row. None takes as many as suit the width.
@@ -56,7 +61,7 @@ def layers(
     checks.one_of("log", log, (None, True, False))
     width, limit = checks.positive("width", width), checks.integer("limit", limit, 1)
     columns = None if columns is None else checks.integer("columns", columns, 1)
-    inventory = models.Inventory(model)
+    inventory = _inventory(unwrapped(model))
     found = inventory.panels if only is None else models.chosen(inventory.panels, only)
     found = [p for p in found if role is None or (p.side == "weight") == (role == "weight")]
     floats = [panel.name for panel in found if panel.is_float]
@@ -69,7 +74,13 @@ def layers(
             f"there are {len(found)} panels to draw, and limit={limit}. Choose layers with only=, "
             f"such as only={found[len(found) // 2].name!r}, or raise the limit."
         )
-    return _grid(found, inventory.pictures(found), floats, columns, width, log)
+    return _grid(found, inventory.pictures(found, batches), floats, columns, width, log)
+
+
+def _inventory(model: Any) -> Any:
+    if isinstance(model, IntegerModel):
+        return integers.Converted(model)
+    return integers.Prepared(model) if isinstance(model, PreparedModel) else models.Inventory(model)
 
 
 def _grid(
@@ -83,7 +94,8 @@ def _grid(
     size, page = min(rcParams["font.size"], _LARGEST_TYPE), 72 * width  # In points.
     columns = min(columns or max(int((page - 2 * size) / (_WIDE * size)), 1), len(panels))
     rows, wide = math.ceil(len(panels) / columns), (page - 3 * size) / columns
-    height = rows * max(_HIGH * size, min(0.6 * wide, 170)) + 5 * size
+    has_ranges = any(picture is not None and picture.ranges is not None for picture in drawn)
+    height = rows * (1 + has_ranges / 4) * max(_HIGH * size, min(0.6 * wide, 170)) + 5 * size
     figure = plt.figure(figsize=(width, height / 72))
     # The layout leaves no room for the width of titles, which may reach past their axes.
     figure.set_layout_engine("constrained", rect=(0, 0, 1 - size / page, 1))
@@ -116,7 +128,11 @@ def _grid(
 
     # Constrained layout would put the legend on a suptitle or a supxlabel, so it holds their text.
     lines = [shared, _footnote(floats, size, page - 2 * size)]
-    options = heading.LEGEND | {"ncols": 4, "fontsize": size, "title_fontsize": size}
+    options = heading.LEGEND | {
+        "ncols": 6 if width > 5 else 3,
+        "fontsize": size,
+        "title_fontsize": size,
+    }
     legend = figure.legend(entries.values(), entries, loc="outside lower center", **options)
     legend.set_title("\n".join(filter(None, lines)))
     legend.get_title().set(parse_math=False, multialignment="center")
@@ -145,7 +161,8 @@ def _facts(picture: Picture | None) -> list[str]:
         return ["no data seen"]
     count = picture.tables.shape[1]
     if picture.counts is None:
-        return [f"{count} levels"]
+        clipped = [] if picture.clipped is None else [clipped_text(picture.clipped)]
+        return [f"{count} levels", *clipped]
     unused = [f"{picture.unused} unused"] * (picture.unused > 0)
     bits = code_bits(count)
     size = bits_text(bits) if math.log2(count) == bits else f"{count} levels"

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -24,12 +25,14 @@ from nuq_observers.nn.kinds import weight_names
 from nuq_observers.nn.layers import GraphWeight, holds_a_matrix
 from nuq_observers.nn.offload import Weights
 from nuq_observers.nn.packed import packed_weights
-from nuq_observers.nn.replicas import copy_sharing, unwrapped
+from nuq_observers.nn.replicas import copy_sharing
 from nuq_observers.observers.base import quantizer_of
 from nuq_observers.observers.factory import FloatObserver
 from nuq_observers.observers.statistics import NoDataError
-from nuq_observers.plot import pictures
+from nuq_observers.plot import activations, pictures
 from nuq_observers.plot.pictures import Picture
+
+HAS_HISTOGRAMS = "batches are for a converted model: a prepared one shows what it has observed"
 
 
 @dataclasses.dataclass
@@ -45,7 +48,7 @@ class Panel:
     name: str
     side: str
     path: str
-    module: nn.Module
+    module: Any
     key: str = ""
     is_float: bool = False
 
@@ -55,17 +58,14 @@ class Inventory:
 
     def __init__(self, model: nn.Module) -> None:
         checks.module("model", model)
-        model = unwrapped(model)
-        if isinstance(model, conversion.ConvertsElsewhere):
-            raise ValueError("the model comes from nuq.integer, whose stages cannot be drawn")
         if not any(_rounds(m) or isinstance(m, PackedLayer) for m in model.modules()):
             raise ValueError(
                 "the model has no observers and no packed layers: pass the result of prepare, "
                 "prepare_qat, convert or quantize_model"
             )
-        is_prepared = any(map(config.is_quantizer, model.modules()))
-        with _alone_and_quiet():
-            self._model = model = _own_copy(model) if is_prepared else model
+        self._is_prepared = is_prepared = any(map(config.is_quantizer, model.modules()))
+        with alone_and_quiet():
+            self._model = model = own_copy(model) if is_prepared else model
             found = list(_activations(model))
             planned = eager.plan(model, only=()).layers if is_prepared else {}
         order = _order(model)
@@ -78,13 +78,20 @@ class Inventory:
 
         self.panels = sorted([*found, *_weights(model, planned)], key=place)
 
-    def pictures(self, panels: Sequence[Panel]) -> list[Picture | None]:
+    def pictures(self, panels: Sequence[Panel], batches: Iterable[Any] | None) -> list[Any]:
         """None stands for a quantizer that has seen no data."""
-        with _alone_and_quiet():
+        if batches is not None and self._is_prepared:
+            raise ValueError(HAS_HISTOGRAMS)
+        quantizers = [panel.module for panel in panels if panel.side != "weight"]
+        with torch.no_grad():
+            seen = {} if batches is None else activations.observe(self._model, quantizers, batches)
+        with alone_and_quiet():
             wanted = {panel.path for panel in panels if _needs_packing(panel)}
             planned = eager.plan(self._model, wanted).layers if wanted else {}
             source = Weights(self._model)
-            return [_picture(panel, planned, source) for panel in panels]
+            return [
+                seen[p.module] if p.module in seen else _picture(p, planned, source) for p in panels
+            ]
 
 
 def chosen(found: Sequence[Panel], patterns: str | Iterable[str]) -> list[Panel]:
@@ -95,7 +102,7 @@ def chosen(found: Sequence[Panel], patterns: str | Iterable[str]) -> list[Panel]
 
 
 @contextlib.contextmanager
-def _alone_and_quiet() -> Iterator[None]:
+def alone_and_quiet() -> Iterator[None]:
     """Often one rank alone draws. Conversion warns of float layers, which the figure names."""
     with torch.no_grad(), merge_across(None), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -106,7 +113,7 @@ def _rounds(module: nn.Module) -> bool:
     return config.is_quantizer(module) or isinstance(module, ActivationQuantizer)
 
 
-def _own_copy(model: nn.Module) -> nn.Module:
+def own_copy(model: nn.Module) -> Any:
     """With observers of its own, as asking one for its levels may refit them."""
     stored = (buffer for m in model.modules() if not _rounds(m) for buffer in m.buffers(False))
     model = copy_sharing(model, [*model.parameters(), *stored])
@@ -179,7 +186,7 @@ def _picture(panel: Panel, planned: dict[str, LayerPlan], source: Weights) -> Pi
         weight = packed_weights(module)[panel.key]
         return pictures.of_packed(weight.matrix, weight.basis)
     if not _needs_packing(panel):
-        return _of_quantizer(module if trained is None else trained)
+        return of_quantizer(module if trained is None else trained)
     weight = (planned.get(panel.path) or planned[panel.path.rpartition(".")[0]]).weights[panel.key]
     packed = weight.matrix
     if trained is not None:  # It has no histogram.
@@ -192,7 +199,7 @@ def _picture(panel: Panel, planned: dict[str, LayerPlan], source: Weights) -> Pi
     return Picture(pictures.rows(packed.levels), Distribution.of(summary), "", "value / scale")
 
 
-def _of_quantizer(module: nn.Module) -> Picture | None:
+def of_quantizer(module: nn.Module) -> Picture | None:
     is_ours = isinstance(module, ActivationQuantizer) or config.observer_of(module) is not None
     try:
         return pictures.picture(module if is_ours else conversion.freeze(module))

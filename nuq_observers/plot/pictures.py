@@ -25,6 +25,22 @@ class Picture:
     title: str
     label: str
     counts: np.ndarray | None = None  # How many values have each code.
+    ranges: np.ndarray | None = None  # The least and the greatest value, in a row for each channel.
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        """Half a step past the outer levels. Values beyond that count as clipped."""
+        table = np.unique(self.tables)
+        steps = np.diff(table) if len(table) > 1 else [0]
+        return table[0] - steps[0] / 2, table[-1] + steps[-1] / 2
+
+    @property
+    def clipped(self) -> float | None:
+        """The share of the histogram that is out of reach, if one table serves all of it."""
+        if self.data is None or len(self.tables) > 1:
+            return None
+        (low, high), points = self.reach, self.data.points
+        return float(self.data.weights[(points < low) | (points > high)].sum())
 
     @property
     def has_shares(self) -> bool:
@@ -63,6 +79,11 @@ class Picture:
 
 def rows(levels: Any, factor: float = 1.0) -> np.ndarray:
     return np.sort(np.atleast_2d(checks.table(levels).detach().cpu().double().numpy()) * factor)
+
+
+def clipped_text(share: float) -> str:
+    percent = "under 0.01" if share < 1e-4 else f"{100 * share:.{2 + (share > 0.99)}g}"
+    return f"{percent}% clipped" if share else "none clipped"
 
 
 def bits_text(bits: int) -> str:

@@ -10,11 +10,11 @@ from matplotlib.axes import Axes
 from nuq_observers.fit.distribution import Distribution
 from nuq_observers.formats import code_bits
 from nuq_observers.plot import canvas, heading, pictures, ticks
-from nuq_observers.plot.canvas import BLUE, GREY, ORANGE
+from nuq_observers.plot.canvas import BLUE, GREEN, GREY, ORANGE
 
 SHARE = "share of values"
 _MOST_CHANNELS, _FEW_LEVELS = 96, 32
-_RUG = 0.1  # The share of the height that marks take, where lines would hide the histogram.
+_RUG, _RANGES = 0.08, 0.3  # The shares of the height for the levels' marks, and for the channels.
 
 
 def levels(source: Any, *, log: bool | None = None, ax: Axes | None = None) -> Axes:
@@ -55,24 +55,42 @@ def draw_levels(picture: pictures.Picture, ax: Axes, weight: float = 1.0) -> dic
     drawn, (channels, count) = {}, picture.tables.shape
     shown = picture.tables[:: -(-channels // _MOST_CHANNELS)]
     top, bottom = 0.97, 0.0
-    if picture.data is not None:
-        bottom = (top - _RUG * min(len(shown), 3)) * (count > _FEW_LEVELS)
-        filled = (bottom or top) - 0.03
+    if picture.data is not None:  # Marks stand above the histogram, so that they cannot hide it.
+        bottom = top - _RUG * min(len(shown), 3)
+        filled = bottom - 0.03 - (_RANGES + 0.03) * (picture.ranges is not None)
         drawn["observed"] = canvas.draw_histogram(picture.data, *picture.span, ax, filled)
     edges = np.linspace(top, bottom, len(shown) + 1)
     which = f"{len(shown)} of " * (len(shown) < channels) + f"{channels} channels"
+    style: Any = {"transform": ax.get_xaxis_transform(), "color": ORANGE}
     drawn["levels"] = ax.vlines(
         shown.ravel(),
         edges[1:].repeat(count),
         edges[:-1].repeat(count),
-        transform=ax.get_xaxis_transform(),
-        color=ORANGE,
         lw=weight * (1.1 if count <= _FEW_LEVELS else 0.4),
         label=f"{count} levels" + f", {which}" * (channels > 1),
+        **style,
     )
+    if bottom and channels == 1 and count <= _FEW_LEVELS:
+        ax.vlines(shown[0], 0, bottom, lw=weight * 0.7, alpha=0.35, **style)
+    if picture.clipped:
+        (left, right), (low, high) = picture.span, picture.reach
+        tails = [(a, b - a) for a, b in ((left, low), (high, right)) if a < b]
+        style |= {"color": GREY, "alpha": 0.2, "lw": 0, "zorder": 0}
+        label = pictures.clipped_text(picture.clipped)
+        drawn["clipped"] = ax.broken_barh(tails, (0, 1), label=label, **style)
+    if picture.ranges is not None:
+        drawn["channel ranges"] = _draw_ranges(picture.ranges, bottom - 0.03, ax)
     ax.update_datalim([(end, 1) for end in picture.span], updatey=False)
     ax.autoscale_view(scaley=False)
     return drawn
+
+
+def _draw_ranges(ranges: np.ndarray, top: float, ax: Axes) -> Artist:
+    """A bar for each channel, with the widest lowest."""
+    low, high = ranges[np.diff(ranges)[:, 0].argsort()].repeat(2, 0).T
+    heights = np.linspace(top, top - _RANGES, len(ranges) + 1).repeat(2)[1:-1]
+    style: Any = {"transform": ax.get_xaxis_transform(), "color": GREEN, "alpha": 0.6, "lw": 0.4}
+    return ax.fill_betweenx(heights, low, high, zorder=2.2, **style)
 
 
 def _draw_usage(picture: pictures.Picture, ax: Axes, weight: float) -> dict[str, Artist]:

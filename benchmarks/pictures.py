@@ -1,12 +1,15 @@
-"""Draws the manual's pictures from SmolLM2's weights and activations."""
+"""Draws the manual's pictures from the weights and activations of SmolLM2 and MobileNetV3."""
 
 import argparse
 import copy
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import collages
 import language
 import matplotlib.pyplot as plt
+import sensitivity
+import timm_models
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -69,8 +72,17 @@ def main() -> None:
     quantized = nuq.quantize_model(
         model, nuq.qconfig(language.fitted(4)), batches[:1], progress=False
     )
-    save("errors", nuq.plot.errors(nuq.report(model, quantized, batches[1:])))
     save("layers", nuq.plot.layers(quantized, only=["*.q_proj", "*.mlp"]), 110)
+
+    model = timm_models.pretrained(timm_models.MOBILENET)
+    seen, unseen = (part.split(sensitivity.BATCH) for part in collages.collages(128, 64))
+    layers = sensitivity.layers_of(model)
+    mapping = sensitivity.mapping(layers, (layers[0], layers[-1]))
+    quantized = nuq.quantize_model(model, mapping, seen, progress=False)
+    save("errors", nuq.plot.errors(report := nuq.report(model, quantized, unseen, metric="kl")))
+    worst = sorted(report, key=lambda record: record["sensitivity"])[-4:]
+    only = [record["layer"] for record in worst]
+    save("inputs", nuq.plot.layers(quantized, unseen, only=only, role="activation", columns=2), 110)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,10 @@ def fitted(bits: int) -> ao.QConfig:
     return nuq.qconfig(observer.with_args(axis=0), observer)
 
 
+def layers_of(model: nn.Module) -> list[str]:
+    return [name for name, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
+
+
 def mapping(layers: Collection[str], wide: Collection[str]) -> ao.QConfigMapping:
     result = ao.QConfigMapping()
     for name in layers:
@@ -50,7 +54,7 @@ def main() -> None:
     model = timm_models.pretrained(arguments.model)
     seen, unseen = collages.collages(arguments.seen, arguments.unseen)
     batches, expected = seen.split(BATCH), predictions(model, unseen)
-    layers = [name for name, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
+    layers = layers_of(model)
     ends = layers[0], layers[-1]
 
     def quantized(config: ao.QConfigMapping) -> nn.Module:

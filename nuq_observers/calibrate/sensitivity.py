@@ -129,7 +129,7 @@ class _Comparison:
         # has the float layers. So can a layer inside another, which must not count twice.
         self.host = converted if lone and not self.space.streams else self.space.model
         names = aliases(converted)
-        for name, pair in self.pairs.items():
+        for name, pair in reversed(self.pairs.items()):
             if not isinstance(pair.layer, GraphWeight):
                 pair.original.register_forward_pre_hook(functools.partial(self._enter, pair))
                 compare = functools.partial(self._compare, name, pair)

@@ -32,7 +32,7 @@ def observe(
     for name, module in model.named_modules():
         if module in quantizers:
             owner = model.get_submodule(name.rpartition(".")[0])
-            watchers[module] = _Watcher(module, owner)  # type: ignore[arg-type]
+            watchers[module] = _Watcher(module, owner)
             space.model.get_submodule(name).register_forward_pre_hook(watchers[module])
     for batch in numbered:
         space.run(space.model, batch)
@@ -78,7 +78,7 @@ class _Watcher:
             return Picture(pictures.rows(levels), data, "", "value / scale")
         result = Picture(pictures.rows(levels, scale), data, "", "value")
         if len(self.ends) == 1:  # A dimension whose length changes holds no channels.
-            ends = torch.stack(*self.ends.values(), dim=1).cpu()
+            ends = torch.stack(next(iter(self.ends.values())), 1).cpu()
             result.ranges = ends[ends.isfinite().all(1)].numpy()
         return result
 

@@ -81,7 +81,8 @@ def scale_shares(ax: Axes, heights: np.ndarray, filled: float) -> float:
         ax.set_ylim(bottom, bottom * (top / bottom) ** (1 / filled))
     else:
         ax.set_ylim(0, top / filled)
-    ticks.number(ax.yaxis)
+    # What stands above the shares has nothing to do with this axis.
+    ticks.number(ax.yaxis, most=1.2 * top if filled < 0.7 else 1.0)
     return bottom
 
 

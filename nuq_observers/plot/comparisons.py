@@ -26,7 +26,7 @@ from nuq_observers.plot import canvas, heading, pictures, ticks
 from nuq_observers.plot.canvas import BLUE, GREY, ORANGE
 from nuq_observers.qat import FakeQuantize
 
-_MOST_LAYERS = 40
+_MOST_LAYERS, _MOST_DECADES = 40, 6
 
 
 def compare(
@@ -98,8 +98,8 @@ def _try(quantizer: Any, x: Tensor) -> tuple[np.ndarray, float]:
 def errors(report: Sequence[Mapping[str, Any]], *, ax: Axes | None = None) -> Axes:
     """Draws the sensitivity of each layer in a `report`, or in a part of one.
 
-    Each bar is split in the proportion of the weight's sensitivity to the input's. A report that
-    has no sensitivities shows each layer's weight and output error instead.
+    Where inputs are quantized, marks show the weight's and the input's own. A report that has no
+    sensitivities shows each layer's weight and output error instead.
 
     Of more than 40 layers it shows the 40 worst, in the model's order. Where the rows are too
     close for all their names, the worst layers keep theirs.
@@ -122,36 +122,40 @@ def errors(report: Sequence[Mapping[str, Any]], *, ax: Axes | None = None) -> Ax
     kept = sorted(worst := worst[:_MOST_LAYERS])
     shown = [measured[i] for i in kept]
     ax = canvas.axes(ax, 1.4 + 0.2 * len(shown))
-    if keys[0] == "sensitivity":
+    if any(r.get("sensitivity") not in (None, 0, math.inf) for r in shown):
+        title, most = "Sensitivity by layer", "most sensitive"
+        ax.set_xlabel(UNITS.get(getattr(report, "metric", ""), "sensitivity") + " (log)")
         _draw_sensitivities(shown, ax)
-        unit = UNITS.get(getattr(report, "metric", ""), "sensitivity")
-        title = "Sensitivity by layer"
     else:
-        for side, colour, marker in (("weight", BLUE, "o"), ("output", ORANGE, "D")):
-            if (key := f"{side}_error") in keys:
-                values = [math.nan if r[key] is None else 100 * r[key] for r in shown]
-                ax.plot(values, range(len(shown)), marker, ms=4, mew=0, color=colour, label=side)
-        unit, title = "relative error, %", "Error by layer"
+        title, most = "Error by layer", "worst"
+        _mark(shown, {"weight_error": "weight", "output_error": "output"}, 100, ax)
+        ax.set(xlabel="relative error, %", xlim=(0, 1.06 * max(ax.dataLim.x1, 0) or 1))
     names = [r["layer"] or "(the model)" for r in shown]
     ticks.name_rows(ax.yaxis, names, [kept.index(i) for i in worst], share=0.6)
     ticks.number(ax.xaxis)
-    ax.set(xlabel=unit, xlim=(0, 1.06 * max(ax.dataLim.x1, 0) or 1), axisbelow=True)
-    ax.set_ylim(len(shown) - 0.5, -0.5)
+    ax.set(ylim=(len(shown) - 0.5, -0.5), axisbelow=True)
     ax.grid(alpha=0.25)
-    title = f"The {len(shown)} worst of {len(measured)}" if shown != measured else title
+    title = f"The {len(shown)} {most} of {len(measured)}" if shown != measured else title
     return heading.add(ax, title, legend=True)
 
 
-def _draw_sensitivities(records: Sequence[Mapping[str, Any]], ax: Axes) -> None:
-    keys = "sensitivity", "weight_sensitivity", "input_sensitivity"
-    values = np.array([[record[key] or 0 for record in records] for key in keys], float)
-    totals, *parts = values.clip(max=2 * values[np.isfinite(values)].max(initial=0) or 1)
-    left = np.zeros(len(records))
-    for part, side, colour in zip(parts, ("weight", "input"), (BLUE, ORANGE), strict=True):
-        if part.any() or side == "weight":
-            widths = totals * part / (parts[0] + parts[1]).clip(min=1e-300)
-            ax.barh(range(len(records)), widths, 0.7, left, color=colour, label=side)
-            left = left + widths
-    for row, record in enumerate(records):  # Neither has a bar that could be taken at its length.
-        if (value := record["sensitivity"]) in (None, math.inf):
-            ax.text(0, row, " unknown" if value is None else " infinite", va="center", size=7)
+def _mark(records: Sequence[Any], labels: dict[str, str], factor: float, ax: Axes) -> None:
+    for (key, label), colour, marker in zip(labels.items(), (BLUE, ORANGE), "oD", strict=True):
+        values = factor * np.array([r[key] for r in records], float)
+        if not np.isnan(values).all():
+            ax.plot(values, range(len(records)), marker, ms=4, mew=0, color=colour, label=label)
+
+
+def _draw_sensitivities(records: Sequence[Any], ax: Axes) -> None:
+    totals = np.array([r["sensitivity"] for r in records], float)
+    known = totals[np.isfinite(totals) & (totals > 0)]
+    ax.set_xscale("log", nonpositive="mask")
+    if any(r["input_sensitivity"] for r in records):
+        _mark(records, {"weight_sensitivity": "weight", "input_sensitivity": "input"}, 1, ax)
+    high = 2 * max(known.max(), ax.dataLim.x1)
+    low = max(known.min() / 10, high / 10**_MOST_DECADES)
+    widths = np.nan_to_num(totals, posinf=high).clip(low) - low
+    ax.barh(range(len(records)), widths, 0.7, low, color=GREY, alpha=0.5, label="layer")
+    ax.set_xlim(low, high)
+    for row in np.flatnonzero(~np.isfinite(totals)).tolist():
+        ax.text(low, row, " unknown" if np.isnan(totals[row]) else " infinite", va="center", size=7)

@@ -162,7 +162,7 @@ def _facts(picture: Picture | None) -> list[str]:
     count = picture.tables.shape[1]
     if picture.counts is None:
         clipped = [] if picture.clipped is None else [clipped_text(picture.clipped)]
-        return [f"{count} levels", *clipped]
+        return [f"{count} levels", *(text.replace(" ", "\N{NO-BREAK SPACE}") for text in clipped)]
     unused = [f"{picture.unused} unused"] * (picture.unused > 0)
     bits = code_bits(count)
     size = bits_text(bits) if math.log2(count) == bits else f"{count} levels"

@@ -82,7 +82,7 @@ def rows(levels: Any, factor: float = 1.0) -> np.ndarray:
 
 
 def clipped_text(share: float) -> str:
-    percent = "under 0.01" if share < 1e-4 else f"{100 * share:.{2 + (share > 0.99)}g}"
+    percent = "<0.01" if share < 1e-4 else f"{100 * share:.{2 + (share > 0.99)}g}"
     return f"{percent}% clipped" if share else "none clipped"
 
 

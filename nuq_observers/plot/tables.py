@@ -40,7 +40,8 @@ def levels(source: Any, *, log: bool | None = None, ax: Axes | None = None) -> A
     if picture.counts is not None:
         bits = code_bits(len(picture.counts))
         title = f"{bits}-bit codes, entropy {picture.entropy:.2f} bits"
-    ax.set_xlabel(canvas.label(picture.label, linear))
+    clipped = f", {pictures.clipped_text(picture.clipped)}" if picture.clipped else ""
+    ax.set_xlabel(canvas.label(picture.label, linear) + clipped)
     return heading.add(ax, title, legend=True)
 
 
@@ -76,8 +77,7 @@ def draw_levels(picture: pictures.Picture, ax: Axes, weight: float = 1.0) -> dic
         (left, right), (low, high) = picture.span, picture.reach
         tails = [(a, b - a) for a, b in ((left, low), (high, right)) if a < b]
         style |= {"color": GREY, "alpha": 0.2, "lw": 0, "zorder": 0}
-        label = pictures.clipped_text(picture.clipped)
-        drawn["clipped"] = ax.broken_barh(tails, (0, 1), label=label, **style)
+        drawn["clipped"] = ax.broken_barh(tails, (0, 1), **style)
     if picture.ranges is not None:
         drawn["channel ranges"] = _draw_ranges(picture.ranges, bottom - 0.03, ax)
     ax.update_datalim([(end, 1) for end in picture.span], updatey=False)
@@ -87,8 +87,11 @@ def draw_levels(picture: pictures.Picture, ax: Axes, weight: float = 1.0) -> dic
 
 def _draw_ranges(ranges: np.ndarray, top: float, ax: Axes) -> Artist:
     """A bar for each channel, with the widest lowest."""
-    low, high = ranges[np.diff(ranges)[:, 0].argsort()].repeat(2, 0).T
-    heights = np.linspace(top, top - _RANGES, len(ranges) + 1).repeat(2)[1:-1]
+    ranges, step = ranges[np.diff(ranges)[:, 0].argsort()], _RANGES / max(len(ranges), 1)
+    # A bar's top and bottom. NaN ends it, where there is room for a gap.
+    ends = [0, 0.6, np.nan] if len(ranges) <= _FEW_LEVELS else [0, 1]
+    heights = top - step * (np.arange(len(ranges))[:, None] + ends).ravel()
+    low, high = ranges.repeat(len(ends), 0).T
     style: Any = {"transform": ax.get_xaxis_transform(), "color": GREEN, "alpha": 0.6, "lw": 0.4}
     return ax.fill_betweenx(heights, low, high, zorder=2.2, **style)
 

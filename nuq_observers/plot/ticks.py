@@ -1,6 +1,7 @@
 """Locators and formatters whose labels stay apart on a short axis."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,10 +40,13 @@ class _Numbers(ticker.Locator):
 
     axis: Any
 
-    def __init__(self, powers: Sequence[float], integer: bool) -> None:
-        self._powers, self._integer = powers, integer
+    def __init__(self, powers: Sequence[float], integer: bool, most: float) -> None:
+        self._powers, self._integer, self._most = powers, integer, most
 
     def __call__(self) -> Sequence[float]:
+        return [tick for tick in self._in_view() if tick <= self._most]
+
+    def _in_view(self) -> Sequence[float]:
         if len(ticks := _apart(self.axis, self._powers, 0.5)) > 1:
             return ticks
         low, high = sorted(self.axis.get_view_interval())
@@ -51,12 +55,15 @@ class _Numbers(ticker.Locator):
         return next(roomy, choices[0][:1] + choices[0][1:][-1:])
 
 
-def number(axis: Axis, linear: float | None = None, integer: bool = False) -> None:
-    """`linear` is how far from zero an asinh axis is linear."""
-    powers = [10.0**-decade for decade in range(9)] if axis.get_scale() == "log" else []
+def number(
+    axis: Axis, linear: float | None = None, integer: bool = False, most: float = math.inf
+) -> None:
+    """`linear` is how far from zero an asinh axis is linear. No tick stands beyond `most`."""
+    decades = sorted(range(-30, 10), key=abs) if axis.get_scale() == "log" else []
+    powers = [10.0**decade for decade in decades if 10.0**decade <= most]
     if linear is not None:
         powers = [0, *(sign * linear * 10**up for up in range(7, -1, -1) for sign in (1, -1))]
-    axis.set_major_locator(_Numbers(powers, integer))
+    axis.set_major_locator(_Numbers(powers, integer, most))
     axis.set_minor_locator(ticker.NullLocator())
     # Each label is its whole value, as an offset would stand where the legend does.
     axis.set_major_formatter(ticker.StrMethodFormatter("{x:.10g}"))

@@ -7,7 +7,7 @@ from torch import nn
 import nuq_observers as nuq
 from nuq_observers.calibrate.outputs import probe
 
-CONFIG = nuq.qconfig(optimal(axis=0))
+CONFIG, BOTH = nuq.qconfig(optimal(axis=0)), nuq.qconfig(optimal(axis=0), optimal())
 
 
 class Branches(nn.Module):
@@ -35,6 +35,32 @@ def test_bits_go_where_the_output_hears_them():
     )
     assert mixed.quiet.packed().bits < mixed.middling.packed().bits < mixed.loud.packed().bits
     assert 4 < nuq.report(model, mixed).bits_per_weight <= 4.3
+    assert relative_error(mixed(x), model(x)) < relative_error(plain(x), model(x)) / 2
+
+
+class Inputs(nn.Module):
+    """The first input is large and counts little, and the last is small and counts most."""
+
+    def __init__(self):
+        super().__init__()
+        self.large, self.middling, self.small = (nn.Linear(n, 32) for n in (256, 64, 16))
+
+    def forward(self, x):
+        return self.large(x) / 3 + self.middling(x[:, :64]) + self.small(x[:, :16]) * 3
+
+
+@pytest.mark.parametrize("is_list", [False, True])
+def test_a_budget_for_the_inputs(is_list):
+    model, x = Inputs(), torch.randn(256, 256)
+    configs = [nuq.qconfig(optimal(bits=b), optimal(bits=b)) for b in (2, 3, 5, 6)]
+    options = {"bits_per_weight": 7, "bits_per_activation": 3}
+    mapping = allocate(model, configs if is_list else configs[0], [x], **options)
+    mixed = nuq.quantize_model(model, mapping, [x], progress=False)
+    report = nuq.report(model, mixed, [x])
+    large, middling, small = (row["bits_per_activation"] for row in report)
+    assert large < middling <= small and mixed.large.packed().bits == 6
+    assert 2.7 < report.bits_per_activation == (16 * large + 4 * middling + small) / 21 <= 3
+    plain = nuq.quantize_model(model, nuq.qconfig(optimal(bits=6), optimal(bits=3)), [x])
     assert relative_error(mixed(x), model(x)) < relative_error(plain(x), model(x)) / 2
 
 
@@ -67,6 +93,10 @@ def test_ties_skips_and_a_list_of_qconfigs():
     [
         ({"bits_per_weight": 2}, "narrowest choice takes 4.2"),
         ({"bits_per_weight": -1}, "positive number"),
+        ({"bits_per_activation": 0}, "positive number"),
+        ({"bits_per_activation": 4}, "quantizes no input"),
+        ({"bits_per_activation": 1, "qconfig": BOTH}, "activation is 1, .* takes 2.0"),
+        ({"bits_per_activation": 4, "qconfig": [BOTH, CONFIG]}, "needs an activation observer"),
         ({"widths": ()}, "nothing to choose"),
         ({"widths": (9,)}, "from 1 to 8"),
         ({"batches": []}, "is empty"),

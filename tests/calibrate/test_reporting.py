@@ -24,6 +24,7 @@ def test_the_figures_are_the_layers_own(tmp_path):
     def error(actual, expected):
         return pytest.approx(((actual - expected).norm() / expected.norm()).item(), rel=1e-4)
 
+    alone = (quantized[2](hidden) - model(x)).square().sum() / model(x).square().sum()
     assert json.loads(json.dumps(report))[1] == {
         "layer": "2",
         "method": "Optimal, GPTQ",
@@ -31,6 +32,10 @@ def test_the_figures_are_the_layers_own(tmp_path):
         "bits_per_weight": 4 + 16 / 16 + 16 * 32 / 128,
         "weight_error": error(quantized[2].weight, model[2].weight),
         "output_error": error(quantized[2](hidden), model[2](hidden)),
+        "sensitivity": pytest.approx(alone.item(), rel=0.1),
+        "weight_sensitivity": report[1]["sensitivity"],
+        "input_sensitivity": 0,
+        "bits_per_activation": None,
         "note": "",
         "steps": ["calibration", "GPTQ"],
         "left_out": dict.fromkeys(
@@ -38,7 +43,7 @@ def test_the_figures_are_the_layers_own(tmp_path):
         ),
     }
     assert (snapshot(model), snapshot(quantized)) == before
-    assert str(report).endswith(
+    assert str(nuq.report(model, quantized)).endswith(
         f"2 of 2 layers are quantized, at 6.60 bits a weight. They hold {640 / 676:.1%} of the "
         f"weights, and the whole model takes {640 * 6.6 / 8 + 36 * 4:.0f} bytes."
     )
@@ -62,7 +67,7 @@ def test_errors_for_every_layer_after_fused_qat(is_fx):
     rows = nuq.report(model.eval(), nuq.convert(prepared.eval()), [x])
     folded = [row for row in rows if "BatchNorm" in row["note"]]
     assert len(folded) == 1 + is_fx and all(
-        0 < row["weight_error"] < 0.05 for row in rows if row["method"] != "float"
+        0 < row["weight_error"] < 0.05 for row in rows if row["method"].endswith("QAT")
     )
     assert any("passes mix to a function" in row["note"] for row in rows) == is_fx
     assert all(0 < row["output_error"] < 0.3 for row in folded)

@@ -95,6 +95,11 @@ def report(names):
     ]
 
 
+def sensitivities(names):
+    keys = "sensitivity", "weight_sensitivity", "input_sensitivity"
+    return [row | dict.fromkeys(keys, row["output_error"] ** 3) for row in report(names)]
+
+
 def methods(*names):
     return dict.fromkeys(names, nuq.QuantileObserver)
 
@@ -114,6 +119,7 @@ HARD = {
     "long method": lambda ax: plot.compare(NORMAL**5, methods("short", LONG), ax=ax),
     "many methods": lambda ax: plot.compare(NORMAL, methods(*"abcdefghijklmnopqrst"), ax=ax),
     "40 layers": lambda ax: plot.errors(report([*layer_names(39), LONG]), ax=ax),
+    "sensitivities": lambda ax: plot.errors(sensitivities(layer_names(50)), ax=ax),
     "long run": lambda ax: plot.history([nuq.levels.nf4() * 1e-5] * 3, [0, 9, 10**6], ax=ax),
 }
 SETTINGS = [(layout, size) for size in (10, 8) for layout in ("none", "constrained", "resized")]

@@ -144,10 +144,58 @@ def test_offloaded_weights_are_refused():
         nuq.plot.layers(nuq.quantize_model(mlp(), WEIGHTS).to("meta"))
 
 
-def test_the_flow_for_hardware_is_refused():
-    config = nuq.qconfig(nuq.APoTObserver, nuq.APoTObserver)
-    with pytest.raises(ValueError, match="nuq.integer"):
-        nuq.plot.layers(nuq.integer.prepare(mlp().eval(), config, torch.randn(2, 16)))
+def shares_of_codes(ax):
+    return np.array([segment[1, 1] for segment in ax.collections[0].get_segments()])
+
+
+def test_integer_models():
+    config, x = nuq.qconfig(nuq.APoTObserver, nuq.APoTObserver), torch.randn(64, 16)
+    (model := nuq.integer.prepare(mlp().eval(), config, x))(x)
+    assert note(nuq.plot.layers(model).axes[1]) == "weight, no data seen"
+    chip = nuq.integer.convert(model, progress=False)
+    before, after = nuq.plot.layers(model), nuq.plot.layers(chip, x.split(40))
+    assert panels(before) == ["input input", "0 weight", "0 output", "2 weight", "2 output"]
+    assert panels(after) == EXPECTED["ours"] == panels(nuq.plot.layers(chip))
+    counts = chip.encode(x).flatten().bincount(minlength=len(drawn_levels(after.axes[0])))
+    np.testing.assert_allclose(shares_of_codes(after.axes[0]), counts / x.numel(), rtol=1e-6)
+    np.testing.assert_allclose(shares_of_codes(after.axes[1]), shares_of_codes(before.axes[1]))
+
+
+@pytest.mark.parametrize("bits", [3, 8])
+def test_a_converted_models_activations_over_their_batches(bits):
+    grid = nuq.FixedLevelsObserver.with_args(levels=nuq.levels.uniform(bits))
+    x = torch.randn(40, 3, 5, 5) * torch.tensor([1, 0.1, 0.5])[:, None, None]
+    model = nuq.quantize_model(nn.Conv2d(3, 2, 1), nuq.qconfig(optimal(), grid), [x / 2])
+    before = snapshot(model)
+    (ax,) = nuq.plot.layers(model, x.split(30), role="activation", log=False).axes
+    levels, (shares, edges, _) = drawn_levels(ax), ax.patches[0].get_data()
+    np.testing.assert_allclose(levels[-1], model.activation_post_process(x).max(), rtol=1e-6)
+    np.testing.assert_allclose(shares, np.histogram(x.numpy(), edges)[0] / x.numel(), atol=2e-3)
+    clipped = (x.abs() > 1.5 * levels[-1] - levels[-2] / 2).float().mean().item()
+    assert float(re.search(r"(\S+)%", note(ax))[1]) == pytest.approx(100 * clipped, rel=0.1)
+    bars = [path.vertices[:, 0] for path in ax.collections[-1].get_paths()]
+    expected = [(float(x[:, c].min()), float(x[:, c].max())) for c in (1, 2, 0)]
+    np.testing.assert_allclose([(bar.min(), bar.max()) for bar in bars], expected, rtol=1e-6)
+    marks = ax.collections[0].get_segments()[0][:, 1].min()
+    assert (ax.transScale + ax.transLimits).transform((0, shares.max()))[1] < marks
+    assert snapshot(model) == before
+
+
+@pytest.mark.parametrize("options", [{"axis": -1}, {"group_size": 8}])
+def test_activations_with_many_scales(options):
+    x, config = torch.randn(64, 16) * torch.logspace(1, 3, 16), optimal(clip="max", **options)
+    model = nuq.quantize_model(mlp(), nuq.qconfig(optimal(), config), [x])
+    edges = nuq.plot.layers(model, [x]).axes[0].patches[0].get_data()[1]
+    assert 0.9 < abs(edges).max() < 1.5
+
+
+def test_quantizers_of_no_layer_and_those_that_no_batch_reaches():
+    model = nuq.quantize_model(mlp(), WEIGHTS)
+    model.append(nuq.nn.ActivationQuantizer(nuq.levels.nf4(), torch.tensor(1.0)))
+    model[1].idle = copy.deepcopy(model[3])
+    figure = nuq.plot.layers(model, [torch.randn(9, 16)], role="activation")
+    assert panels(figure) == ["1.idle activation", "3 activation"]
+    assert ["no data seen" in note(ax) for ax in figure.axes] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -159,6 +207,7 @@ def test_the_flow_for_hardware_is_refused():
         ({"role": "activation"}, ValueError, "no quantized activation"),
         ({"role": "input"}, ValueError, "role must be one of"),
         ({"columns": 0}, ValueError, "columns must be"),
+        ({"batches": [torch.ones(16)]}, ValueError, "batches are for a converted model"),
         ({"width": -1}, ValueError, "width must be"),
         ({"model": mlp()}, ValueError, "no observers and no packed layers"),
         ({"model": torch.ones(2)}, TypeError, "got Tensor"),

@@ -152,10 +152,25 @@ def test_errors_by_layer():
     report = nuq.report(model, quantized, [torch.randn(9, 8)])
     (ax := nuq.plot.errors(report)).figure.savefig(io.BytesIO())
     assert [text.get_text() for text in ax.get_yticklabels()] == ["0", "2", "$a_{$"]
+    ends = [bar.get_x() + bar.get_width() for bar in ax.patches]
+    assert ends == pytest.approx([report[i]["sensitivity"] for i in (0, 2, 3)])
+    ax = nuq.plot.errors([row | {"sensitivity": None} for row in report])
     assert list(ax.lines[1].get_xdata()) == [100 * report[i]["output_error"] for i in (0, 2, 3)]
     many = [{"layer": str(i), "weight_error": i % 50, "output_error": None} for i in range(100)]
     assert min(nuq.plot.errors(many).lines[0].get_xdata()) == 3000
     assert len(drawn_levels(nuq.plot.levels(quantized[0]))) == 15
+
+
+def test_sensitivities_by_part():
+    keys = "layer", "sensitivity", "weight_sensitivity", "input_sensitivity"
+    rows = ("a", 30.0, 4.0, 25.0), ("b", None, None, None), ("c", np.inf, np.inf, 0.0)
+    ax = nuq.plot.errors([dict(zip(keys, row, strict=True), weight_error=0.1) for row in rows])
+    ax.figure.savefig(io.BytesIO())
+    assert [(line.get_label(), line.get_xdata()[0]) for line in ax.lines] == [
+        ("weight", 4),
+        ("input", 25),
+    ]
+    assert [text.get_text() for text in ax.texts] == [" unknown", " infinite"]
 
 
 def test_levels_over_a_run():

@@ -307,9 +307,11 @@ def test_a_model_with_one_block_on_the_disk(source, count, tmp_path):
         in_memory(source, count, **options),
     ]
     assert_same_bits(tiny.logits(model), before)
-    assert nuq.report(model, results[0], batches) == nuq.report(
-        tiny.Auto.from_pretrained(source), expected, batches
-    )
+    report = nuq.report(model, results[0], batches)
+    whole = nuq.report(tiny.Auto.from_pretrained(source), expected, batches)
+    unknown = dict.fromkeys(["sensitivity", "weight_sensitivity", "input_sensitivity"])
+    assert report == [row | unknown for row in whole]
+    assert ("model is offloaded" in str(report)) == bool(batches)
     results.append(nuq.quantize_model(model, qconfig, batches, **AS_CONFIG, inplace=True))
     for number, result in enumerate(results):
         result.save_pretrained(tmp_path / str(number))

@@ -115,8 +115,7 @@ class Report(Records):
         return [
             f"Sensitivity estimates the {UNITS[self.metric or 'mse']} of the model's output, with "
             "that layer alone quantized.",
-            f"The worst {len(worst)}, in `worth_widening`, account for {share:.0%} of the sum. "
-            "Give more bits to",
+            f"To address {share:.0%} of the sum, give more bits to these (`worth_widening`):",
             *(f"  the {part} of {names}" for part, names in parts.items()),
         ]
 
@@ -199,7 +198,9 @@ def _fill_in(result: Report, found: sensitivity.Findings) -> None:
         result.bits_per_activation = bits / count
     result.metric = found.metric
     if found.obstacle:
-        result.unmeasured = f"There are no sensitivities, because {found.obstacle}."
+        result.unmeasured = "There are no sensitivities, because " + " ".join(
+            found.obstacle.split()
+        )
     elif missing:
         result.unmeasured = (
             f"No gradient reaches {list_names(missing)}, so no sensitivity is known."

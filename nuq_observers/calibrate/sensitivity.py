@@ -130,6 +130,8 @@ class _Comparison:
         self.host = converted if lone and not self.space.streams else self.space.model
         names = aliases(converted)
         for name, pair in reversed(self.pairs.items()):
+            if pair.quantizer is not None and pair.rounds_output:
+                pair.layer.add_module(hooks.ACTIVATION, nn.Identity())  # `_changes` applies it.
             if not isinstance(pair.layer, GraphWeight):
                 pair.original.register_forward_pre_hook(functools.partial(self._enter, pair))
                 compare = functools.partial(self._compare, name, pair)
@@ -221,28 +223,36 @@ class _Comparison:
         self._enter(pair, is_inside=False)
         if self.is_comparing:
             return None
-        own, wants_parts = self.found[name], torch.is_grad_enabled()
-        self.is_comparing = True
+        self.is_comparing, wants_changes = True, torch.is_grad_enabled()
         with torch.no_grad():
-            exact = between = [pair.finished(y) for y in floats_in(output)]
-            actual, changes = floats_in(pair.layer(*args, **kwargs)), {}
-            own.error.add(actual[0], exact[0])
-            own.calls += 1
-            if pair.quantizer is not None:
-                is_input = hooks.activation_side(pair.layer) == "input"
-                x = hooks.first_input(pair.layer, args, kwargs) if is_input else exact
-                own.activations += floats_in(x)[0].numel()
-                if wants_parts:
-                    between = pair.with_float_weight(args, kwargs, exact)
-                    changes["input"] = list(map(pair.unfolded, map(_change, between, exact)))
-            if wants_parts and packed_weights(pair.layer):
-                changes["weight"] = list(map(pair.unfolded, map(_change, actual, between)))
-            if wants_parts and (codes := self.neighbours[name]):
-                moved = floats_in(torch.func.functional_call(pair.layer, codes, args, kwargs))
-                changes["noise"] = [_noise(pair, step) for step in map(_change, moved, actual)]
+            exact = [pair.finished(y) for y in floats_in(output)]
+            changes = self._changes(name, pair, args, kwargs, exact, wants_changes)
         self.is_comparing = False
         output = self._tapped(name, output, changes)
         return pair.finished(output) if self.host is self.other.model else output
+
+    def _changes(
+        self, name: str, pair: Pair, args: Any, kwargs: Any, exact: list[Tensor], are_wanted: bool
+    ) -> dict[str, list[Tensor]]:
+        """What each rounding adds to the `exact` outputs. It also keeps the layer's own error."""
+        own, quantizer, changes = self.found[name], pair.quantizer, {}
+        before, actual = exact, (after := floats_in(pair.layer(*args, **kwargs)))
+        if quantizer is not None and pair.rounds_output:
+            own.activations += exact[0].numel()
+            actual = list(map(quantizer, after))
+            changes["input"] = _between(pair, actual, after)
+        elif quantizer is not None:
+            own.activations += floats_in(hooks.first_input(pair.layer, args, kwargs))[0].numel()
+            before = pair.on_rounded_input(args, kwargs) if are_wanted else exact
+            changes["input"] = _between(pair, before, exact)
+        own.error.add(actual[0], exact[0])
+        own.calls += 1
+        if are_wanted and packed_weights(pair.layer):
+            changes["weight"] = _between(pair, after, before)
+        if are_wanted and (codes := self.neighbours.get(name)):
+            moved = floats_in(torch.func.functional_call(pair.layer, codes, args, kwargs))
+            changes["noise"] = [_noise(d, pair.channel_axis) for d in _between(pair, moved, after)]
+        return changes
 
     def _bypass(self, name: str, _: Any, args: Any, rounded: Tensor) -> Any:
         own, x = self.found[name], args[0].detach()
@@ -278,12 +288,16 @@ def _neighbours(layer: nn.Module, generator: torch.Generator) -> dict[str, Tenso
     return found
 
 
-def _noise(pair: Pair, step: Tensor) -> Tensor:
+def _noise(step: Tensor, axis: int) -> Tensor:
     """What rounding does to an output that moves by `step` when each code is one level off."""
-    rows = pair.unfolded(step).movedim(axis := pair.channel_axis, -1)
+    rows = step.movedim(axis, -1)
     if rows.shape[:-1].numel() > 1:  # Making up for a channel's mean error is easy.
         rows = rows - rows.flatten(0, -2).mean(0)
     return rows.movedim(-1, axis) / 12**0.5  # The error is spread evenly over a step.
+
+
+def _between(pair: Pair, actual: list[Tensor], expected: list[Tensor]) -> list[Tensor]:
+    return [pair.unfolded(change) for change in map(_change, actual, expected)]
 
 
 def _change(actual: Tensor, expected: Tensor) -> Tensor:

@@ -46,12 +46,12 @@ class Pair:
 
     original: Any
     layer: Any
-    norm: Any = None
+    norm: Any
+    quantizer: ActivationQuantizer | None
 
     @property
-    def quantizer(self) -> ActivationQuantizer | None:
-        own = members.children(self.layer).get(hooks.ACTIVATION)
-        return own if isinstance(own, ActivationQuantizer) else None
+    def rounds_output(self) -> bool:
+        return hooks.activation_side(self.layer) == "output"
 
     @property
     def channel_axis(self) -> int:
@@ -82,12 +82,10 @@ class Pair:
         gain = self._gain_and_shift(change)[0]
         return (change / gain).where(gain != 0, 0)
 
-    def with_float_weight(self, args: Any, kwargs: Any, exact: list[Tensor]) -> list[Tensor]:
-        """The `exact` outputs, once the activation alone is rounded."""
+    def on_rounded_input(self, args: Any, kwargs: Any) -> list[Tensor]:
+        """The outputs with the float weight."""
         assert self.quantizer is not None
         rounding: Any = functools.partial(rounded_input, self.quantizer)
-        if hooks.activation_side(self.layer) != "input":
-            return list(map(rounding, exact))
         args, kwargs = hooks.map_inputs(self.layer, rounding, args, kwargs)
         return list(map(self.finished, floats_in(self.original(*args, **kwargs))))
 
@@ -109,9 +107,10 @@ def floats_in(tree: Any) -> list[Tensor]:
 def pairs_of(model: nn.Module, quantized: nn.Module) -> dict[str, Pair]:
     norms, pairs = _folded_norms(model, quantized), {}
     for name, layer in quantized.named_modules():
-        pair = Pair(None, layer, norms.get(name))
-        if isinstance(layer, PackedLayer) or (weight_names(layer) and pair.quantizer is not None):
-            pair.original, pairs[name] = _original(model, name, layer), pair
+        own = members.children(layer).get(hooks.ACTIVATION)
+        own = own if isinstance(own, ActivationQuantizer) else None
+        if isinstance(layer, PackedLayer) or (weight_names(layer) and own is not None):
+            pairs[name] = Pair(_original(model, name, layer), layer, norms.get(name), own)
     return pairs
 
 

@@ -43,6 +43,7 @@ class Panel:
         side: "weight", "input", "output", or "activation" where that is not known.
         path: that of the module which gives it its place in the order.
         module, key: the layer and its weight's name, or the activation's quantizer.
+        alias: that quantizer's own name, by which the report may know it.
     """
 
     name: str
@@ -51,6 +52,7 @@ class Panel:
     module: Any
     key: str = ""
     is_float: bool = False
+    alias: str | None = None
 
 
 class Inventory:
@@ -97,8 +99,9 @@ class Inventory:
 def chosen(found: Sequence[Panel], patterns: str | Iterable[str]) -> list[Panel]:
     """Those that a name or a glob matches, and those inside a module that one matches."""
     own = [panel.name for panel in found]
-    kept = names.matching(own, patterns, "only", "layer", own[len(own) // 2])
-    return [panel for panel in found if panel.name in kept]
+    known = own + [panel.alias for panel in found if panel.alias]
+    kept = names.matching(known, patterns, "only", "layer", own[len(own) // 2])
+    return [panel for panel in found if panel.name in kept or panel.alias in kept]
 
 
 @contextlib.contextmanager
@@ -146,9 +149,9 @@ def _activations(model: nn.Module) -> Iterator[Panel]:
         own = names.join(site.path, site.child)
         if site.child == hooks.ACTIVATION:
             side = site.operand if site.operation == sites.FORWARD else sites.OUTPUT
-            yield Panel(site.path, side, site.path, quantizer)
+            yield Panel(site.path, side, site.path, quantizer, alias=own)
         else:
-            yield Panel(*sources.get(own, (own, "activation")), own, quantizer)
+            yield Panel(*sources.get(own, (own, "activation")), own, quantizer, alias=own)
 
 
 def _weights(model: nn.Module, planned: Collection[str]) -> Iterator[Panel]:

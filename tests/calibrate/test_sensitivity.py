@@ -155,6 +155,18 @@ def test_a_graph_is_measured_around_the_float_model():
     rounding = nn.Sequential(graph.get_submodule(first["layer"]), model)
     assert first["sensitivity"] == pytest.approx(harm(model, rounding, x), rel=0.2)
     assert all(row["sensitivity"] > 0 for row in report)
+    assert len(nuq.plot.layers(graph, only=first["layer"]).axes) == 1
+
+
+def test_a_rounded_output_does_not_count_against_the_weight():
+    model, x = mlp().eval(), torch.randn(256, 16)
+    model.qconfig = nuq.qconfig(optimal(bits=6), optimal(bits=2))
+    (prepared := ao.prepare(model))(x)
+    row = nuq.report(model, quantized := nuq.convert(prepared), [x])[1]
+    (rounded := copy.deepcopy(model))[2].weight.data = quantized[2].weight + 0
+    assert row["weight_sensitivity"] == pytest.approx(harm(model, rounded, x), rel=0.1)
+    whole = harm(model, with_one(model, "2", quantized[2]), x)
+    assert row["sensitivity"] == pytest.approx(whole, rel=0.1)
 
 
 class Ending(nn.Module):

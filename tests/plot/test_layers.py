@@ -171,7 +171,9 @@ def test_a_converted_models_activations_over_their_batches(bits):
     levels, (shares, edges, _) = drawn_levels(ax), ax.patches[0].get_data()
     np.testing.assert_allclose(levels[-1], model.activation_post_process(x).max(), rtol=1e-6)
     np.testing.assert_allclose(shares, np.histogram(x.numpy(), edges)[0] / x.numel(), atol=2e-3)
-    clipped = (x.abs() > 1.5 * levels[-1] - levels[-2] / 2).float().mean().item()
+    clipped = (
+        ((model.activation_post_process(x) - x).abs() > np.diff(levels).max() / 2).numpy().mean()
+    )
     assert float(re.search(r"(\S+)%", note(ax))[1]) == pytest.approx(100 * clipped, rel=0.1)
     bars = [path.vertices[:, 0] for path in ax.collections[-1].get_paths()]
     expected = [(float(x[:, c].min()), float(x[:, c].max())) for c in (1, 2, 0)]

@@ -150,7 +150,7 @@ def _try(
     inputs: _Options,
 ) -> int:
     """Adds an option to each of `weights` and `inputs`. Returns how many values the inputs have."""
-    data, mapping = [batch for _, batch in batches], _mapping(model, trial)
+    data, mapping = [batch for _, batch in batches], _mapping(model, trial, ao.QConfigMapping())
     quantized = quantize_model(model, mapping, data, error_feedback=False, progress=False)
     of_ranks = ranks.gather("sensitivities", sensitivity.measure(model, quantized, batches, metric))
     if obstacle := max(found.obstacle for found in of_ranks):

@@ -10,29 +10,29 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from nuq_observers.formats import code_bits
-from nuq_observers.model.folding import gain_and_shift
-from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks, members
+from nuq_observers.model.norms import NORM, gain_and_shift
+from nuq_observers.nn import ActivationQuantizer, PackedLayer, activation, hooks, members
+from nuq_observers.nn.equalization import folded_into
 from nuq_observers.nn.fused import fused_layer
 from nuq_observers.nn.kinds import weight_names
 from nuq_observers.nn.layers import GraphWeight
 from nuq_observers.nn.packed import packed_weights
 
-_NORM = nn.modules.batchnorm._BatchNorm
-
 
 def rounded_weight(layer: nn.Module, key: str) -> Tensor:
     """A packed weight, in the float layer's units and shape."""
-    return packed_weights(layer)[key].dequantize()
+    weight, units = packed_weights(layer)[key].dequantize(), folded_into(layer)
+    return weight if units is None else units.float_weight(layer, weight)
 
 
 def rounded_input(quantizer: ActivationQuantizer, x: Tensor) -> Tensor:
     """What becomes of `x`, in the float layer's units."""
-    return quantizer(x)
+    return activation.in_float_units(quantizer)(x)
 
 
 def values_to_round(quantizer: ActivationQuantizer, x: Tensor) -> Tensor:
     """What the levels, times their scale, apply to when the quantizer is given `x`."""
-    return x
+    return x if (units := quantizer.equalization) is None else units.apply(x)
 
 
 @dataclasses.dataclass
@@ -96,7 +96,7 @@ class Pair:
 
 def width_of(quantizer: Any) -> int | None:
     """The bits of an activation's codes."""
-    is_ours = isinstance(quantizer, ActivationQuantizer)
+    is_ours = isinstance(quantizer, ActivationQuantizer) and activation.rounds(quantizer)
     return code_bits(quantizer.levels.shape[-1]) if is_ours else None
 
 
@@ -132,7 +132,7 @@ def _folded_norms(model: nn.Module, quantized: nn.Module) -> dict[str, Any]:
     for name, module in model.named_modules():
         if isinstance(layer := converted.get(name), PackedLayer):
             before[name] = next(iter(packed_weights(layer).values())).view.matrix_shape[0]
-        elif isinstance(module, _NORM) and not isinstance(layer, _NORM):
+        elif isinstance(module, NORM) and not isinstance(layer, NORM):
             fitting = [n for n, width in reversed(before.items()) if width == module.num_features]
             alike = [n for n in fitting if _numbered(n) == _numbered(name)]
             if fitting:

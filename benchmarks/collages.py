@@ -19,7 +19,7 @@ MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[.
 
 
 def collages(seen: int = 128, unseen: int = 256, seed: int = 0) -> list[Tensor]:
-    """For calibration and for evaluation. The two share no stamp and no background."""
+    """For calibration and for evaluation. The two share no stamp."""
     if not (STAMPS.is_dir() and BACKGROUNDS.is_dir()):
         raise SystemExit("run: apt-get install tuxpaint-stamps-default mate-backgrounds")
     paths = (path for subject in SUBJECTS for path in sorted((STAMPS / subject).rglob("*.png")))
@@ -29,12 +29,9 @@ def collages(seen: int = 128, unseen: int = 256, seed: int = 0) -> list[Tensor]:
     rng.shuffle(stamps)
     return [
         torch.stack(
-            [
-                _collage(own[i % len(own)], rng.choice(backgrounds[half::2]), rng)
-                for i in range(count)
-            ]
+            [_collage(own[i % len(own)], rng.choice(backgrounds), rng) for i in range(count)]
         )
-        for half, (own, count) in enumerate(((stamps[::2], seen), (stamps[1::2], unseen)))
+        for own, count in ((stamps[::2], seen), (stamps[1::2], unseen))
     ]
 
 

@@ -29,7 +29,8 @@ Inputs = list[tuple[Tensor, Tensor]]
 
 # More samples than this for each column of a weight would take time, and teach little.
 _SAMPLES_PER_COLUMN = 32
-_LEAST_SAMPLES = 4096
+# A narrow weight can afford more, and needs them, as neighbouring pixels are much alike.
+_LEAST_VALUES, _MOST_SAMPLES = 2**21, 2**15
 # The bytes that the solver holds at its peak, for each element of a Hessian, of the matrix that it
 # rounds, of a whole stack of experts, and of one batch's rows.
 _SQUARE_BYTES, _MATRIX_BYTES, _STACK_BYTES, _ROW_BYTES = 22, 44, 12, 16
@@ -161,7 +162,7 @@ def _expert_inputs(stop: Stop, key: str, rounded: dict[str, Tensor]) -> dict[int
 
 
 def _wanted(columns: int) -> int:
-    return max(_SAMPLES_PER_COLUMN * columns, _LEAST_SAMPLES)
+    return max(_SAMPLES_PER_COLUMN * columns, min(_LEAST_VALUES // columns, _MOST_SAMPLES))
 
 
 class _Moments(NamedTuple):

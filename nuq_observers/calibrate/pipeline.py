@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from nuq_observers._support import checks, memory, ranks
 from nuq_observers._support.tracing import statistics_mode
-from nuq_observers.calibrate import curvature, driver
+from nuq_observers.calibrate import curvature, driver, reconstruction
 from nuq_observers.calibrate.outputs import NoGradientError
 from nuq_observers.calibrate.recipe import KEYWORDS, NO_BACKWARD_PASS, Recipe
 from nuq_observers.calibrate.solver import Solver
@@ -85,6 +85,7 @@ def quantize_model(
         output_aware: lets the output channels of a layer make up for each other's errors, by their
             effect on the model's output. It needs GPTQ and a backward pass.
         recipe: "best" turns on each of `rotate`, `column_scales` and `output_aware` that applies.
+            With quantized activations it then trains each layer block towards the float one.
             `report` tells which steps ran, and why the others did not.
     """
     require_float_model(model)
@@ -141,8 +142,15 @@ class Job:
             return _Run(self, model, sink or Sink()).plan(batches)
 
     def run(self, model: Model, batches: Iterable[Any] | None, inplace: bool = False) -> Model:
-        with statistics_mode():
-            return self.plan(model, batches).applied(model, inplace)
+        with statistics_mode(), ranks.among_replicas(model):
+            plan = (run := _Run(self, model, Sink())).plan(batches)
+            if not (self.recipe.reconstructs and plan.activations):
+                return plan.applied(model, inplace)
+            result = plan.applied(model, False)
+            reconstruction.reconstruct(result, run.space, run.kept, self.progress)
+            if inplace:  # Only now can nothing fail.
+                reconstruction.copy_results(result, result := plan.applied(model, True))
+            return result
 
 
 class _Run:
@@ -154,6 +162,7 @@ class _Run:
         self.layers = sites.weights_by_layer(sites.of_layers(self.prepared, self.chosen))
         self.is_quiet = not job.progress
         self.no_gptq: dict[str, str] = {}
+        self.kept: list[Numbered] = []  # The batches that fit in memory.
 
     def plan(self, batches: Iterable[Any] | None) -> Plan:
         space, sink = self.space, self.sink
@@ -189,7 +198,7 @@ class _Run:
     def _calibrate(self, data: Iterable[Any]) -> None:
         space, prepared, steps = self.space, self.prepared, self.recipe.steps
         batches = space.batches(data)
-        kept: list[Numbered] = []
+        kept = self.kept
         if (first := next(batches, None)) is None:
             raise ValueError("the calibration data is all padding: its attention_mask is zero")
         batches = itertools.chain([first], batches)
@@ -198,6 +207,7 @@ class _Run:
             budget = self.job.memory_budget or memory.default_budget(space.device)
             space.trim = memory.Trimmer(budget // 16)
             kept, batches = survey.admit(batches, budget, OUTPUT_AWARE in steps)
+        self.kept = kept
         self.sink.begin(prepared, self.chosen, len(kept))
         # Otherwise GPTQ measures all that the layers need.
         observes = any(map(config.observer_of, prepared.modules()))

@@ -27,10 +27,12 @@ class Recipe:
     Attributes:
         required: those that the caller asked for by name.
         left_out: the reason for each step that does not run.
+        reconstructs: whether a model with quantized activations is then trained block by block.
     """
 
     required: tuple[str, ...]
     left_out: Mapping[str, str]
+    reconstructs: bool = False
 
     @classmethod
     def resolve(
@@ -67,7 +69,8 @@ class Recipe:
         reasons = {step: why for holds, steps, why in obstacles if holds for step in steps}
         for step in (step for step in required if step in reasons):
             raise ValueError(f"{KEYWORDS[step]}=True is not possible here: {reasons[step]}")
-        return cls(required, {step: reasons[step] for step in STEPS if step in reasons})
+        left_out = {step: reasons[step] for step in STEPS if step in reasons}
+        return cls(required, left_out, name == "best")
 
     @property
     def steps(self) -> list[str]:

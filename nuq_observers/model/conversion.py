@@ -142,6 +142,8 @@ def freeze(module: Any) -> ActivationQuantizer:
     frozen = ActivationQuantizer(
         *module.calculate_levels(), clip=spec.clip, signed=signed, **options
     )
+    if spec.format.codebook.is_free:
+        activation.free_levels(frozen)
     equalizing.hand_over(module, frozen)
     return frozen
 

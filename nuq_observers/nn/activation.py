@@ -37,7 +37,7 @@ class ActivationQuantizer(ExactBuffers):
     levels: Tensor
     scale: Tensor | None
     _channel_axis: int | None = None
-    _is_folded, _rounds = False, True
+    _is_folded, _rounds, _has_free_levels = False, True, False
 
     def __init__(
         self,
@@ -163,9 +163,14 @@ def _check_equalization(vectors: dict[str, Any]) -> None:
         raise ValueError("channel_shift needs a channel_scale of its length, and bias needs both")
 
 
+def free_levels(quantizer: ActivationQuantizer) -> None:
+    """Notes that they were fitted one by one, so that training may move them."""
+    quantizer._has_free_levels = True
+
+
 def format_of(quantizer: ActivationQuantizer) -> Format:
     granularity = Granularity(quantizer.axis, quantizer.group_size)
-    codebook = Codebook.like(members.buffers(quantizer)["levels"])
+    codebook = Codebook.like(members.buffers(quantizer)["levels"], quantizer._has_free_levels)
     return Format(codebook, granularity, ScaleRule(quantizer.scale_dtype))
 
 
@@ -174,6 +179,7 @@ def describe(quantizer: ActivationQuantizer) -> dict[str, Any]:
     options = {key: getattr(quantizer, key) for key in _OPTIONS}
     dtype = checks.dtype_name(quantizer.scale_dtype)
     entry = {"static": quantizer.scale is not None, **options, "scale_dtype": dtype}
+    entry["free_levels"] = quantizer._has_free_levels
     if quantizer._channel_axis is not None:
         own = [name for name, _ in quantizer.named_buffers() if name in EQUALIZATION]
         place = {"axis": quantizer._channel_axis, "is_folded": quantizer._is_folded}
@@ -186,6 +192,7 @@ def read(entry: dict[str, Any], tensor: Callable[[str], Tensor]) -> ActivationQu
     options["scale_dtype"] = checks.named_dtype(entry["scale_dtype"])
     scale = tensor("scale") if entry["static"] else None
     quantizer = ActivationQuantizer(tensor("levels"), scale, **options)
+    quantizer._has_free_levels = checks.flag("free_levels", entry.get("free_levels", False))
     if (own := entry.get("equalization")) is not None:
         vectors = (tensor(name) if name in own["tensors"] else None for name in EQUALIZATION)
         equalize(quantizer, own["axis"], own["is_folded"], *vectors)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 CALIBRATION, GPTQ, OUTPUT_AWARE = "calibration", "GPTQ", "output-aware rounding"
 COLUMN_SCALES, ROTATION, QAT, DISTILLATION = "column scales", "rotation", "QAT", "distillation"
-# The steps of a recipe.
+RECONSTRUCTION = "reconstruction"
+# The steps of a recipe that pack a weight.
 STEPS = CALIBRATION, GPTQ, OUTPUT_AWARE, COLUMN_SCALES, ROTATION
 UNMEASURED = "its inputs were not measured"
 _BUILDS_ON = {GPTQ: [CALIBRATION], OUTPUT_AWARE: [CALIBRATION, GPTQ]}
@@ -39,6 +40,12 @@ class History(NamedTuple):
         words = method.replace("error feedback", GPTQ).split(", ")
         steps = [step for word in words for step, own in _WORDS.items() if own == word]
         return cls.of(", ".join(w for w in words if w not in _WORDS.values()), *steps, note=note)
+
+    def then(self, step: str) -> "History":
+        return self._replace(steps=tuple(dict.fromkeys((*self.steps, step))))
+
+    def without(self, step: str, reason: str) -> "History":
+        return self._replace(left_out={**self.left_out, step: reason})
 
     def explained(self, reasons: Mapping[str, str]) -> "History":
         """With the reason for each step of a recipe that did not run."""

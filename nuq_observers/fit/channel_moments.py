@@ -62,19 +62,18 @@ class Moments(NamedTuple):
         return cls._make([counts, zeros, centre, *powers, sizes, group])
 
     def about(self, centre: Tensor) -> "Moments":
-        powers, offset = (1, *self[3:7]), self.centre - centre
-        moved = (
-            sum(math.comb(n, k) * powers[k] * offset ** (n - k) for k in range(n + 1))
-            for n in range(1, 5)
-        )
-        return Moments._make([self.count, self.zeros, centre, *moved, *self[7:]])
+        offset, powers = self.centre - centre, [torch.ones_like(self.centre), *self[3:7]]
+        for lowest in range(4):  # The binomial expansion, as Pascal's triangle builds it.
+            for n in range(4, lowest, -1):
+                powers[n] = powers[n].addcmul(offset, powers[n - 1])
+        return Moments._make([self.count, self.zeros, centre, *powers[1:], *self[7:]])
 
     def faded(self, factor: float) -> "Moments":
         return self._replace(count=self.count * factor)
 
     def spread(self, shift: Tensor | None, bits: int) -> Tensor:
         """Tails count, as they get clipped. A table can absorb a shift that all channels share."""
-        centre = self.centre.median().expand_as(self.centre) if shift is None else shift.double()
+        centre = self.centre.median() if shift is None else shift.double()
         spread = self.about(centre).fourth.clamp(min=0) ** 0.25
         count = float(self.count[0])
         # A channel that was quiet here may not be elsewhere. Wide codes can afford more room.
@@ -83,34 +82,36 @@ class Moments(NamedTuple):
         return (spread / typical).clamp(min=min(least, 1)) ** (count / (count + _DOUBT)) * typical
 
     def error(self, units: Units | None, bits: int) -> float:
-        scale = torch.ones_like(self.centre) if units is None else units.scale.double()
+        scale = torch.ones_like(self.centre) if units is None else units.scale
         spread = self.spread(None if units is None else units.shift, bits)
-        return float((self._costs(bits) * scale).square().sum() * (spread / scale).square().sum())
+        return _error(scale, spread, self._costs(self.spread(self._shift(), bits)))
 
     def best(self, bits: int, scales: bool, shifts: bool) -> Units:
-        plain = self._units(None, bits, scales)
-        if not shifts:
-            return plain
-        shifted = self._units(self._shift().float(), bits, scales)
-        gains = self.error(shifted, bits) < _SHIFT_GAIN * self.error(plain, bits)
-        return shifted if gains else plain
+        shift = self._shift().float()
+        spreads = self.spread(None, bits), self.spread(shift, bits)
+        costs = self._costs(spreads[1])
+        plain, shifted = (_scale((spread / costs).sqrt() ** scales) for spread in spreads)
+        gains = _error(shifted, spreads[1], costs) < _SHIFT_GAIN * _error(plain, spreads[0], costs)
+        return Units(shifted, shift) if shifts and gains else Units(plain, None)
 
     def _shift(self) -> Tensor:
-        count = self.count[0]
+        count = float(self.count[0])
         centre = self.centre.median().lerp(self.centre, count / (count + _DOUBT))
         return centre.masked_fill(self.zeros >= _MANY_ZEROS, 0)
 
-    def _costs(self, bits: int) -> Tensor:
+    def _costs(self, spread: Tensor) -> Tensor:
         """Each group's error counts relative to its output."""
         weights = (self.weights / _typical(self.weights)).clamp(min=0.02)
         weights = weights.view(-1, round(float(self.group_size[0])))
-        outputs = weights * self.spread(self._shift(), bits).view_as(weights)
-        return (weights / outputs.norm(dim=1, keepdim=True)).flatten()
+        return (weights / (weights * spread.view_as(weights)).norm(dim=1, keepdim=True)).flatten()
 
-    def _units(self, shift: Tensor | None, bits: int, scales: bool) -> Units:
-        scale = (self.spread(shift, bits) / self._costs(bits)).sqrt() ** scales
-        scale = (scale / scale.median()).clamp(1 / _WIDEST, _WIDEST)
-        return Units(scale.bfloat16().float(), shift)
+
+def _scale(ideal: Tensor) -> Tensor:
+    return (ideal / ideal.median()).clamp(1 / _WIDEST, _WIDEST).bfloat16().float()
+
+
+def _error(scale: Tensor, spread: Tensor, costs: Tensor) -> float:
+    return float((costs * scale).square().sum() * (spread / scale).square().sum())
 
 
 def rows_wanted(channels: int) -> int:

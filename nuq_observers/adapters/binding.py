@@ -16,8 +16,8 @@ from torch.fx import GraphModule
 from nuq_observers import qat
 from nuq_observers._support.interpreter import callers
 from nuq_observers._support.pickling import pickled
-from nuq_observers.adapters import ddp, fx_mapping
-from nuq_observers.model import optimizers
+from nuq_observers.adapters import ddp, fx_mapping, graph_channels
+from nuq_observers.model import channels, config, optimizers
 from nuq_observers.model.preparation import expect_channels
 from nuq_observers.nn import forwards, hooks, passes
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
@@ -30,12 +30,15 @@ _ADDING_QAT = {
     ("torchao.quantization.pt2e.quantize_pt2e", "prepare_qat_pt2e"),
 }
 _PLACING_IN_GRAPH = {("torch.ao.quantization.fx.prepare", "insert_observers_for_model")}
+_PREPARING_GRAPH = {("torch.ao.quantization.fx.prepare", "prepare")}
+_PLACING_IN_MODEL = {("torch.ao.quantization.quantize", "_add_observer_")}
 _SWAPPING_NORMS = {("torch.nn.modules.batchnorm", "convert_sync_batchnorm")}
 _LEAST_GAIN = 2.0**-14
 _WEIGHT = "weight" + WEIGHT_SUFFIX
 # By the identity of the observer inside, which FX may register under several names.
 _wrappers = weakref.WeakValueDictionary[int, qat.FakeQuantize]()
 _prepared = weakref.WeakSet[nn.Module]()
+_told_of_channels = weakref.WeakSet[nn.Module]()
 
 
 def is_preparing_qat() -> bool:
@@ -47,6 +50,8 @@ def _on_registration(parent: nn.Module, name: str, child: Any) -> nn.Module | No
     given = child
     if isinstance(parent, torch.fx.GraphModule):
         fx_mapping.on_new_graph_module(parent)
+        if config.observer_of(child) is not None:
+            _expect_in_graph()
     for layer in (parent, child):
         _avoid_zero_gains(layer)
     if isinstance(child, NonUniformObserverBase) and _must_round(parent, name):
@@ -59,12 +64,32 @@ def _on_registration(parent: nn.Module, name: str, child: Any) -> nn.Module | No
     elif name == hooks.ACTIVATION and isinstance(child, qat.FakeQuantize | NonUniformObserverBase):
         if not isinstance(parent, qat.FakeQuantize) and hooks.activation_side(parent) != "input":
             expect_channels(parent, child, "output")
+            _expect_by_order(parent, child)
         if isinstance(parent, nn.SyncBatchNorm) and callers(_SWAPPING_NORMS):
             hooks.quantize_output(parent)  # Torch moves a BatchNorm's children, but not its hooks.
     elif name == "module" and isinstance(parent, nn.parallel.DistributedDataParallel):
         ddp.attach(parent, child)
         ddp.share_packed_once(parent, child)
     return None if child is given else child
+
+
+def _expect_in_graph() -> None:
+    """Having placed its observers, prepare_fx copies them one by one to a new GraphModule."""
+    for frame in [] if callers(_PLACING_IN_GRAPH) else callers(_PREPARING_GRAPH)[:1]:
+        if (model := frame.f_locals["model"]) not in _told_of_channels:
+            _told_of_channels.add(model)
+            graph_channels.expect(model)
+
+
+def _expect_by_order(parent: nn.Module, child: nn.Module) -> None:
+    """For a module that does not know its own channels. Only torch's calls know the model."""
+    if (frames := callers(_PLACING_IN_MODEL)) and channels.of_module(parent, "output") is None:
+        from torch.ao.quantization import QuantStub
+
+        is_entry = isinstance(parent, QuantStub)
+        model = frames[-1].f_locals["module"]
+        if any(module is parent for module in model.modules()):
+            channels.expect(child, channels.by_order(model, parent, is_entry))
 
 
 def _note_preparation(parent: nn.Module, child: nn.Module) -> None:

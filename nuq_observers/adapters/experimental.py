@@ -12,7 +12,7 @@ from nuq_observers._support import checks
 from nuq_observers._support.devices import in_float64
 from nuq_observers.formats import Grid
 from nuq_observers.observers.apot import APoTObserver
-from nuq_observers.observers.base import quantizer_of, role_for
+from nuq_observers.observers.base import equalizer_of, quantizer_of, role_for
 from nuq_observers.qat import FakeQuantize
 
 
@@ -176,6 +176,8 @@ class APoTFakeQuantize(FakeQuantize):
 
     def forward(self, X: Tensor) -> Tensor:
         quantizer_of(self.activation_post_process, role_for(X))
+        if (own := equalizer_of(self.activation_post_process)) and not own.is_pinned:
+            own.write(None, is_pinned=True)  # Its four parameters say all that it does.
         if self._observing:
             self.activation_post_process(X)
             self._update()

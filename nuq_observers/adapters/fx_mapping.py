@@ -14,12 +14,14 @@ from torch.utils import _pytree as pytree
 
 from nuq_observers._support.pickling import pickled
 from nuq_observers.adapters import graph_products
-from nuq_observers.model import entries
+from nuq_observers.model import config, entries
 from nuq_observers.model.entries import TYPE, Entry
 from nuq_observers.model.rules import Place, Rules, kinds_of, layer_places
 from nuq_observers.nn.attention import SCORES
 from nuq_observers.nn.kinds import weight_names
 from nuq_observers.nn.names import lineage
+from nuq_observers.observers.base import quantizer_of
+from nuq_observers.observers.factory import Factory
 
 _CALLERS = (
     ("torch.fx.graph_module", "__init__"),
@@ -45,6 +47,7 @@ def on_new_graph_module(fused: fx.GraphModule) -> None:
     if not any(map(entries.is_ours, (rules.default, *rules.entries.values(), *order.values()))):
         return
     model = call["model"]
+    _tag_weights(mapping)
 
     def place_of(node: fx.Node) -> Place:
         return Place.of(model, [scopes.get(node.name, [""])[0]])
@@ -69,6 +72,24 @@ def on_new_graph_module(fused: fx.GraphModule) -> None:
         name = graph_products.call_module(node)
         for owner in (traced, fused):  # Torch copies from the first what it has not yet met.
             owner.add_module(name, module)
+
+
+def _tag_weights(mapping: Any) -> None:
+    """Torch would pass by each layer whose weight's observer has the dtype of an activation.
+
+    It reads the caller's own mapping, which means the same afterwards.
+    """
+
+    def tagged(qconfig: Any) -> Any:
+        weight = getattr(qconfig, "weight", None)
+        observer = config.observer_of(weight()) if isinstance(weight, Factory | type) else None
+        if observer is None or quantizer_of(observer).role is not None:
+            return qconfig
+        return qconfig._replace(weight=config.qconfig(weight).weight)
+
+    mapping.global_qconfig = tagged(mapping.global_qconfig)
+    for table in (own for own in vars(mapping).values() if isinstance(own, dict)):
+        table.update({key: tagged(qconfig) for key, qconfig in table.items()})
 
 
 @pickled

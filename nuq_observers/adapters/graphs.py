@@ -49,7 +49,8 @@ def with_plain_layers(prepared: Model) -> Model:
             source = GraphWeight(constant(graph, node.args[0]), transposed_groups(user))
             source.origin = node.args[0].target if node.args[0].op == "get_attr" else None
             vars(source)["qconfig"] = qconfigs[user.name]
-            if isinstance(module, FakeQuantize):
+            # In PTQ it must not count as trained, or the layers, which have none, would stay float.
+            if isinstance(module, FakeQuantize) and observed.is_qat:
                 source.add_module("weight" + WEIGHT_SUFFIX, module)
             replace_with_source(graph, node, source)
     for name, module in graph.named_modules():

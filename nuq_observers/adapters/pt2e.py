@@ -13,9 +13,9 @@ from torchao.quantization.transform_module import register_quantize_module_handl
 
 from nuq_observers._support.pickling import PACKAGE, pickled
 from nuq_observers._support.tracing import statistics_mode
-from nuq_observers.adapters import binding, graph_products, graphs, modes
+from nuq_observers.adapters import binding, graph_channels, graph_products, graphs, modes
 from nuq_observers.calibrate.pipeline import quantize_model
-from nuq_observers.model import config, weights
+from nuq_observers.model import channels, config, weights
 from nuq_observers.model.conversion import freeze
 from nuq_observers.model.entries import require_used
 from nuq_observers.model.plan import naming
@@ -73,6 +73,7 @@ class NonUniformQuantizer(Quantizer):
             for (user, source, role), constructor in chosen.items()
             if role == "weight" and not config.stays_float(constructor, role)
         }
+        inputs = {user: graph_channels.of_product(model, user, "input") for user, _, _ in uses}
         inserted: dict[tuple[Any, ...], fx.Node] = {}
         mode: tuple[Any, ...] = ()
         products = {n: _Product(model, n, *own, is_qat) for n, own in found.items()}
@@ -90,7 +91,9 @@ class NonUniformQuantizer(Quantizer):
             if (key := (source, groups, id(constructor))) not in inserted:
                 name = f"nuq_{role}_{len(inserted)}"
                 label = str(source.target if role == "weight" else user)
-                model.add_module(name, _Node(constructor, role, label, groups))
+                model.add_module(name, new := _Node(constructor, role, label, groups))
+                if role == "activation":
+                    channels.expect(new.activation_post_process, inputs[user])
                 with model.graph.inserting_before(user):
                     inserted[key] = node = model.graph.call_module(name, (source, *mode))
                 node.meta = {key: source.meta[key] for key in ("val",) if key in source.meta}

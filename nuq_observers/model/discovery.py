@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nuq_observers import qat
 from nuq_observers._support.pickling import pickled
 from nuq_observers._support.tracing import is_exporting, statistics_mode
-from nuq_observers.model import config
+from nuq_observers.model import channels, config
 from nuq_observers.nn import hooks, members
 from nuq_observers.nn.attention import MIX, SCORES
 from nuq_observers.nn.dequantized import Dequantized
@@ -27,6 +27,9 @@ _CASTS = Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as
 # A tensor's origin is this if no input went into it. Otherwise it is a set of (call, the index of
 # a product that went into it, whether through a softmax).
 _CONSTANT: Any = None
+# The operands whose channels get a shift, and whether a scale too. A softmax ignores the keys'
+# shift, and the values' shift and scale pass through the mix to its output.
+_SCALES = {"key": False, "value": True}
 
 
 def add_quantizers(
@@ -40,6 +43,8 @@ def add_quantizers(
             # Their shape follows the number of tokens, and each row has a scale already.
             own = functools.partial(constructor, axis=None, per_channel_levels=False)
         quantizer: Any = config.build(own, "activation", name, is_qat)
+        if operand.role in _SCALES:
+            channels.expect_later(quantizer, _SCALES[operand.role])
         hooks.attach_activation(operand, quantizer, "input")
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from nuq_observers import qat
 from nuq_observers._support.pickling import pickled
 from nuq_observers.model import config
+from nuq_observers.model.channels import expect, of_module
 from nuq_observers.nn import ActivationQuantizer, activation, equalization, forwards, hooks, members
 from nuq_observers.nn.equalization import Equalization
 from nuq_observers.nn.kinds import kind_of, weight_view
@@ -43,9 +44,7 @@ def expect_input(layer: Any, module: Any, of_weight: Any, is_tied: bool) -> None
 
 def expect_output(layer: Any, module: Any) -> None:
     """Whatever produces an output can also scale and shift each of its channels."""
-    observer, kind = config.observer_of(module), kind_of(layer)
-    if observer is not None and (axis := kind.channel_axis(layer)) is not None:
-        equalize(observer, Channels(kind.output_channels(layer, axis) or 0, axis))
+    expect(module, of_module(layer, "output"))
 
 
 def watch_input(layer: nn.Module, module: Any) -> None:

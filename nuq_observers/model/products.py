@@ -15,6 +15,7 @@ from nuq_observers.nn import forwards, hooks, members, watching
 from nuq_observers.nn.names import join
 from nuq_observers.nn.operands import OPERANDS, ROLES, Operands, operands_of
 from nuq_observers.nn.replicas import Model, unwrapped
+from nuq_observers.observers.base import tell_length
 
 Layout = dict[str, list[str]]  # The kinds of each module's products.
 _KINDS = OPERANDS + ".kinds"
@@ -50,6 +51,10 @@ def attach(model: Model, found: dict[str, Finder], start: nn.Module | None = Non
             for path in layout(model)
             for name, operand in operands_of(model.get_submodule(path)).named_children()
         }
+        for site, quantizer in quantizers.items():
+            units = getattr(site.quantizer_in(unwrapped(start)), "equalization", None)
+            if units is not None and (observer := config.observer_of(quantizer)) is not None:
+                tell_length(observer, len(units.scale))
         warm_start.plan(start, model, quantizers)
     return model
 

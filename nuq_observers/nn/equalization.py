@@ -35,7 +35,16 @@ class Equalization(NamedTuple):
     bias: Tensor | None = None
     is_pending: bool = False
 
+    def check(self, x: Tensor) -> None:
+        if x.dim() < -self.axis or x.shape[self.axis] != self.scale.shape[0]:
+            raise ValueError(
+                f"the quantizer was calibrated on {len(self.scale)} channels along dimension "
+                f"{self.axis}, and got the shape {tuple(x.shape)}: calibrate on such inputs too"
+            )
+
     def apply(self, x: Tensor) -> Tensor:
+        if not self.is_folded:  # No layer would refuse what broadcasting lets through.
+            self.check(x)
         x = x if self.shift is None else x - self._along(self.shift, x)
         return x / self._along(self.scale, x)
 
@@ -128,4 +137,4 @@ def channel_sizes(layer: Any, rows_have_scales: bool) -> Tensor:
 
 
 def _by_groups(layer: Any, matrix: Tensor) -> Tensor:
-    return matrix.unflatten(0, (kind_of(layer).input_groups(layer), -1))
+    return torch.unflatten(matrix, 0, (kind_of(layer).input_groups(layer), -1))

@@ -46,11 +46,6 @@ class Operand(nn.Module):
         super().__init__()
         self.role = role
 
-    @property
-    def channel_axis(self) -> int | None:
-        """None where a place along an axis has no lasting meaning."""
-        return -1 if self.role in ("query", "key", "value") else None
-
     def forward(self, x: Tensor) -> Tensor:
         return x
 

@@ -70,6 +70,8 @@ class InputQuantizer(Quantizer):
             return
         if self._must_look(mode) and not is_capturing(x):
             self.refresh()
+        if not (own.fits(x) or own.channels.is_folded):
+            self._give_up_channels(own, x, self.phase(mode, learned))
         stays = own.is_pinned or self.is_recalibrating or (own.channels.is_learned and self.steps)
         if not (stays or is_capturing(x)) and own.fits(x):
             trains = mode.training or (self.will_train and self._trains_in_eval(mode))
@@ -82,6 +84,19 @@ class InputQuantizer(Quantizer):
         own.in_use = own.current
         if recomputation.may_be_repeated():
             own.calls.add(torch_c.next_node_number(), [own.current])
+
+    def _give_up_channels(self, own: Equalizer, x: Tensor, phase: Phase) -> None:
+        """They were a guess, or the module serves in several places."""
+        if own.is_pinned or self.is_recalibrating or phase is Phase.FROZEN:
+            if own.current is not None:
+                own.current.check(x)
+            return
+        had_units = own.units is not None
+        own.write(None, is_pinned=True)
+        if had_units:
+            with statistics_mode():
+                self._start_afresh()
+                self.record(x.detach(), self.statistics)
 
     def _follow(self, own: Equalizer, batch: Moments | None, mode: Mode, phase: Phase) -> None:
         if phase is Phase.CALIBRATING:

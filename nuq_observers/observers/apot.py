@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nuq_observers import levels
 from nuq_observers._support import checks
+from nuq_observers.observers.base import equalizer_of
 from nuq_observers.observers.fixed import FixedTable
 from nuq_observers.observers.placement import Request
 
@@ -138,7 +139,10 @@ class APoTObserver(FixedTable):
     def _end(self, end: int) -> Tensor:
         if (known := self._quantizer.statistics.range) is None:
             return torch.empty(0)
-        value = known[end].max() if end else known[end].min()
+        ends = known[end]
+        if (own := equalizer_of(self)) is not None and own.current is not None:
+            ends = own.current._replace(axis=-1).undo(ends)  # These bound what each channel saw.
+        value = ends.max() if end else ends.min()
         return value if value.isfinite() else torch.empty(0)
 
     def _assign_end(self, end: int, value: Tensor | float) -> None:
@@ -146,6 +150,13 @@ class APoTObserver(FixedTable):
             raise ValueError(
                 "min_val and max_val can be assigned only with one scale for the tensor"
             )
+        if (own := equalizer_of(self)) is not None:
+            if own.units is not None:
+                raise ValueError(
+                    "this observer has evened out its channels, which have ranges of their own: "
+                    "assign min_val and max_val before the first batch"
+                )
+            own.write(None, is_pinned=True)
         known = self._quantizer.statistics.range
         ends = torch.tensor([math.inf, -math.inf]) if known is None else known.clone()
         ends[end] = float(value)

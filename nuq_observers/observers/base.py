@@ -87,6 +87,7 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
     # Whether the levels are fitted one by one, so that distillation may move them.
     _fits_freely = False
     _quantizer: Quantizer
+    _awaited: Channels | None = None
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -320,6 +321,8 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
     ) -> None:
         given = {k.removeprefix(prefix): t for k, t in state_dict.items() if k.startswith(prefix)}
         try:
+            if equalizer.BUFFER in given:
+                tell_length(self, given[equalizer.BUFFER].shape[-1])
             keys = state.keys_of(given, self._quantizer)
             if absent := [prefix + key for key in keys if key not in given]:
                 missing_keys += absent
@@ -364,6 +367,16 @@ def equalize(observer: NonUniformObserverBase, channels: Channels) -> None:
         channels = channels._replace(shifts=channels.shifts and not is_placed)
         own = Equalizer(channels, observer.bits, members.buffers(observer))
         cast(InputQuantizer, quantizer).equalizer = own
+
+
+def await_channels(observer: NonUniformObserverBase, channels: Channels) -> None:
+    """Their length comes with `tell_length`, or with a stored state."""
+    observer._awaited = channels
+
+
+def tell_length(observer: Any, length: int) -> None:
+    if (awaited := vars(observer).pop("_awaited", None)) is not None:
+        equalize(observer, awaited._replace(length=length))
 
 
 def role_for(x: Tensor) -> str:

@@ -24,7 +24,8 @@ def call(observer: NonUniformObserverBase, x: Tensor, mode: Mode, learned: Learn
     """As `calls.call`, for an activation."""
     if (own := equalizer_of(observer)) is not None and not own.channels.is_folded:
         follow(observer, x, mode, learned)
-    if own is None or (units := in_use(observer)) is None:
+    applies = own is not None and (own.channels.is_folded or own.fits(x))
+    if not applies or (units := in_use(observer)) is None:
         return calls.call(observer, x, mode, learned)
     out = calls.call(observer, units.apply(x), mode, learned)
     return units.finish(out) if mode.quantizing else x

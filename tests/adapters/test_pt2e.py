@@ -129,7 +129,8 @@ def test_qat_keeps_batch_norm_and_ends_in_eval(frozen):
     nn.init.zeros_(model[1].weight[:1])
     for index in frozen:
         model[index].eval()
-    x, qconfig = torch.randn(8, 3, 6, 6), nuq.qconfig(optimal(axis=0), optimal(bits=6))
+    # With one scale for the tensor, only the eager flow would fold its channels into the weight.
+    x, qconfig = torch.randn(8, 3, 6, 6), nuq.qconfig(optimal(axis=0), optimal(bits=6, axis=1))
     eager = nuq.prepare_qat(model, qconfig)
     for quantizer in (m for m in eager.modules() if isinstance(m, nuq.FakeQuantize)):
         quantizer.train()

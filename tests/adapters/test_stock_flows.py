@@ -103,7 +103,7 @@ def test_stock_flows_quantize_outputs_and_ours_inputs():
     ):
         pickle.loads(pickle.dumps(prepared))(x)
         prepared(x)
-        assert (len(nuq.convert(prepared)(x).unique()) > 4) == distinct
+        assert (len(nuq.convert(prepared)(x)[:, 0].unique()) > 4) == distinct
 
 
 @pytest.mark.parametrize(

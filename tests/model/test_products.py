@@ -205,7 +205,7 @@ def test_dequantize_leaves_a_plain_model():
 def test_distill_tunes_the_operands_scales():
     model = Net().eval()
     quantized = nuq.quantize_model(model, mapping(), data(), progress=False)
-    tuned = nuq.distill(quantized, model, data(8), steps=16, progress=False)
+    tuned = nuq.distill(quantized, model, data(32), steps=32, progress=False)
     scales = (m.fused.operands.key_0.activation_post_process.scale for m in (quantized, tuned))
     assert not torch.equal(*scales)
 

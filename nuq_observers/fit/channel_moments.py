@@ -15,6 +15,7 @@ from torch import Tensor
 
 _VALUES, _LEAST_ROWS = 2**20, 1024  # Of a batch that count.
 _MANY_ZEROS = 0.25  # A channel with this share of zeros keeps them exact.
+_DEAD = 0.999  # With this share it has no error to save.
 _SHIFT_GAIN = 0.9  # Shifts cost an addition, so they must leave less than this share of the error.
 _DOUBT = 8  # With this many values, half of a channel's difference from the others counts.
 _WIDEST = 2.0**10
@@ -84,7 +85,8 @@ class Moments(NamedTuple):
     def error(self, units: Units | None, bits: int) -> float:
         scale = torch.ones_like(self.centre) if units is None else units.scale
         spread = self.spread(None if units is None else units.shift, bits)
-        return _error(scale, spread, self._costs(self.spread(self._shift(), bits)))
+        costs = self._costs(self.spread(self._shift(), bits))
+        return _error(scale, spread, costs * (self.zeros < _DEAD))
 
     def best(self, bits: int, scales: bool, shifts: bool) -> Units:
         shift = self._shift().float()
@@ -103,7 +105,9 @@ class Moments(NamedTuple):
         """Each group's error counts relative to its output."""
         weights = (self.weights / _typical(self.weights)).clamp(min=0.02)
         weights = weights.view(-1, round(float(self.group_size[0])))
-        return (weights / (weights * spread.view_as(weights)).norm(dim=1, keepdim=True)).flatten()
+        sizes = (weights * spread.view_as(weights)).norm(dim=1, keepdim=True)
+        # A quiet group may be one that the model hardly uses, so it counts for less.
+        return (weights / (sizes + _typical(sizes) / 4)).flatten()
 
 
 def _scale(ideal: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from nuq_observers import qat
 from nuq_observers._support import ao, checks
 from nuq_observers._support.tracing import statistics_mode
-from nuq_observers.integer import simulation, tracing
+from nuq_observers.integer import equalizing, simulation, tracing
 from nuq_observers.integer.model import IntegerModel
 from nuq_observers.integer.simulation import Calibration, PreparedModel
 from nuq_observers.integer.stages import Product, Stage, Sum
@@ -139,6 +139,7 @@ def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None
             qat.bind(stage.weight_quantizer, None, shape=stage.layer.weight.flatten(1).shape)
             activation = constructors[owners[stage.inputs[0]]]
             qconfigs[index] = ao.QConfig(activation=activation, weight=weight)
+    equalizing.plan(stages)
     recipe = None if feedback is None else Calibration(qconfigs, feedback)
     return PreparedModel(example.shape[1:], quantizers[0], stages, recipe).to(example.device)
 

@@ -1,5 +1,6 @@
 """The prepared model: floats in training, and the chip's very codes in `eval()`."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,17 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from nuq_observers import qat
-from nuq_observers._support import checks, ranks
+from nuq_observers._support import ao, checks, ranks
 from nuq_observers._support.devices import float64_home
 from nuq_observers.calibrate.pipeline import quantize_model
+from nuq_observers.integer import equalizing
 from nuq_observers.integer.stages import Accumulating, Product, Stage
 from nuq_observers.integer.tables import Table, step_in_use
-from nuq_observers.model import warm_start
+from nuq_observers.model import config, warm_start
 from nuq_observers.model.config import is_switched_off
 from nuq_observers.model.conversion import ConvertsElsewhere
 from nuq_observers.model.plan import naming
 from nuq_observers.model.rules import Rules
-from nuq_observers.model.sites import Site
+from nuq_observers.model.sites import INPUT, Site
 from nuq_observers.nn.replicas import copy_sharing
 
 _KEPT_BYTES = 2**30
@@ -93,23 +95,32 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
                 quantizer.calculate_levels()
         for module in (plain, *plain.stages):
             module.quantizer = module.weight_quantizer = None
-        names = {f"stages.{index}.layer": self.stages[index] for index in recipe.qconfigs}
-        if names:
-            rules = Rules(paths=dict(zip(names, recipe.qconfigs.values(), strict=True)))
+        paths, sites = {}, {}
+        for index, own in recipe.qconfigs.items():
+            name, stage = f"stages.{index}.layer", self.stages[index]
+            activation = functools.partial(equalizing.pinned, own.activation, stage)
+            paths[name] = ao.QConfig(activation=activation, weight=own.weight)
+            sites[Site(name, "weight")] = stage.weight_quantizer
+            # It stands in for the quantizer of the layer's input, which other layers may share.
+            sites[Site(name, INPUT)] = config.build(activation, "activation", name, qat=True)
+            plain.stages[index].source = None
+        if paths:
             options = {"error_feedback": recipe.error_feedback, "progress": progress}
-            packed = quantize_model(plain, rules, recipe.batches, **options)
-            weights = {Site(name, "weight"): own.weight_quantizer for name, own in names.items()}
-            warm_start.fill(plain, warm_start.plan(packed, plain, weights))
+            packed = quantize_model(plain, Rules(paths=paths), recipe.batches, **options)
+            warm_start.fill(plain, warm_start.plan(packed, plain, sites))
         for quantizer in _quantizers(self):
             quantizer.enable_fake_quant()
             quantizer.disable_observer()
         recipe.batches, recipe.nbytes = [], 0
 
     def _in_floats(self, x: Tensor) -> Tensor:
+        readers = equalizing.readers_of(self.stages)
+
         def rounded(quantizer: Any, y: Tensor) -> tuple[Tensor, Any]:
             if quantizer is None:
                 return y, None
-            return quantizer(y), None if is_switched_off(quantizer) else quantizer
+            y = equalizing.rounded(quantizer, readers[quantizer], y)
+            return y, None if is_switched_off(quantizer) else quantizer
 
         def step(stage: Stage, inputs: list[tuple[Tensor, Any]]) -> tuple[Tensor, Any]:
             values, quantizers = zip(*inputs, strict=True)

@@ -22,10 +22,22 @@ from nuq_observers.integer.operators import Shape, Window, look_up
 from nuq_observers.integer.tables import Table, in_steps, signs_and_sizes, step_in_use
 from nuq_observers.model.config import is_switched_off
 from nuq_observers.model.norms import gain_and_shift
+from nuq_observers.nn.equalization import Equalization
 
 Tables = Sequence[Table]
 Place = tuple[str, tuple[int, ...], Shape]  # An operator's name, inputs and shape.
 _SUM_STEPS = 2**14  # The largest input of a sum becomes this, so that the sum of two has 17 bits.
+
+
+class Source(NamedTuple):
+    """The quantizer whose scales a layer takes in, and its channel for each of the layer's."""
+
+    quantizer: Any
+    channels: Tensor
+
+
+def units_of(quantizer: Any) -> Equalization | None:
+    return None if quantizer is None else quantizer.equalization
 
 
 class Stage(nn.Module):
@@ -33,9 +45,10 @@ class Stage(nn.Module):
 
     Attributes:
         quantizer: that of its output. A stage that only moves codes has none.
+        axis: that of the output's channels.
     """
 
-    moves_codes = False
+    moves_codes, axis = False, 0
 
     def __init__(self, place: Place) -> None:
         super().__init__()
@@ -47,6 +60,14 @@ class Stage(nn.Module):
 
     def operator(self, tables: Tables, out: Table) -> operators.Operator:
         raise NotImplementedError
+
+    def _channel_scales(self) -> Tensor:
+        """What the output's channels are divided by, in float64 on the CPU. A single 1 if even."""
+        units = units_of(self.quantizer)
+        return (torch.ones(1, device="cpu") if units is None else units.scale.cpu()).double()
+
+    def _along_axis(self, vector: Tensor) -> Tensor:
+        return vector.view(-1, *[1] * (len(self.shape) - 1 - self.axis))
 
     def extra_repr(self) -> str:
         return f"name={self.name!r}, inputs={self.inputs}, shape={self.shape}"
@@ -100,7 +121,10 @@ def evaluate(call: Call, x: Tensor, known: dict[int, Tensor] | None = None) -> T
 
 
 class Function(Stage):
-    """Any elementwise function of each input, joined along `axis`. It becomes tables."""
+    """Any elementwise function of each input, joined along `axis`. It becomes tables.
+
+    Channels with scales of their own share a table of ranks, and each has its own thresholds.
+    """
 
     def __init__(self, place: Place, calls: Sequence[Call], axis: int = 0) -> None:
         super().__init__(place)
@@ -110,12 +134,25 @@ class Function(Stage):
         parts = [evaluate(call, x) for call, x in zip(self.calls, inputs, strict=True)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, self.axis + 1)
 
+    def exact(self, codes: Sequence[Tensor], tables: Tables, out: Table) -> Tensor:
+        if units_of(self.quantizer) is None:
+            return super().exact(codes, tables, out)
+        values = look_up(_on_levels(self.name, self.calls[0], tables[0]), codes[0])
+        return out.encode(values / self._along_axis(self._channel_scales().to(values.device)))
+
     def operator(self, tables: Tables, out: Table) -> operators.Operator:
+        place = self.name, self.inputs, self.shape
+        if units_of(self.quantizer) is not None:
+            values, ranks = _on_levels(self.name, self.calls[0], tables[0]).unique(True, True)
+            scales = self._channel_scales()[:, None]
+            zeros = torch.zeros(len(scales), dtype=torch.int64, device="cpu")
+            codes = out.encode(values / scales)[:, None]
+            below = codes < torch.arange(1, len(out.integers), device="cpu")[:, None]
+            return operators.Sum(*place, (ranks,), self.axis, zeros + 1, zeros, below.sum(2))
         mapped = tuple(
             out.encode(_on_levels(self.name, call, table)).long()
             for call, table in zip(self.calls, tables, strict=True)
         )
-        place = self.name, self.inputs, self.shape
         return operators.Lookup(*place, mapped, self.axis, len(out.integers))
 
 
@@ -134,7 +171,6 @@ class Accumulating(Stage):
     the bias. So it costs nothing, and the weights are rounded without it.
     """
 
-    axis = 0
     clamp = -math.inf, math.inf
     norm_rests = False
 
@@ -163,12 +199,14 @@ class Accumulating(Stage):
         integers, step = self._integers(tables)
         values = [look_up(t.double(), c) for t, c in zip(integers, codes, strict=True)]
         sums = self._exact_sums(values).reshape(len(codes[0]), *self.shape)
-        signs, bias, size = (self._along_axis(t.to(sums.device)) for t in self._rescaling(step))
-        return self._encode(sums * signs + bias, size, out)
+        vectors = *self._rescaling(step), self._channel_scales()
+        signs, bias, size, scales = (self._along_axis(t.to(sums.device)) for t in vectors)
+        return self._encode(sums * signs + bias, size, scales, out)
 
     def operator(self, tables: Tables, out: Table) -> operators.Operator:
         integers, step = self._integers(tables)
-        signs, bias, size = (t.cpu() for t in self._rescaling(step))
+        vectors = *(t.cpu() for t in self._rescaling(step)), self._channel_scales()
+        signs, bias, size, scales = torch.broadcast_tensors(*vectors)
         if not torch.cat([bias, size]).isfinite().all():
             raise ValueError(f"{self.name!r} has a bias or a BatchNorm that is not finite")
         place, zeros = (self.name, self.inputs, self.shape), torch.zeros_like(signs).long()
@@ -179,13 +217,13 @@ class Accumulating(Stage):
 
         def code_at(accumulator: Tensor) -> Tensor:
             sums = (accumulator - result.bias[:, None]).double()
-            return self._encode(sums + bias[:, None], size[:, None], out)
+            return self._encode(sums + bias[:, None], size[:, None], scales[:, None], out)
 
         result.thresholds = _thresholds(code_at, *result.range(), len(out.integers))
         return result
 
-    def _encode(self, accumulator: Tensor, step: Tensor, out: Table) -> Tensor:
-        return out.encode((accumulator * step).clamp(*self.clamp))
+    def _encode(self, accumulator: Tensor, step: Tensor, scales: Tensor, out: Table) -> Tensor:
+        return out.encode((accumulator * step).clamp(*self.clamp) / scales)
 
     def _rescaling(self, step: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A channel's value is ``(sign * sum + bias) * size``. All are float64, the bias whole."""
@@ -199,9 +237,6 @@ class Accumulating(Stage):
             return gain_and_shift(self.norm, self._bias())
         shift = in_float64(self._bias().detach())
         return torch.ones_like(shift), shift
-
-    def _along_axis(self, vector: Tensor) -> Tensor:
-        return vector.view(-1, *[1] * (len(self.shape) - 1 - self.axis))
 
     def _bias(self) -> Tensor:
         return torch.zeros(1, device="cpu")
@@ -285,6 +320,8 @@ class AveragePool(Accumulating):
 class Product(Accumulating):
     """`layer` is a plain Linear, Conv1d or Conv2d, and `module_name` where the model calls it."""
 
+    source: Source | None = None
+
     def __init__(
         self, place: Place, layer: Any, windows: Sequence[Window], module_name: str
     ) -> None:
@@ -292,6 +329,16 @@ class Product(Accumulating):
         self.layer, self.windows, self.module_name = layer, tuple(windows), module_name
         self.axis = 0 if windows else len(self.shape) - 1
         self.weight_quantizer: Any = None
+
+    def input_units(self) -> Equalization | None:
+        """The input comes divided by these, and what is rounded is the weight times them."""
+        if self.source is None or (units := units_of(self.source.quantizer)) is None:
+            return None
+        return units._replace(scale=units.scale[self.source.channels.to(units.scale.device)])
+
+    def _folded(self, weight: Tensor) -> Tensor:
+        units = self.input_units()
+        return weight if units is None else units.fold(self.layer, weight.flatten(1))
 
     def _bias(self) -> Tensor:
         weight, bias = self.layer.weight, self.layer.bias
@@ -308,6 +355,7 @@ class Product(Accumulating):
         weight = self.layer.weight
         if (mask := getattr(self, "mask", None)) is not None:  # Pruned weights get no gradient.
             weight = weight * mask
+        weight = self._folded(weight)
         if is_switched_off(self.weight_quantizer):
             return self._multiply(inputs[0], weight, self.layer.bias), None
         y = self._multiply(inputs[0], self.weight_quantizer(weight), self.layer.bias)
@@ -315,7 +363,8 @@ class Product(Accumulating):
 
     def _weight(self) -> tuple[Tensor, Tensor, Tensor]:
         """Its codes as a matrix, their integers, and each channel's step."""
-        matrix, grid = qat.shipped(self.weight_quantizer, self.layer.weight.detach().flatten(1))
+        matrix = self._folded(self.layer.weight.detach()).flatten(1)
+        matrix, grid = qat.shipped(self.weight_quantizer, matrix)
         if not matrix.isfinite().all():
             raise ValueError(f"{self.name!r} has a weight that is not finite")
         assert grid.scale is not None

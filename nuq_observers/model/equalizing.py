@@ -28,7 +28,7 @@ def expect_input(layer: Any, module: Any, of_weight: Any, is_tied: bool) -> None
     if observer is None or (axis := kind.channel_axis(layer)) is None:
         return
     channels = Channels(kind.input_channels(layer, axis) or 0, axis)
-    by_rows = of_weight is not None and _rows_have_scales(of_weight)
+    by_rows = of_weight is not None and rows_have_scales(of_weight)
     is_plain = kind.is_plain(layer) and forwards.is_the_classes(layer)
     if of_weight is not None and is_plain and not is_tied:
         if getattr(of_weight, "normalize", False):  # It would change what the layer computes.
@@ -80,7 +80,7 @@ def _follow_input(layer: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -
     equalizer_calls.follow(observer, x, mode, learned, sizes)
 
 
-def _rows_have_scales(module: Any) -> bool:
+def rows_have_scales(module: Any) -> bool:
     if (observer := config.observer_of(module)) is None:
         return "per_channel" in str(getattr(module, "qscheme", None))
     return observer.group_size is not None or observer.axis in (0, -2)

@@ -33,6 +33,7 @@ class Channels(NamedTuple):
         rows_have_scales: whether that layer's weight has scales for each row.
         is_learned: whether it learns them, so that the first training step is the last choice.
         group_size: how many neighbouring channels meet under the same scales of that weight.
+        first_gain: even channels stay so, unless others leave less than this share of the error.
     """
 
     length: int
@@ -43,6 +44,7 @@ class Channels(NamedTuple):
     rows_have_scales: bool = False
     is_learned: bool = False
     group_size: int = 1
+    first_gain: float = _CLEAR_GAIN
 
 
 class Equalizer:
@@ -150,6 +152,7 @@ class Equalizer:
             return False
         best = batches[0].best(self.bits, self.channels.scales, self.channels.shifts)
         errors = [[m.error(u, self.bits) for u in (best, self.units)] for m in batches if m]
+        gain = min(gain, self.channels.first_gain) if self.units is None else gain
         jumps = all(new < gain * old for new, old in errors)
         is_near = all(new >= _CLEAR_GAIN * old for new, old in errors)
         if jumps or (follows and is_near and self.units is not None):

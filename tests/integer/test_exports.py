@@ -71,6 +71,23 @@ def test_c_on_aarch64_without_floating_point(case, tmp_path):
     assert_runs(model, chips.hard_inputs(case[0]), "qemu-aarch64", bench)
 
 
+def test_uneven_channels_after_a_layer_a_table_and_an_average(tmp_path):
+    plain = nn.Sequential(
+        *(nn.Conv1d(3, 6, 1), nn.ReLU(), nn.Conv1d(6, 6, 3, padding=1, groups=6), nn.Hardswish()),
+        *(nn.Conv1d(6, 6, 1, groups=6), nn.AvgPool1d(2), nn.Conv1d(6, 6, 1, groups=6)),
+    )
+    for layer in plain[0], plain[2], plain[4]:
+        layer.weight.data = layer.weight.data.abs() * torch.logspace(-0.5, 0.5, 6).view(-1, 1, 1)
+    (prepared := integer.prepare(plain, chips.qconfig("apot"), x := torch.randn(64, 3, 8)))(x)
+    integer.convert(prepared, progress=False).save(tmp_path / "chip")
+    model, x = integer.IntegerModel.load(tmp_path / "chip"), 2 * x
+    evened = [stage.quantizer.equalization is not None for stage in prepared.stages]
+    assert evened == [True, False, True, False, True, False] and model(x).equal(prepared(x))
+    model.export_c(tmp_path)
+    assert_runs(model, x, build(tmp_path))
+    assert_qonnx_runs(model, x, tmp_path / "chip.onnx")
+
+
 def test_the_c_needs_no_library_and_its_bench_can_fail(tmp_path):
     chips.converted(chips.CASES[0])[2].export_c(tmp_path, name="net")
     output_of("gcc", *STRICT, "-ffreestanding", "-c", tmp_path / "net.c", "-o", tmp_path / "net.o")

@@ -5,17 +5,19 @@ from collections.abc import Iterator
 
 import timing
 import torch
-from torch import Tensor
+from collages import collages
 from torch.ao.quantization import QConfigMapping
-from vision_accuracy import bundled_crops, closeness, pretrained
+from vision_accuracy import closeness, pretrained
 
 import nuq_observers as nuq
 
 UNIFORM = nuq.FixedLevelsObserver.with_args(levels=torch.arange(-127, 128), axis=0)
 
 
-def resnet(batches: list[Tensor], unseen: Tensor) -> Iterator[list[object]]:
-    model = pretrained()
+def resnet() -> Iterator[list[object]]:
+    # Crops of one photograph share their error, so a few photographs would leave the KL to chance.
+    model, (seen, unseen) = pretrained(), collages()
+    batches = seen.split(8)
     for name, observer in {"Fitted": nuq.OptimalObserver, "APoT": nuq.APoTObserver}.items():
         mapping = QConfigMapping().set_global(nuq.qconfig(observer.with_args(bits=4, axis=0)))
         for layer in ("conv1", "fc"):
@@ -41,9 +43,8 @@ def resnet(batches: list[Tensor], unseen: Tensor) -> Iterator[list[object]]:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     timing.set_up()
-    seen, unseen = bundled_crops((64, 128))
     header = ["ResNet-18, W4A8", "KL", "Top-1 agreement", "Widest sum", "Weights, MB", "Others"]
-    timing.print_table(header, resnet(list(seen.split(8)), unseen))
+    timing.print_table(header, resnet())
 
 
 if __name__ == "__main__":

@@ -109,6 +109,41 @@ def test_a_checkpoint_with_integer_scales_minima_and_steps_of_version_3():
     assert record["steps"] == ["calibration", "GPTQ"] and "rotation" in record["left_out"]
 
 
+@pytest.fixture
+def equalized():
+    """A float model, and the state, an input and the output of its trained copy."""
+    nn, stored = torch.nn, gzip.decompress((DATA / "training-v3.safetensors.gz").read_bytes())
+    plain = nn.Sequential(nn.Conv1d(4, 3, 3, padding=1), nn.Flatten(), nn.Linear(6, 2))
+    state = safetensors.torch.load(stored)
+    return plain, state, state.pop("input"), state.pop("output")
+
+
+def test_a_checkpoint_with_evened_out_channels_of_version_3(equalized):
+    plain, _, x, expected = equalized
+    model = nuq.load(plain, DATA / "equalized-v3.safetensors")
+    torch.testing.assert_close(model(x), expected)
+    stored = safetensors.torch.load_file(DATA / "equalized-v3.safetensors")
+    levels, size, scale, shift, bias = (  # As docs/format.md says.
+        stored[f"0.activation_post_process.{name}"][..., None]
+        for name in ("levels", "scale", "channel_scale", "channel_shift", "bias")
+    )
+    grid = (levels * size).flatten()
+    rounded = grid[(((x - shift) / scale)[..., None] - grid).abs().argmin(-1)]
+    product = torch.conv1d(rounded + shift / scale, model[0].weight, stored["0.bias"], padding=1)
+    torch.testing.assert_close(model[0](x), product + bias)
+
+
+def test_observer_state_of_version_3(equalized):
+    plain, state, x, expected = equalized
+    model = nuq.prepare_qat(plain, nuq.qconfig(optimal(axis=0), optimal())).eval()
+    model.load_state_dict(state)
+    for each in (nuq.convert(model), model):
+        torch.testing.assert_close(each(x), expected)
+    for name in ("channel_units", "channel_moments"):
+        key = f"0.activation_post_process.activation_post_process.{name}"
+        assert_same_bits(model.state_dict()[key], state[key])
+
+
 @pytest.mark.parametrize("file", ["folder-v1", "folder-v2"])
 def test_a_folder_of_transformers(file, tmp_path):
     """The first is from save_pretrained. The second is in shards, and has column scales."""

@@ -2,7 +2,7 @@
 
 import gc
 import inspect
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from types import FrameType
 from typing import Any
 
@@ -14,6 +14,14 @@ def callers(functions: Container[tuple[str, str]]) -> list[FrameType]:
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) in functions:
             found.append(frame)
     return found
+
+
+def method_owners() -> Iterator[Any]:
+    """The `self` of each running method but `__getattr__`, from the innermost."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name != "__getattr__":
+            yield frame.f_locals.get("self")
 
 
 def instances(cls: type, is_wanted: Callable[[Any], bool]) -> list[Any]:

@@ -99,6 +99,8 @@ class Moments(NamedTuple):
     def _shift(self) -> Tensor:
         count = float(self.count[0])
         centre = self.centre.median().lerp(self.centre, count / (count + _DOUBT))
+        noise = 2 * (self.second.clamp(min=0) / count).sqrt()  # A centre is no more in doubt.
+        centre = centre.clamp(self.centre - noise, self.centre + noise)
         return centre.masked_fill(self.zeros >= _MANY_ZEROS, 0)
 
     def _costs(self, spread: Tensor) -> Tensor:

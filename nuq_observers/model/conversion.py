@@ -169,6 +169,8 @@ def packed_layers(
             with naming(path):
                 weight, identity = source.fetch(parameter), (id(parameter), id(trained))
                 weight = equalizing.folded_weight(layer, weight, units.get(path))
+                if equalizing.is_folded(getattr(layer, hooks.ACTIVATION, None)):
+                    equalizing.fit_untrained(layer, weight, trained)
                 if fused.is_stock_qat(layer) and hasattr(layer, "bn"):
                     weight, plan.bias = fused.with_batch_norm(layer)
                 if identity not in packed and trained is not None:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from nuq_observers import qat
+from nuq_observers._support import ranks
 from nuq_observers._support.pickling import pickled
 from nuq_observers.model import config
 from nuq_observers.model.channels import expect, of_module
@@ -111,6 +112,15 @@ def folded_weight(layer: Any, weight: Tensor, units: Equalization | None) -> Ten
     view = weight_view(layer, weight)
     matrix = units.fold(layer, view.to_matrix(_as_trained(layer, weight)))
     return view.from_matrix(matrix).to(weight.dtype)
+
+
+def fit_untrained(layer: Any, weight: Tensor, module: Any) -> None:
+    """Each rank has calibrated this quantizer in units of its own, before they agreed on some."""
+    if not ranks.are_several() or not isinstance(module, qat.FakeQuantize):
+        return
+    quantizer = quantizer_of(module.activation_post_process)
+    if not (quantizer.is_trained or quantizer.stored.status.adopted):
+        quantizer.observe(weight_view(layer, weight).to_matrix(weight))
 
 
 def add_bias(layer: Any, weight: Tensor, packed: PackedWeight, frozen: ActivationQuantizer) -> None:

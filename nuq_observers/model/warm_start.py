@@ -41,8 +41,11 @@ def plan(start: nn.Module, model: nn.Module, quantizers: dict[Site, Any]) -> dic
             if _can_adopt(site.path, quantizer, activation.format_of(earlier)):
                 qat.adopt(quantizer, earlier.levels, earlier.scale, None)
                 _adopt_units(site.path, quantizer, earlier.equalization)
-        elif not site.is_weight or (earlier is not None and name in values):
+        elif not site.is_weight:
             _go_on(quantizer, earlier)
+        elif earlier is not None and name in values:
+            of_input = quantizers.get(Site(site.path, INPUT))
+            _weight_goes_on(site.path, quantizer, earlier, of_input, start.get_submodule(site.path))
         else:
             layers = model.get_submodule(site.path), start.get_submodule(site.path)
             of_input = quantizers.get(Site(site.path, INPUT))
@@ -62,14 +65,31 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def _go_on(quantizer: Any, trained: Any) -> None:
     """A quantizer that is just like the trained one takes its state. Any other starts anew."""
-    if isinstance(quantizer, qat.FakeQuantize) and type(trained) is type(quantizer):
-        new, old = (
-            (settings_of(m.activation_post_process), m.normalize, list(members.parameters(m)))
-            for m in (quantizer, trained)
-        )
-        if new == old:
-            switches = {name: quantizer.get_buffer(name) for name in qat.SWITCHES}
-            quantizer.load_state_dict(trained.state_dict() | switches)
+    if _is_alike(quantizer, trained):
+        switches = {name: quantizer.get_buffer(name) for name in qat.SWITCHES}
+        quantizer.load_state_dict(trained.state_dict() | switches)
+
+
+def _is_alike(quantizer: Any, trained: Any) -> bool:
+    if not isinstance(quantizer, qat.FakeQuantize) or type(trained) is not type(quantizer):
+        return False
+    new, old = (
+        (settings_of(m.activation_post_process), m.normalize, list(members.parameters(m)))
+        for m in (quantizer, trained)
+    )
+    return new == old
+
+
+def _weight_goes_on(name: str, quantizer: Any, trained: Any, of_input: Any, source: Any) -> None:
+    """Its fit holds only in the units that its input had."""
+    units, folds = folded_into(source), equalizing.is_folded(of_input)
+    if not _is_alike(quantizer, trained) or (units is not None and not folds):
+        return
+    _go_on(quantizer, trained)
+    status = quantizer_of(quantizer.activation_post_process).stored.status
+    is_final = status.adopted or (status.trained and members.parameters(quantizer))
+    if folds and is_final and not _is_alike(of_input, Site("", INPUT).quantizer_in(source)):
+        _adopt_units(name, of_input, units)
 
 
 def _from_codes(

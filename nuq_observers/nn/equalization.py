@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nuq_observers.formats import compute_dtype
 from nuq_observers.nn.kinds import kind_of, weight_view
+from nuq_observers.nn.offload import Weights
 
 # torch.ao's name for an activation's quantizer, so that its tools find our modules too.
 ACTIVATION = "activation_post_process"
@@ -47,6 +48,10 @@ class Equalization(NamedTuple):
             self.check(x)
         x = x if self.shift is None else x - self._along(self.shift, x)
         return x / self._along(self.scale, x)
+
+    def observed(self, x: Tensor) -> Tensor:
+        """As `apply`, but an attention mask stays one, which the statistics leave out."""
+        return self.apply(x).where(x > torch.finfo(x.dtype).min / 128 * 127, x)
 
     def undo(self, x: Tensor) -> Tensor:
         x = x * self._along(self.scale, x)
@@ -128,7 +133,8 @@ def columns(layer: Any, vector: Tensor) -> Tensor:
 
 def channel_sizes(layer: Any, rows_have_scales: bool) -> Tensor:
     """How large the weights on each input channel are, beside the others under the same scale."""
-    squares = weight_view(layer, layer.weight).to_matrix(layer.weight.detach()).float()
+    weight = Weights(layer).fetch(layer.weight) if layer.weight.is_meta else layer.weight.detach()
+    squares = weight_view(layer, weight).to_matrix(weight).float()
     squares = (squares / squares.abs().max()).square()
     if rows_have_scales:
         squares = squares / squares.mean(1, keepdim=True)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from nuq_observers._support import checks
 from nuq_observers._support.pickling import pickled
 from nuq_observers._support.tracing import autocasts, is_traced
-from nuq_observers.nn import dequantized, equalization, forwards
+from nuq_observers.nn import activation, dequantized, equalization, forwards
 from nuq_observers.nn.kinds import kind_of
 from nuq_observers.nn.layers import PACKED_SUFFIX, float_class, float_forward
 from nuq_observers.nn.packed_weight import PackedWeight
@@ -72,13 +72,19 @@ class PackedLayer(nn.Module):
         if weight is None:
             return super().__getattr__(name)
         folded = equalization.folded_into(self)
-        if folded is not None and is_read_by_another(self):  # It has the float input.
-            return folded.float_weight(self, weight.dequantize(self._input_dtype))
-        if is_traced():
-            return weight.dequantize(self._input_dtype)
-        with torch.inference_mode(False):  # Only ordinary tensors count their writes.
+        if folded is not None and not is_read_by_another(self):  # Another has the float input.
+            folded = None
+
+        def read() -> Tensor:
             values = weight.dequantize(self._input_dtype)
-        return dequantized.watched(values, weight, functools.partial(_keep_write, self, name))
+            return values if folded is None else folded.float_weight(self, values)
+
+        if is_traced():
+            return read()
+        with torch.inference_mode(False):  # Only ordinary tensors count their writes.
+            values = read()
+        on_write = functools.partial(_keep_write, self, name, folded is not None)
+        return dequantized.watched(values, weight, on_write)
 
     def __setattr__(self, name: str, value: Any) -> None:
         weight = self.__dict__.get("_modules", {}).get(name + PACKED_SUFFIX)
@@ -162,12 +168,15 @@ def _is_from_transformers(module: nn.Module) -> bool:
     return "transformers" in packages or "_is_hf_initialized" in vars(module)
 
 
-def _keep_write(layer: Any, name: str, values: Tensor) -> None:
+def _keep_write(layer: Any, name: str, is_unfolded: bool, values: Tensor) -> None:
     if not isinstance(layer, PackedLayer):
         raise RuntimeError(
             f"cannot write to this {name}: its layer has turned float since. Read it again."
         )
-    if equalization.folded_into(layer) is not None:
+    if is_unfolded:
+        quantizer = getattr(layer, equalization.ACTIVATION)
+        layer._modules[equalization.ACTIVATION] = activation.in_float_units(quantizer)
+    elif equalization.folded_into(layer) is not None:
         raise RuntimeError(
             f"cannot write to this {name}: it holds the scales of its input's channels. Call "
             "nuq.dequantize first."

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from nuq_observers._support import ao
-from nuq_observers._support.interpreter import callers
+from nuq_observers._support.interpreter import callers, method_owners
 
 _CALLS, _SWITCHES = ({(nn.Module.__module__, name)} for name in ("_call_impl", "train"))
 # For each observer, the model whose mode tells training from validation.
@@ -48,10 +48,10 @@ def is_training_pass(observer: nn.Module) -> bool:
 
 
 def is_read_by_another(layer: nn.Module) -> bool:
-    """Whether the forward of some other module is asking."""
+    """Whether a method of some other module is asking, such as a `forward` or a `decode`."""
     if torch.compiler.is_dynamo_compiling():
         return True
-    return any(call.f_locals["self"] is not layer for call in callers(_CALLS)[:1])
+    return next((m for m in method_owners() if isinstance(m, nn.Module)), layer) is not layer
 
 
 def has_training_layer(module: nn.Module) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ from nuq_observers import ops
 from nuq_observers._kernels import step
 from nuq_observers._support import ranks, torch_c
 from nuq_observers._support.tracing import is_capturing, is_recomputing, statistics_mode
-from nuq_observers.fit.channel_moments import Moments
 from nuq_observers.formats import Blocks, Grid, compute_dtype
 from nuq_observers.nn.passes import is_training_pass, model_of
 from nuq_observers.observers import fitter, recomputation, teams
@@ -72,7 +70,8 @@ class InputQuantizer(Quantizer):
             self.refresh()
         if not (own.fits(x) or own.channels.is_folded):
             self._give_up_channels(own, x, self.phase(mode, learned))
-        stays = own.is_pinned or self.is_recalibrating or (own.channels.is_learned and self.steps)
+        stays = own.is_pinned or (own.channels.is_learned and self.steps)
+        stays = stays or self._keeps_units or (self.is_recalibrating and not mode.observing)
         if not (stays or is_capturing(x)) and own.fits(x):
             trains = mode.training or (self.will_train and self._trains_in_eval(mode))
             phase = self.phase(mode._replace(training=trains), learned)
@@ -80,14 +79,19 @@ class InputQuantizer(Quantizer):
                 phase is Phase.TRAINING and (self.needs_fit or self._is_due(mode))
             ):
                 with self._lock, statistics_mode():
-                    self._follow(own, own.measure(x, weights() if weights else None), mode, phase)
+                    self._follow(own, x, weights() if weights else None, mode, phase)
         own.in_use = own.current
         if recomputation.may_be_repeated():
             own.calls.add(torch_c.next_node_number(), [own.current])
 
+    @property
+    def _keeps_units(self) -> bool:
+        """Whether `recalibrate` must, as the weights have been trained in them."""
+        return self.is_recalibrating and self.is_trained
+
     def _give_up_channels(self, own: Equalizer, x: Tensor, phase: Phase) -> None:
         """They were a guess, or the module serves in several places."""
-        if own.is_pinned or self.is_recalibrating or phase is Phase.FROZEN:
+        if own.is_pinned or self._keeps_units or phase is Phase.FROZEN:
             if own.current is not None:
                 own.current.check(x)
             return
@@ -95,27 +99,43 @@ class InputQuantizer(Quantizer):
         own.write(None, is_pinned=True)
         if had_units:
             with statistics_mode():
-                self._start_afresh()
+                self._start_afresh(own.rows)
                 self.record(x.detach(), self.statistics)
 
-    def _follow(self, own: Equalizer, batch: Moments | None, mode: Mode, phase: Phase) -> None:
+    def _follow(
+        self, own: Equalizer, x: Tensor, weights: Tensor | None, mode: Mode, phase: Phase
+    ) -> None:
+        rows, batch = own.rows, own.measure(x, weights, phase is Phase.CALIBRATING)
+        # Such a call merges its fit. The units must be agreed before they are applied to `x`.
+        merges = mode.quantizing and teams.current() is None and not self.is_recalibrating
+        purpose = f"the channels of {self.name}"
         if phase is Phase.CALIBRATING:
             has_jumped = own.calibrate(batch, self.spec.momentum)
+            if merges:
+                has_jumped |= not own.agree([own.part], self._gathered(purpose, own.part), True)[0]
         else:
+            rows = own.rows = None
             if self.is_provisional and not self.steps:
                 own.moments = None
                 own.write(None)
             earlier, own.moments = own.moments, batch
-            parts = [(own.part, earlier)]
-            if mode.quantizing and teams.current() is None:  # Each rank fits the weight itself.
-                parts = self._gathered(f"the channels of {self.name}", parts[0])
+            part = own.part, earlier
+            parts = self._gathered(purpose, part) if merges else [part]
             has_jumped = own.train([now for now, _ in parts], [m for _, m in parts], self.steps)
         if has_jumped:
-            self._start_afresh()
+            self._start_afresh(rows)
 
-    def _start_afresh(self) -> None:
+    def _start_afresh(self, rows: Tensor | None) -> None:
         self._drain(self.stored.padded()[1].dtype)
-        self.statistics, self.is_stale = Statistics.empty(self.spec), True
+        self.statistics, self.is_stale = self._of_rows(rows), True
+
+    def _of_rows(self, rows: Tensor | None) -> Statistics:
+        """Statistics in the present units, to stand for a histogram in others."""
+        known, units = Statistics.empty(self.spec), self.equalizer and self.equalizer.current
+        if rows is not None:
+            rows = rows.to(self.stored.device)
+            self.record(units._replace(axis=-1).apply(rows) if units else rows, known)
+        return known
 
     def observed_grid(self) -> Grid:
         with statistics_mode():
@@ -166,6 +186,9 @@ class InputQuantizer(Quantizer):
         before = {name: getattr(self, name) for name in names}
         self.statistics, self.sample = Statistics.empty(self.spec), None
         self.is_recalibrating = True
+        if (own := None if self.is_trained else self.equalizer) is not None:
+            channels, is_pinned = own.part, own.is_pinned
+            own.moments = own.rows = None
         try:
             yield
         finally:
@@ -173,6 +196,10 @@ class InputQuantizer(Quantizer):
                 vars(self).update(before)
                 self.is_recalibrating = False
                 self.stored.release()
+                if own is not None:
+                    own.moments, units, own.rows = channels
+                    if units is not own.units or is_pinned != own.is_pinned:
+                        own.write(units, is_pinned)
 
     def recalibrated_fit(self) -> Fit | None:
         """None if no rank's batches came here."""
@@ -203,17 +230,20 @@ class InputQuantizer(Quantizer):
 
     @property
     def _channels(self) -> Part:
-        return (None, None) if self.equalizer is None else self.equalizer.part
+        return Part() if self.equalizer is None else self.equalizer.part
 
     def _joined(self, parts: Any, channels: Any, follows: bool) -> Statistics:
-        """The ranks agree on their units, and what was recorded in far other ones is left out."""
-        if self.equalizer is not None and not self.is_recalibrating:
+        """The ranks agree on their units, and what was recorded in far other ones starts afresh."""
+        if self.equalizer is not None and not self._keeps_units:
             is_kept, *are_kept = self.equalizer.agree(
                 [self._channels, *channels], channels, follows
             )
-            parts = list(itertools.compress(parts, are_kept))
+            parts = [
+                part if is_near else self._of_rows(theirs.rows).on_host()
+                for part, theirs, is_near in zip(parts, channels, are_kept, strict=True)
+            ]
             if not is_kept:
-                self._start_afresh()
+                self._start_afresh(self.equalizer.rows)
         return merged(self.spec, parts)
 
     def _forget_own_fit(self) -> None:
@@ -339,5 +369,5 @@ class InputQuantizer(Quantizer):
 
 def differ_in_units(proposals: list[Any]) -> bool:
     """Whether the ranks that made these have shown their layer's weight in different units."""
-    scales = [units and units.scale.tolist() for _, (_, units), _ in proposals]
+    scales = [part.units and part.units.scale.tolist() for _, part, _ in proposals]
     return any(scale != scales[0] for scale in scales)

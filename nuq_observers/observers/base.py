@@ -176,7 +176,7 @@ class NonUniformObserverBase(StockFlowMember, ao.ObserverBase):
             if (own := equalizer_of(self)) is not None and not own.channels.is_folded:
                 cast(InputQuantizer, quantizer).equalize(x, OBSERVING, NOTHING_LEARNED, None)
             with statistics_mode():
-                quantizer.observe(own.current.apply(seen) if own and own.current else seen)
+                quantizer.observe(own.current.observed(seen) if own and own.current else seen)
         return x
 
     def calculate_levels(self) -> tuple[Tensor, Tensor | None]:

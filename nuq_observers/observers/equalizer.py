@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nuq_observers._kernels.reference import all_ordinary, is_ordinary
 from nuq_observers._support.pickling import pickled
 from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.fit import channel_moments
 from nuq_observers.fit.channel_moments import Moments, Units
 from nuq_observers.nn.equalization import Equalization
-from nuq_observers.nn.inputs import ordinary_part
 from nuq_observers.nn.kinds.base import even_share
 from nuq_observers.observers.recomputation import CallLog
 
@@ -21,7 +21,16 @@ BUFFER, MOMENTS = "channel_units", "channel_moments"
 _CLEAR_GAIN = 0.8
 # New units round the weights anew, which undoes what training has gained. So later they need more.
 _EARLY_STEPS, _LATE_GAIN = 16, 0.5
-Part = tuple[Moments | None, Units | None]
+_LEAST_ROWS = 8  # Fewer often show differences that the channels do not have.
+_KEPT_VALUES = 2**16
+
+
+class Part(NamedTuple):
+    """What one rank knows of the channels."""
+
+    moments: Moments | None = None
+    units: Units | None = None
+    rows: Tensor | None = None
 
 
 @pickled
@@ -56,14 +65,18 @@ class Equalizer:
         units: None while the channels are about even.
         is_pinned: whether the units came with a converted model or older state, and never change.
         in_use: what the latest call applied, which under activation checkpointing may be older.
+        rows: a sample of the calibration so far, which starts the histogram of new units. It is
+            the user's data, and so is never stored.
     """
+
+    rows: Tensor | None = None
 
     def __init__(self, channels: Channels, bits: int, buffers: dict[str, Tensor]) -> None:
         self.channels, self.bits, self.buffers = channels, bits, buffers
         self.moments: Moments | None = None
         self.calls = CallLog()
         with statistics_mode():
-            empty = torch.zeros(4, channels.length, dtype=torch.float32)
+            empty = torch.zeros(4, channels.length, dtype=torch.float32, device="cpu")
             buffers.setdefault(BUFFER, empty.to(buffers["levels"].device))
         self.current: Equalization | None = None
         self.read()
@@ -106,12 +119,18 @@ class Equalizer:
         axis, length = self.channels.axis, self.channels.length
         return not x.is_nested and x.dim() >= -axis and x.shape[axis] == length
 
-    def measure(self, x: Tensor, weights: Tensor | None) -> Moments | None:
+    def measure(self, x: Tensor, weights: Tensor | None, keeps_rows: bool) -> Moments | None:
         windows = x.detach().movedim(self.channels.axis, -1)[None]
         count = windows.shape[:-1].numel()
         share = channel_moments.rows_wanted(self.channels.length) / count
         rows = even_share(windows, windows.dim() - 1, share).reshape(-1, self.channels.length)
-        moments = Moments.of(ordinary_part(rows), count, weights, self.channels.group_size)
+        if not all_ordinary(rows := rows.cpu()):  # A zero could be far from its channel's values.
+            usual = rows.where(is_ordinary(rows), torch.nan).nanmedian(0).values.nan_to_num()
+            rows = rows.where(is_ordinary(rows), usual)
+        if keeps_rows:
+            both = [_few(rows)] if self.rows is None else [self.rows, _few(rows)]
+            self.rows = _few(torch.cat(both))
+        moments = Moments.of(rows, count, weights, self.channels.group_size)
         return moments if torch.stack(moments).isfinite().all() else None  # Float64 may overflow.
 
     def calibrate(self, batch: Moments | None, momentum: float | None) -> bool:
@@ -123,32 +142,34 @@ class Equalizer:
     def train(self, parts: Sequence[Part], earlier: Sequence[Moments | None], step: int) -> bool:
         """The same from each rank's latest batch. That may be bad, so the last must gain too."""
         was_left = not self.agree([self.part, *parts], parts)[0]
-        batches = [channel_moments.merged(own) for own in ([m for m, _ in parts], earlier)]
+        batches = [channel_moments.merged(own) for own in ([p.moments for p in parts], earlier)]
         gain = _CLEAR_GAIN if step <= _EARLY_STEPS else _LATE_GAIN
         return self._improve(batches, gain, follows=False) or was_left
 
     @property
     def part(self) -> Part:
-        return self.moments, self.units
+        return Part(self.moments, self.units, self.rows)
 
     def agree(
         self, asking: Sequence[Part], parts: Sequence[Part], follows: bool = False
     ) -> list[bool]:
         """Takes the best of the parts' units. Returns which of `asking` are near enough to them."""
-        total = channel_moments.merged([moments for moments, _ in parts])
+        total = channel_moments.merged([part.moments for part in parts])
         if self.is_pinned or total is None or len(parts) == 1:
             return [True] * len(asking)
-        self.write(min((units for _, units in parts), key=lambda u: total.error(u, self.bits)))
-        self._improve([total], 0, follows)
+        parts = [part for part in parts if part.moments is not None]
+        self.write(min((part.units for part in parts), key=lambda u: total.error(u, self.bits)))
+        can_restart = all(part.rows is not None for part in parts)
+        self._improve([total], _CLEAR_GAIN * can_restart, follows)
         least = total.error(self.units, self.bits)
-        return [_CLEAR_GAIN * total.error(units, self.bits) <= least for _, units in asking]
+        return [_CLEAR_GAIN * total.error(part.units, self.bits) <= least for part in asking]
 
     def _improve(self, batches: Sequence[Moments | None], gain: float, follows: bool) -> bool:
         """Takes the best units for the first batch, if each is left with that share of its error.
 
         With `follows`, units that are in use take small changes too.
         """
-        if batches[0] is None:
+        if batches[0] is None or batches[0].count[0] < _LEAST_ROWS:
             return False
         best = batches[0].best(self.bits, self.channels.scales, self.channels.shifts)
         errors = [[m.error(u, self.bits) for u in (best, self.units)] for m in batches if m]
@@ -166,6 +187,10 @@ class Equalizer:
         shift = torch.zeros_like(units.scale) if units.shift is None else units.shift
         moments = self.moments.about(shift.double())
         return moments.count * moments.second.clamp(min=0) / units.scale.square()
+
+
+def _few(rows: Tensor) -> Tensor:
+    return even_share(rows, 1, _KEPT_VALUES / rows.numel())
 
 
 def units_in(buffer: Tensor) -> Units | None:

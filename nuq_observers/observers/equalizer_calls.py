@@ -27,7 +27,9 @@ def call(observer: NonUniformObserverBase, x: Tensor, mode: Mode, learned: Learn
     applies = own is not None and (own.channels.is_folded or own.fits(x))
     if not applies or (units := in_use(observer)) is None:
         return calls.call(observer, x, mode, learned)
-    out = calls.call(observer, units.apply(x), mode, learned)
+    out = calls.call(
+        observer, (units.observed if mode.observing else units.apply)(x), mode, learned
+    )
     return units.finish(out) if mode.quantizing else x
 
 

@@ -84,7 +84,7 @@ class Saved:
         if isinstance(quantizer, InputQuantizer):
             quantizer.is_stale, quantizer.is_provisional = self.is_stale, self.is_provisional
             if (own := quantizer.equalizer) is not None:
-                own.moments = self.channel_moments
+                own.moments, own.rows = self.channel_moments, None
                 if self.channel_units is None:  # What was fitted without them keeps its meaning.
                     own.write(None, is_pinned=stored.exists or not self.statistics.is_empty)
                 else:

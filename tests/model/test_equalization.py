@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import tiny
 import torch
 import torch.ao.quantization as ao
 import torch.distributed.checkpoint as dcp
@@ -314,3 +315,131 @@ def test_a_batch_norm_counts_as_if_it_had_been_folded(has_data):
         for m in (model, nuq.fold_batch_norm(model, x))
     ]
     assert errors[0] == pytest.approx(errors[1], rel=0.03)
+
+
+def calibrated(model, batches):
+    prepared = nuq.prepare(model, FITTED)
+    for batch in batches:
+        prepared(batch)
+    return nuq.convert(prepared)
+
+
+@pytest.mark.filterwarnings("ignore:.*out of its statistics")
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, torch.finfo().min])
+@pytest.mark.parametrize("prepare", [nuq.prepare, nuq.prepare_qat])
+def test_nan_and_masks_count_in_no_statistic(prepare, bad):
+    model = case("linear")[0]
+    clean = lambda count=128: uneven(count=count) + 100 * MEANS  # noqa: E731
+    batches = [clean().index_fill(0, torch.tensor(3), bad) for _ in range(3)]
+    prepared = prepare(model, FITTED)
+    for batch in batches:
+        prepared(batch)
+    assert error(model, nuq.convert(prepared), clean()) < 0.3
+
+
+def test_new_units_from_a_small_last_batch_keep_the_earlier_data():
+    model, x = nn.Sequential(nn.Linear(16, 12)), torch.randn(512, 16)
+    x[-1] = 0.1 * x[-1].index_fill(0, torch.tensor(0), 300)
+    quantized = calibrated(model, x.split(511))
+    assert quantized[0].activation_post_process.equalization is not None
+    assert error(model, quantized, x) < 1.2 * error(model, calibrated(model, [x]), x)
+
+
+def test_single_rows_tell_noise_from_uneven_channels():
+    quantized = calibrated(nn.Sequential(nn.Linear(64, 32)), torch.randn(16, 1, 64))
+    assert quantized[0].activation_post_process.equalization is None
+    model, data = case("linear")
+    assert error(model, calibrated(model, data(64).split(1)), data()) < 0.3
+
+
+def test_a_model_that_was_prepared_on_the_meta_device():
+    model, data = case("linear")
+    prepared, x = trained(model, FITTED, data), data()
+    with torch.device("meta"):
+        empty = nuq.prepare_qat(nn.Sequential(nn.Linear(16, 12)), FITTED).eval()
+    empty.load_state_dict(prepared.state_dict(), assign=True)
+    assert_same_bits(empty(x), prepared(x))
+
+
+def test_an_offloaded_model():
+    import accelerate
+
+    model, data = case("linear")
+    expected = calibrated(model, [x := data()])(x)
+    assert_same_bits(calibrated(accelerate.cpu_offload(model, "cpu"), [x])(x), expected)
+
+
+def test_any_method_of_the_model_reads_the_weight_for_a_float_input():
+    model = Decoder()
+    assert error(model, by_ptq(model, FITTED, uneven).forward, uneven()) < 0.2
+
+
+@pytest.mark.filterwarnings("ignore:a packed weight was written to")
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_an_adapter_starts_from_the_model_and_merges(use_dora):
+    import peft
+
+    model, data = case("linear")
+    quantized, x = by_ptq(model, FITTED, data), data()
+    expected = quantized(x)
+    adapted = peft.get_peft_model(
+        quantized, peft.LoraConfig(target_modules=["0"], use_dora=use_dora)
+    )
+    assert relative_error(adapted(x), expected) < 1e-10
+    nn.init.normal_(quantized[0].lora_B.default.weight, std=0.02)
+    tuned = adapted(x)
+    assert relative_error(adapted.merge_and_unload()(x), tuned) < 0.02 * relative_error(
+        expected, tuned
+    )
+
+
+def test_a_folder_of_transformers(tmp_path):
+    model = tiny.model(num_hidden_layers=1)
+    model.model.layers[0].input_layernorm.weight.data = SIZES.repeat(4)
+    batches = tiny.batches(1)
+    quantized = nuq.quantize_model(model, FITTED, batches, skip=["lm_head"], progress=False)
+    quantized.save_pretrained(tmp_path / "saved")
+    options = {"skip": ["lm_head"], "progress": False}
+    nuq.hf.quantize_to_folder(model, tmp_path / "written", FITTED, batches, **options)
+    for name in ("saved", "written"):
+        loaded = tiny.Auto.from_pretrained(tmp_path / name)
+        layer = loaded.model.layers[0].self_attn.q_proj
+        assert layer.activation_post_process.equalization is not None
+        assert_same_bits(tiny.logits(loaded), tiny.logits(quantized))
+
+
+def test_recalibrating_evens_out_channels_until_training_has():
+    model, data = case("linear")
+    prepared, x = nuq.prepare_qat(model, FITTED).eval(), data()
+    with pytest.raises(ValueError, match="batch 2"):
+        nuq.recalibrate(prepared, [x, x[:, :3]])
+    assert prepared[0].activation_post_process.equalization is None
+    nuq.recalibrate(prepared, [data()])
+    assert error(model, prepared, x) < 0.3
+    before = prepared[0].activation_post_process.equalization.scale
+    nuq.recalibrate(prepared, [x.flip(1)])
+    assert prepared[0].activation_post_process.equalization.scale.equal(before)
+
+
+@pytest.mark.parametrize("earlier", [None, optimal(bits=6)])
+def test_learned_scales_go_on_in_the_units_that_they_had(earlier):
+    model, data = case("linear")
+    weight = LEARNS.with_args(axis=0)
+    start = trained(model, nuq.qconfig(weight, earlier), data)
+    prepared = nuq.prepare_qat(model, nuq.qconfig(weight, optimal()), start=start)
+    train(prepared.train(), [data()], 0.0)
+    assert_same_bits(nuq.convert(prepared)[0].weight, nuq.convert(start)[0].weight)
+
+
+def test_learned_scales_start_anew_where_the_input_turns_float():
+    model, data = case("linear")
+    qconfig, x = nuq.qconfig(LEARNS.with_args(axis=0)), data()
+    prepared = nuq.prepare_qat(model, qconfig, start=trained(model, LEARNED, data))
+    assert_same_bits(train(prepared.train(), [x], 0.0)(x), trained(model, qconfig, data, 1)(x))
+
+
+@pytest.mark.parametrize("flow", [by_prepare, by_qat])
+def test_means_far_beyond_the_spread_are_taken_out_whole(flow):
+    model = case("linear")[0]
+    data = lambda count=32: uneven(count=count) + 100 * MEANS  # noqa: E731
+    assert error(model, flow(model, FITTED, data), data(128)) < 0.3

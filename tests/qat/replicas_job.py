@@ -1,13 +1,14 @@
 """What each rank of test_replicas.py runs: loops in which the ranks do not do the same."""
 
 import copy
+import functools
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from helpers import assert_same_bits, mlp, optimal, train
+from helpers import assert_same_bits, mlp, optimal, relative_error, train
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -172,6 +173,46 @@ def check_a_sharded_checkpoint(folder):
     assert_same_bits(nuq.convert(fresh)(PROBE), nuq.convert(trained)(PROBE))
 
 
+def check_uneven_channels(qconfig, sizes):
+    """Each rank finds shifts and scales of its own, which the weight takes in."""
+    model, both = nn.Sequential(nn.Linear(16, 8)), (torch.randn(2, 6, 64, 16) + 3) * sizes
+    own, probe = both[RANK], both[:, 0].flatten(0, 1)
+    model[0].weight.data /= sizes.amax(0).flatten()
+    prepare = functools.partial(nuq.prepare_qat, model, qconfig)
+
+    def check(converted, prepared=None, limit=0.01):
+        assert_ranks_agree(converted)
+        assert converted[0].activation_post_process.equalization is not None
+        assert relative_error(converted(probe), model(probe)) < limit
+        if prepared is not None:
+            assert_same_bits(prepared.eval()(probe), converted(probe))
+
+    for steps in (1, 6):
+        check(nuq.convert(ddp := train(DDP(prepare()), own[:steps], 0.0)), ddp.module, 0.1)
+    with (ddp := DDP(prepare())).join():
+        train(ddp, own[: 2 + 3 * RANK], 0.0)
+    assert_ranks_agree(nuq.convert(ddp))
+    with torch.no_grad():
+        list(map(ddp := DDP(prepare()).eval(), own))
+    check(nuq.convert(ddp))
+    check(nuq.convert(train(ddp.train(), own, 0.0)), ddp.module, 0.1)
+    nuq.recalibrate(ddp := DDP(prepare()), list(own[: 1 + RANK]))
+    check(nuq.convert(ddp), ddp.module)
+    fsdp = fully_shard(prepare(), mesh=init_device_mesh("cpu", (2,))).eval()
+    with torch.no_grad():
+        assert max(relative_error(fsdp(batch), model(batch)) for batch in own) < 0.1
+    check(nuq.convert(fsdp))
+    check(nuq.convert(train(fsdp.train(), own, 0.0)), fsdp)
+    with nuq.merge_across(dist.group.WORLD):
+        check(nuq.quantize_model(model, qconfig, list(own), progress=False))
+
+
+SIZES = torch.logspace(-1.5, 1.5, 16)
+for each, other in (
+    (nuq.qconfig(optimal(axis=0), optimal()), SIZES.roll(3)),
+    (QCONFIGS[1], SIZES * (1 + torch.rand(16))),
+):
+    check_uneven_channels(each, torch.stack([SIZES, other]).view(2, 1, 1, 16))
 for each in QCONFIGS:
     check_a_state_that_one_rank_loads(each)
     check_resuming(each)

@@ -16,6 +16,7 @@ from nuq_observers.model.dequantization import dequantize
 from nuq_observers.model.plan import LayerPlan, Plan
 from nuq_observers.model.preparation import require_float_model
 from nuq_observers.model.rules import Rules
+from nuq_observers.nn.equalization import ACTIVATION
 from nuq_observers.nn.kinds import weight_names
 from nuq_observers.nn.names import join
 from nuq_observers.nn.packed import packed_weights
@@ -96,7 +97,8 @@ class Quantizer(HfQuantizer):
                 layer._parameters[key] = nn.Parameter(getattr(layer, key).new_empty(1))
             # transformers still has to fill buffers that no file holds, as Gemma's embed_scale.
             layer._is_hf_initialized = not layer._non_persistent_buffers_set
-        ours = {rf"\.({'|'.join(checkpoint.PARTS)})$", checkpoint.HINT}
+        parts = (f"{ACTIVATION}.bias" if part == "bias" else part for part in checkpoint.PARTS)
+        ours = {rf"\.({'|'.join(parts)})$", checkpoint.HINT}
         ignored = model._keys_to_ignore_on_load_unexpected
         model._keys_to_ignore_on_load_unexpected = ours.union(ignored)
 

@@ -67,7 +67,7 @@ def copy_results(source: nn.Module, twin: nn.Module) -> None:
 
 def _parts(model: nn.Module) -> dict[str, bool]:
     """The layer blocks and the layers outside them, and whether each owns its weights."""
-    stack, names = blocks(model), {}
+    stack, names = blocks(model), dict[str, None]()
     for name, module in model.named_modules():
         if isinstance(module, PackedLayer):
             names[next((n for n in lineage(name) if n in stack or n in names), name)] = None

@@ -117,18 +117,14 @@ def forward_owner(cls: type) -> type:
     return next(base for base in cls.__mro__ if "forward" in vars(base))
 
 
-def float_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    """A plain packed layer's product, with its weight as it is stored."""
-    return layer._float_class.forward(_WithStoredWeight(layer), *args, **kwargs)
+class WithWeight:
+    """Stands for a plain layer in torch's own `forward`, which so reads no other weight."""
 
-
-class _WithStoredWeight:
-    def __init__(self, layer: Any) -> None:
-        self._layer = layer
-        self.weight = layer._modules["weight" + PACKED_SUFFIX].dequantize(layer._input_dtype)
+    def __init__(self, layer: Any, weight: Tensor) -> None:
+        self.layer, self.weight = layer, weight
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
+        return getattr(self.layer, name)
 
 
 def shallow_copy(layer: nn.Module, names: Iterable[str] | None = None) -> Any:

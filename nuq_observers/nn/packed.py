@@ -14,9 +14,9 @@ from nuq_observers._support.pickling import pickled
 from nuq_observers._support.tracing import autocasts, is_traced
 from nuq_observers.nn import activation, dequantized, equalization, forwards
 from nuq_observers.nn.kinds import kind_of
-from nuq_observers.nn.layers import PACKED_SUFFIX, float_class, float_forward
+from nuq_observers.nn.layers import PACKED_SUFFIX, WithWeight, float_class
 from nuq_observers.nn.packed_weight import PackedWeight
-from nuq_observers.nn.passes import is_read_by_another
+from nuq_observers.nn.passes import is_read_by_another, passes_hooks_by
 from nuq_observers.packed import PackedTensor
 
 WRITTEN = "_nuq_written"  # It tells the report why a layer is float.
@@ -31,7 +31,7 @@ class PackedLayer(nn.Module):
     """
 
     fused_relu = False
-    _float_class: type[nn.Module]
+    _float_class: Any
     # That of the last input, if it is not the weights' own. Casts through `.data` miss the codes.
     _input_dtype: torch.dtype | None = None
     _inner_layers: tuple[str, ...] = ()
@@ -46,10 +46,14 @@ class PackedLayer(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if (x := _float_input(args, kwargs)) is not None:
             self._compute_in(x)
-        if equalization.folded_into(self) is None or kind_of(self).is_dense:
+        is_folded = equalization.folded_into(self) is not None
+        if is_folded and passes_hooks_by(self):
+            return self(*args, **kwargs)
+        if not is_folded or kind_of(self).is_dense:
             out = super().forward(*args, **kwargs)
         else:
-            out = float_forward(self, *args, **kwargs)
+            weight = packed_weights(self)["weight"].dequantize(self._input_dtype)
+            out = self._float_class.forward(WithWeight(self, weight), *args, **kwargs)
         return out.relu() if self.fused_relu else out
 
     def _compute_in(self, x: Tensor) -> None:

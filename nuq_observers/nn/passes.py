@@ -47,6 +47,13 @@ def is_training_pass(observer: nn.Module) -> bool:
     return False
 
 
+def passes_hooks_by(layer: nn.Module) -> bool:
+    """Whether its `forward` was called directly, and so its input is not in its weight's units."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return all(call.f_locals["self"] is not layer for call in callers(_CALLS)[:1])
+
+
 def is_read_by_another(layer: nn.Module) -> bool:
     """Whether a method of some other module is asking, such as a `forward` or a `decode`."""
     if torch.compiler.is_dynamo_compiling():

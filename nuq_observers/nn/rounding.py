@@ -14,6 +14,7 @@ from nuq_observers.nn.equalization import Equalization, folded_into
 from nuq_observers.nn.forwards import SLOTS, slot
 from nuq_observers.nn.kinds import Kind, kind_of
 from nuq_observers.nn.layers import shallow_copy
+from nuq_observers.nn.passes import passes_hooks_by
 
 WEIGHT_SUFFIX = "_fake_quant"  # torch.ao's name, so that its tools find our modules too.
 # The names of a layer's attributes and of its inner layers', which older compilers cannot list.
@@ -46,6 +47,8 @@ class RoundedForward:
             raise RuntimeError(f"layer {self.name!r} is gone: copy it with copy.deepcopy")
         forward = self.own or type(layer).forward
         if (folded := folded_into(layer)) is not None:
+            if passes_hooks_by(layer):
+                return layer(*args, **kwargs)
             return self._equalized(layer, folded, forward, args, kwargs)
         if forward.__module__.startswith("torch.nn."):
             listed = self.attributes if _NEEDS_NAMES and torch.compiler.is_compiling() else {}

@@ -67,7 +67,8 @@ def test_it_gains_on_new_data_and_stays_in_its_format(qconfig, tmp_path):
 def test_in_place_and_from_an_iterator():
     model, batches = Network().eval(), torch.randn(2, 8, 6, 4, 4)
     expected = best(model, QCONFIG, list(batches))
-    assert best(twin := copy.deepcopy(model), QCONFIG, iter(batches), inplace=True) is twin
+    twin = copy.deepcopy(model)
+    assert best(twin, QCONFIG, iter(batches), inplace=True) is twin
     assert_same_bits(twin(batches[0]), expected(batches[0]))
     assert nuq.report(model, twin)[0]["steps"] == nuq.report(model, expected)[0]["steps"]
 

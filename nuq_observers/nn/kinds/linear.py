@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from nuq_observers._support.tracing import autocasts
 from nuq_observers.nn.kinds.base import OneWeight, even_share, register
-from nuq_observers.nn.layers import PACKED_SUFFIX, float_forward, forward_owner
+from nuq_observers.nn.layers import PACKED_SUFFIX, WithWeight, forward_owner
 
 # A weight this small is quick to dequantize, and its layer then gives the float layer's very bits.
 _SMALL = 2**16
@@ -17,6 +17,9 @@ _FEATURES = -1, 1  # With more than two dimensions the second is wrong, and the 
 
 
 class _FromCodes(nn.Module):
+    _float_class: Any
+    _input_dtype: Any
+
     def forward(self, input: Tensor) -> Tensor:
         # A module finds its members only after Python's own search has failed, which is slow.
         weight, parameters = vars(self)["_modules"][_WEIGHT], self._parameters
@@ -25,7 +28,8 @@ class _FromCodes(nn.Module):
             math.prod(weight.view.shape) <= _SMALL
             and (bias is None or bias.dtype is input.dtype or autocasts(input))
         ):
-            return float_forward(self, input)
+            layer = WithWeight(self, weight.dequantize(self._input_dtype))
+            return self._float_class.forward(layer, input)
         return weight.linear(input, bias)
 
 

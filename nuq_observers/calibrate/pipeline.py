@@ -226,6 +226,8 @@ class _Run:
         space, source = self.space, self.space.weights
         activations: Any = {site.path: own for site, own in self._activations.items()}
         curvatures = self._curvatures(order, batches)
+        if self.recipe.reconstructs and activations and curvatures:
+            batches = reconstruction.for_gptq(batches)
         products.lay_out(space.model, products.require_found(self.prepared))
         solver = Solver(self.recipe, curvatures, norms.gains(space.model))
         with contextlib.closing(driver.stops(space, activations, order, batches)) as stops:

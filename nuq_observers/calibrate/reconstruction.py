@@ -41,26 +41,35 @@ def reconstruct(model: nn.Module, teacher: Workspace, batches: list[Numbered], b
         shares, reasons = {}, dict.fromkeys(parts, str(error))
     every = ranks.gather("the blocks", list(shares))
     names = [name for name in every[0] if all(name in own for own in every)]
+    whole = training.Lessons(teacher, batches, functools.partial(outputs.distance, metric=None))
+    start = (whole.held_out_loss(model), training.snapshot(model)) if names else None
     for name in tqdm(names, "Reconstructing", unit="block", disable=not bar):
         lessons = _BlockLessons(name, model, teacher, batches, shares.pop(name))
         steps = min(max(_PASSES * len(lessons.training), _LEAST_STEPS), _MOST_STEPS)
         reasons[name] = "it did not help on the held-out batches"
         if training.train(_Called(model.get_submodule(name)), lessons, steps, False, True):
             done.add(name)
+    # GPTQ has fitted later layers to the errors of earlier ones, so better blocks can do worse.
+    if start is not None and whole.held_out_loss(model) >= start[0]:
+        training.restore(model, start[1])
+        done.clear()
     for name in parts:
         for weight in all_packed_weights(model.get_submodule(name)):
-            own = weight.history
-            is_done = name in done
-            weight.history = (
-                own.then(RECONSTRUCTION) if is_done else own.without(RECONSTRUCTION, reasons[name])
-            )
+            if name in done:
+                weight.history = weight.history.then(RECONSTRUCTION)
+            else:
+                weight.history = weight.history.without(RECONSTRUCTION, reasons[name])
+
+
+def for_gptq(batches: list[Numbered]) -> list[Numbered]:
+    """On batches that GPTQ has seen, any change would look like a loss. Few cannot be spared."""
+    has_enough = len({number for number, _ in batches}) >= training.HELD_OUT_EVERY
+    return training.split(batches)[0] if has_enough else batches
 
 
 def copy_results(source: nn.Module, twin: nn.Module) -> None:
     """`twin` is what `source` was before its reconstruction."""
-    values = training.tensors(source)
-    for name, tensor in training.tensors(twin).items():
-        tensor.copy_(values[name])
+    training.restore(twin, training.tensors(source))
     for own, other in zip(all_packed_weights(twin), all_packed_weights(source), strict=True):
         own.history = other.history
 

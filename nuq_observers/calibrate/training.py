@@ -22,9 +22,8 @@ from nuq_observers.nn.replicas import copy_sharing
 
 Loss = Callable[[Any, Any], Tensor]
 _RATE = 3e-3  # At 2 bits. Errors fall with the width, and so does the rate.
-_HELD_OUT_EVERY, _MOST_HELD_OUT = 8, 8
+HELD_OUT_EVERY, _MOST_HELD_OUT = 8, 8
 _CHECKS = 4
-_DROPPED = 0.5
 _DIVERGED = 100  # Times the loss at the start.
 
 
@@ -33,21 +32,20 @@ def train(
 ) -> bool:
     """Leaves `model` in the state that was best on the held-out batches. Returns if that is new.
 
-    A block has few weights for its data. So it trains all narrow codes, and as in QDrop (Wei et
-    al., arXiv 2203.05740) each step leaves half of its activations unrounded.
+    A block has few weights for its data, so it trains the codes of all that are narrow.
     """
     steps = max(ranks.gather("steps", steps))
     first = best = lessons.held_out_loss(model)
     if not math.isfinite(first):
         raise ValueError(f"the loss of the quantized model is {first} before any step")
-    student, kept = _Student(model, lessons.teacher, is_block), _state(model)
+    student, kept = _Student(model, lessons.teacher, is_block), snapshot(model)
     with tqdm(total=steps, desc="Distilling", unit="step", disable=not progress) as bar:
         for number, batch in enumerate(lessons.shuffled(steps), 1):
             loss = student.learn(lessons, batch, _schedule(number, steps))
             if math.isfinite(loss) and number * _CHECKS % steps < _CHECKS:
                 student.store()
                 if (loss := lessons.held_out_loss(model)) < best:
-                    best, kept = loss, _state(model)
+                    best, kept = loss, snapshot(model)
                 elif loss > first:
                     student.give_up_codes()
             has_exploded = number == steps and loss > first + _DIVERGED * abs(first) > 0
@@ -59,24 +57,25 @@ def train(
             # A narrow terminal cuts the line's end.
             bar.set_postfix({"memory": student.memory, "held_out": best, "at_start": first}, False)
             bar.update()
-    for name, tensor in tensors(model).items():
-        tensor.copy_(kept[name])
+    restore(model, kept)
     return best < first
 
 
+def split(batches: list[Numbered]) -> tuple[list[Numbered], list[Numbered]]:
+    """Those to train on, and those to hold out. A single batch has to serve as both."""
+    numbers = sorted({number for number, _ in batches})
+    count = min(math.ceil(len(numbers) / HELD_OUT_EVERY), _MOST_HELD_OUT)
+    held = {numbers[(index + 1) * len(numbers) // count - 1] for index in range(count)}
+    held_out = [batch for batch in batches if batch[0] in held]
+    return [batch for batch in batches if batch[0] not in held] or held_out, held_out
+
+
 class Lessons:
-    """The teacher, the batches, and the loss between a model and the teacher on one of them.
+    """The teacher, the batches, and the loss between a model and the teacher on one of them."""
 
-    Of a single batch nothing can be held out, so it serves both ends.
-    """
-
-    def __init__(self, teacher: Workspace, every: list[Numbered], loss: Loss) -> None:
+    def __init__(self, teacher: Workspace, batches: list[Numbered], loss: Loss) -> None:
         self.teacher, self.compare = teacher, loss
-        numbers = sorted({number for number, _ in every})
-        count = min(math.ceil(len(numbers) / _HELD_OUT_EVERY), _MOST_HELD_OUT)
-        held = {numbers[(index + 1) * len(numbers) // count - 1] for index in range(count)}
-        self.held_out = [batch for batch in every if batch[0] in held]
-        self.training = [batch for batch in every if batch[0] not in held] or self.held_out
+        self.training, self.held_out = split(batches)
 
     def shuffled(self, steps: int) -> Iterator[Numbered]:
         generator, count = torch.Generator().manual_seed(0), len(self.training)
@@ -150,8 +149,8 @@ class _Student:
             source: Any = converted.get_submodule(name)
             if isinstance(module, ActivationQuantizer) and module.scale is not None:
                 path, _, child = name.rpartition(".")
-                owner, drop = model.get_submodule(path), _DROPPED * self.is_block
-                tuned = tunables.Activation(source, owner, rounded.get(path), drop)
+                owner = model.get_submodule(path)
+                tuned = tunables.Activation(source, owner, rounded.get(path))
                 members.children(owner)[child] = tuned
                 yield tuned
             if not isinstance(module, PackedLayer):
@@ -215,5 +214,10 @@ def tensors(model: nn.Module) -> dict[str, Tensor]:
     return vectors | {key: t for name, m in owners for key, t in m.named_buffers(name)}
 
 
-def _state(model: nn.Module) -> dict[str, Tensor]:
+def restore(model: nn.Module, state: dict[str, Tensor]) -> None:
+    for name, tensor in tensors(model).items():
+        tensor.copy_(state[name])
+
+
+def snapshot(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor.detach().clone() for name, tensor in tensors(model).items()}

@@ -24,7 +24,6 @@ from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.packed import PackedTensor, from_codes
 
 _CODE_RATE = 10  # In gaps between levels.
-_CLIP_RATE, _CHANNEL_RATE = 5, 10
 
 
 def moves_codes(weight: PackedWeight, is_block: bool) -> bool:
@@ -209,19 +208,15 @@ class Activation(Tunable):
 
     Args:
         weight: that of `layer`, which holds the quantizer.
-        drop: the share of values that a step leaves unrounded.
     """
 
     stored: ActivationQuantizer
     layer: Any
     weight: Any
-    drop: float
 
-    def __init__(
-        self, stored: ActivationQuantizer, layer: Any, weight: Weight | None, drop: float
-    ) -> None:
+    def __init__(self, stored: ActivationQuantizer, layer: Any, weight: Weight | None) -> None:
         super().__init__()
-        vars(self).update(stored=stored, layer=layer, weight=weight, drop=drop)
+        vars(self).update(stored=stored, layer=layer, weight=weight)
         format, own = activation.format_of(stored), members.buffers(stored)
         self.rounding = qat.FakeQuantize(
             bits=format.codebook.bits,
@@ -234,7 +229,7 @@ class Activation(Tunable):
         ).to(stored.levels.device)
         qat.adopt(self.rounding, own["levels"].clone(), own["scale"].clone(), None)
         self.units = units = copy.deepcopy(stored.equalization)
-        self.generator, self.log_channels = torch.Generator().manual_seed(0), None
+        self.log_channels = None
         if units is not None:
             self.first = self.weight.leaf.detach().clone() if self._adds_shift_back else None
             is_depthwise = kind_of(layer).input_groups(layer) == len(units.scale)
@@ -259,14 +254,7 @@ class Activation(Tunable):
             rounded = self.rounding(x)
         else:
             rounded = gains.undo(self.rounding(gains.apply(x)))
-        if self.drop and x.dim() > 1:  # One draw serves the whole batch, which is far cheaper.
-            draws = torch.rand(x.shape[1:], generator=self.generator, device="cpu")
-            rounded = x.where((draws < self.drop).to(x.device), rounded)
         return rounded if self.units is None else self.units.finish(rounded)
-
-    def rates(self) -> dict[nn.Parameter, float]:
-        rates = dict.fromkeys(self.parameters(), float(_CLIP_RATE))
-        return rates if self.log_channels is None else rates | {self.log_channels: _CHANNEL_RATE}
 
     def take_gradients(self) -> bool:
         for parameter in self.parameters():

@@ -4,13 +4,18 @@ import os
 import re
 import runpy
 import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import writers
 from helpers import assert_same_bits, run_python
+from PIL import Image
+from torch import nn
 
 import nuq_observers as nuq
 
@@ -162,3 +167,43 @@ def test_the_qat_tutorial_learns(tmp_path):
     )
     assert trained > 90 and reloaded == trained
     assert (tmp_path / "levels.png").stat().st_size
+
+
+def test_the_timm_tutorial(tmp_path, monkeypatch, capsys):
+    def create_model(name, pretrained=False):
+        torch.manual_seed(pretrained)  # So the model that is loaded into has other weights.
+        stem = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Hardswish()
+        model = nn.Sequential(*stem, nn.Conv2d(8, 8, 3, groups=8), nn.Flatten(), nn.Linear(32, 10))
+        nn.init.normal_(model[-1].weight, std=2)
+        return model
+
+    def as_tensor(picture):
+        return torch.tensor(np.array(picture)).permute(2, 0, 1) / 64 - 2
+
+    data = SimpleNamespace(
+        resolve_model_data_config=lambda model: {}, create_transform=lambda **options: as_tensor
+    )
+    monkeypatch.setitem(sys.modules, "timm", SimpleNamespace(create_model=create_model, data=data))
+    for i, pixels in enumerate(np.random.default_rng(0).integers(256, size=(64, 6, 6, 3))):
+        Image.fromarray(pixels.astype("uint8")).save(tmp_path / f"{i}.png")
+    options = "--images", tmp_path, "--output", tmp_path / "out", "--bits", 3, "--steps", 2
+    monkeypatch.setattr(sys, "argv", ["timm_model.py", *map(str, options)])
+    names = runpy.run_path(str(ROOT / "tutorials/timm_model.py"), run_name="__main__")
+
+    rows = re.findall(r"^\w+ +KL ([\d.]+),", capsys.readouterr().out, re.MULTILINE)
+    ptq, widened, trained, reloaded = map(float, rows)
+    assert ptq > 2 * widened and trained == reloaded
+    assert (tmp_path / "out/errors.png").is_file() and (tmp_path / "out/inputs.png").is_file()
+
+    # Training keeps what helps, and nothing else.
+    model, x = create_model("", pretrained=True).eval(), torch.randn(64, 3, 6, 6)
+    start = nuq.quantize_model(model, names["apot"](6), [x])
+    model[-1].bias.data += torch.linspace(-2, 2, 10)  # Something to learn.
+
+    def divergence_after(learning_rate):
+        student = nuq.prepare_qat(model, names["apot"](6), start=start)
+        names["train"](student, model, lambda: x, [x], 20, learning_rate)
+        return names["divergence"](student.eval()(x), model(x))
+
+    before = names["divergence"](start(x), model(x))
+    assert divergence_after(1e-3) < 0.5 * before and divergence_after(10.0) == before

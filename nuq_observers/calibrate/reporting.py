@@ -114,9 +114,9 @@ class Report(Records):
             parts.setdefault(_at_fault(record), []).append(record["layer"])
         return [
             f"Sensitivity estimates the {UNITS[self.metric or 'mse']} of the model's output, with "
-            "that layer alone quantized.",
+            "that layer alone quantized. Later layers can make up for a part of it.",
             f"To address {share:.0%} of the sum, give more bits to these (`worth_widening`):",
-            *(f"  the {part} of {names}" for part, names in parts.items()),
+            *(f"  the {part} of {', '.join(map(repr, names))}" for part, names in parts.items()),
         ]
 
 

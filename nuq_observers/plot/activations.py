@@ -76,7 +76,8 @@ class _Watcher:
         data, levels = Distribution.of(self.summary), self.quantizer.levels
         if (scale := self._one_scale()) is None:
             return Picture(pictures.rows(levels), data, "", "value / scale")
-        result = Picture(pictures.rows(levels, scale), data, "", "value")
+        label = "value" if self.quantizer.equalization is None else "equalized value"
+        result = Picture(pictures.rows(levels, scale), data, "", label)
         if len(self.ends) == 1:  # A dimension whose length changes holds no channels.
             ends = torch.stack(next(iter(self.ends.values())), 1).cpu()
             result.ranges = ends[ends.isfinite().all(1)].numpy()

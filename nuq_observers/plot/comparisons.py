@@ -153,7 +153,7 @@ def _draw_sensitivities(records: Sequence[Any], ax: Axes) -> None:
     if any(r["input_sensitivity"] for r in records):
         _mark(records, {"weight_sensitivity": "weight", "input_sensitivity": "input"}, 1, ax)
     high = 2 * max(known.max(), ax.dataLim.x1)
-    low = max(known.min() / 10, high / 10**_MOST_DECADES)
+    low = max(min(known.min() / 10, ax.dataLim.minposx / 2), high / 10**_MOST_DECADES)
     widths = np.nan_to_num(totals, posinf=high).clip(low) - low
     ax.barh(range(len(records)), widths, 0.7, low, color=GREY, alpha=0.5, label="layer")
     ax.set_xlim(low, high)

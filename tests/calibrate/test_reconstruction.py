@@ -8,7 +8,8 @@ from helpers import assert_same_bits, optimal, relative_error, snapshot
 from torch import nn
 
 import nuq_observers as nuq
-from nuq_observers.calibrate import reconstruction, tunables
+from nuq_observers.calibrate import reconstruction, training, tunables
+from nuq_observers.model.workspace import Workspace
 
 QCONFIG = nuq.qconfig(optimal(bits=3, axis=0), optimal(bits=3))
 APOT = nuq.qconfig(nuq.APoTObserver.with_args(bits=3, axis=0), nuq.APoTObserver.with_args(bits=3))
@@ -47,16 +48,20 @@ def few_steps(monkeypatch):
 
 
 @pytest.mark.parametrize("qconfig", [QCONFIG, APOT])
-def test_it_gains_on_new_data_and_stays_in_its_format(qconfig, tmp_path):
+def test_it_improves_on_nearest_rounding_and_stays_in_its_format(qconfig, tmp_path):
     model, (*batches, x) = Network().eval(), torch.randn(9, 32, 6, 6, 6)
-    before, trained = snapshot(model), best(model, qconfig, batches)
-    plain = nuq.quantize_model(model, qconfig, batches, output_aware=True, progress=False)
+    plain = nuq.quantize_model(model, qconfig, batches, error_feedback=False, progress=False)
+    before, trained = snapshot(model), copy.deepcopy(plain)
+    with torch.no_grad():
+        reconstruction.reconstruct(trained, Workspace(model), list(enumerate(batches)), False)
     assert snapshot(model) == before
     assert relative_error(trained(x), model(x)) < 0.9 * relative_error(plain(x), model(x))
     assert "reconstruction" in nuq.report(model, trained)[0]["steps"]
     pairs = [(m.blocks[0].depthwise, m.blocks[0].depthwise.packed()) for m in (trained, plain)]
     (layer, packed), (old_layer, old) = pairs
-    assert packed.nbytes == old.nbytes and not packed.codes().equal(old.codes())
+    assert packed.nbytes == old.nbytes
+    codes = [[t for n, t in m.named_buffers() if n.endswith("codes")] for m in (trained, plain)]
+    assert not all(map(torch.equal, *codes))
     assert packed.levels.equal(old.levels) == (qconfig is APOT)
     levels = [m.activation_post_process.levels for m in (layer, old_layer)]
     assert torch.equal(*levels) == (qconfig is APOT)
@@ -64,20 +69,33 @@ def test_it_gains_on_new_data_and_stays_in_its_format(qconfig, tmp_path):
     assert_same_bits(nuq.load(model, tmp_path / "model.safetensors")(x), trained(x))
 
 
-def test_in_place_and_from_an_iterator():
-    model, batches = Network().eval(), torch.randn(2, 8, 6, 4, 4)
-    expected = best(model, QCONFIG, list(batches))
-    twin = copy.deepcopy(model)
-    assert best(twin, QCONFIG, iter(batches), inplace=True) is twin
-    assert_same_bits(twin(batches[0]), expected(batches[0]))
-    assert nuq.report(model, twin)[0]["steps"] == nuq.report(model, expected)[0]["steps"]
+class Sparse(nn.Module):
+    """GPTQ spends its care on outputs that the ReLU then drops."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 32), nn.Linear(32, 8)
+        self.up.weight.data *= 4
+        self.up.bias.data -= 1
+
+    def forward(self, x):
+        return self.down(self.up(x).relu())
+
+
+def test_the_recipe_improves_on_gptq_also_in_place_and_from_an_iterator(monkeypatch):
+    model, (*batches, x) = nn.Sequential(Sparse(), nn.Linear(8, 4)), torch.randn(9, 32, 8, 8)
+    qconfig, twin = nuq.qconfig(optimal(bits=2, axis=0), optimal(bits=5)), copy.deepcopy(model)
+    trained = best(model, qconfig, batches)
+    assert best(twin, qconfig, iter(batches), inplace=True) is twin
+    assert_same_bits(twin(x), trained(x))
+    assert all("reconstruction" in nuq.report(model, m)[0]["steps"] for m in (trained, twin))
+    monkeypatch.setattr(reconstruction, "reconstruct", lambda *_: None)
+    plain = best(model, qconfig, batches)
+    assert relative_error(trained(x), model(x)) < 0.95 * relative_error(plain(x), model(x))
 
 
 def test_what_is_stored_is_what_the_student_computes():
     """With other scales for a depthwise layer's channels, and other weights under its shift."""
-    from nuq_observers.calibrate import training
-    from nuq_observers.model.workspace import Workspace
-
     model, x = nn.Sequential(Inverted()).eval(), torch.randn(64, 6, 5, 5)
     converted = nuq.quantize_model(model, QCONFIG, [x], progress=False)
     assert converted[0].depthwise.activation_post_process.equalization.shift is not None

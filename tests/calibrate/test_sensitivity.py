@@ -80,7 +80,7 @@ def test_a_layer_is_not_blamed_for_making_up_for_another():
     quantized = nuq.quantize_model(model, mapping, [x], progress=False)
     report = nuq.report(model, quantized, [x])
     assert report[1]["sensitivity"] < harm(model, with_one(model, "2", quantized[2]), x) / 20
-    assert report.worth_widening == ["0"] and str(report).endswith("the inputs of ['0']")
+    assert report.worth_widening == ["0"] and str(report).endswith("the inputs of '0'")
 
 
 def test_it_prints_the_worst_first_and_keeps_the_models_order():
@@ -141,7 +141,7 @@ def test_quantizers_that_belong_to_no_layer():
     assert list(by_name(report)) == ["0", "2", "1.left", "1.right"]
     assert by_name(report) == pytest.approx(layers | alone, rel=0.15)
     assert report.bits_per_activation == 4.5 and "2 of 2 layers" in str(report)
-    assert "the quantizers of ['1.left']" in str(report)
+    assert "the quantizers of '1.left'" in str(report)
 
 
 @pytest.mark.filterwarnings("ignore:QConfig .*must specify")

@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Iterator
 
 import timing
+import timm_models
 import torch
 from collages import collages
+from timm_accuracy import closeness, predictions
 from torch.ao.quantization import QConfigMapping
-from vision_accuracy import closeness, pretrained
 
 import nuq_observers as nuq
 
@@ -16,8 +17,8 @@ UNIFORM = nuq.FixedLevelsObserver.with_args(levels=torch.arange(-127, 128), axis
 
 def resnet() -> Iterator[list[object]]:
     # Crops of one photograph share their error, so a few photographs would leave the KL to chance.
-    model, (seen, unseen) = pretrained(), collages()
-    batches = seen.split(8)
+    model, (seen, unseen) = timm_models.pretrained(timm_models.RESNET), collages()
+    batches, expected = seen.split(8), predictions(model, unseen)
     for name, observer in {"Fitted": nuq.OptimalObserver, "APoT": nuq.APoTObserver}.items():
         mapping = QConfigMapping().set_global(nuq.qconfig(observer.with_args(bits=4, axis=0)))
         for layer in ("conv1", "fc"):
@@ -33,7 +34,7 @@ def resnet() -> Iterator[list[object]]:
         widest = max(row["accumulator_bits"] or 0 for row in cost)
         yield [
             name,
-            *closeness(prepared, model, unseen),
+            *closeness(predictions(prepared, unseen), expected),
             widest,
             *(f"{size:.1f}" for size in sizes),
         ]
@@ -41,8 +42,9 @@ def resnet() -> Iterator[list[object]]:
 
 @torch.no_grad()
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    timing.set_up()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=timing.THREADS)
+    timing.set_up(threads=parser.parse_args().threads)
     header = ["ResNet-18, W4A8", "KL", "Top-1 agreement", "Widest sum", "Weights, MB", "Others"]
     timing.print_table(header, resnet())
 

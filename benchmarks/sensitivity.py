@@ -11,7 +11,8 @@ import collages
 import timm_models
 import torch
 import torch.ao.quantization as ao
-from torch import Tensor, nn
+from timm_accuracy import predictions
+from torch import nn
 from tqdm import tqdm
 
 import nuq_observers as nuq
@@ -33,11 +34,6 @@ def mapping(layers: Collection[str], wide: Collection[str]) -> ao.QConfigMapping
     for name in layers:
         result.set_module_name(name, fitted(8 if name in wide else 4))
     return result
-
-
-@torch.no_grad()
-def predictions(model: nn.Module, pictures: Tensor) -> Tensor:
-    return torch.cat([model(batch) for batch in pictures.split(BATCH)]).log_softmax(1)
 
 
 def rank_correlation(first: Sequence[float], second: Sequence[float]) -> float:

@@ -68,6 +68,12 @@ def predictions(model: nn.Module, pictures: Tensor) -> Tensor:
     return torch.cat([model(batch) for batch in pictures.split(BATCH)]).log_softmax(1)
 
 
+def closeness(actual: Tensor, expected: Tensor) -> tuple[str, str]:
+    """The KL divergence, and the top-1 agreement."""
+    kl = nn.functional.kl_div(actual, expected, reduction="batchmean", log_target=True)
+    return f"{kl:.3f}", f"{(actual.argmax(1) == expected.argmax(1)).float().mean():.1%}"
+
+
 def rows(model: nn.Module, arguments: argparse.Namespace) -> Iterator[list[object]]:
     seen, unseen = collages.collages()
     sets = unseen, photographs(64)
@@ -76,12 +82,8 @@ def rows(model: nn.Module, arguments: argparse.Namespace) -> Iterator[list[objec
         start = time.process_time()
         candidate = quantized(model, row, list(seen.split(BATCH)), arguments.steps)
         seconds, actual = time.process_time() - start, [predictions(candidate, x) for x in sets]
-        kl = [
-            nn.functional.kl_div(*pair, reduction="batchmean", log_target=True)
-            for pair in zip(actual, expected, strict=True)
-        ]
-        agreement = (actual[0].argmax(1) == expected[0].argmax(1)).float().mean()
-        yield [row, f"{kl[0]:.3f}", f"{agreement:.1%}", f"{kl[1]:.3f}", f"{seconds:.0f}"]
+        on_collages, (on_photographs, _) = map(closeness, actual, expected)
+        yield [row, *on_collages, on_photographs, f"{seconds:.0f}"]
 
 
 def main() -> None:

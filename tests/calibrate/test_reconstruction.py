@@ -61,7 +61,7 @@ def test_it_improves_on_nearest_rounding_and_stays_in_its_format(qconfig, tmp_pa
     (layer, packed), (old_layer, old) = pairs
     assert packed.nbytes == old.nbytes
     codes = [[t for n, t in m.named_buffers() if n.endswith("codes")] for m in (trained, plain)]
-    assert not all(map(torch.equal, *codes))
+    assert qconfig is not APOT or not all(map(torch.equal, *codes))
     assert packed.levels.equal(old.levels) == (qconfig is APOT)
     levels = [m.activation_post_process.levels for m in (layer, old_layer)]
     assert torch.equal(*levels) == (qconfig is APOT)

@@ -183,7 +183,7 @@ class _Run:
             self._put(path, planned.weights)
         self._require(COLUMN_SCALES, "a Linear whose weight has one of our observers")
         plan.layers = {path: LayerPlan(sink.layers[path]) for path in self.layers}
-        plan_biases(self.prepared, plan, space.weights)
+        plan_biases(self.prepared, plan, space.weights, sink.read)
         if not plan.layers and not plan.activations:
             raise ValueError("the model has nothing to quantize: check its qconfig")
         if space.streams:

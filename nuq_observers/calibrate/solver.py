@@ -29,8 +29,9 @@ Inputs = list[tuple[Tensor, Tensor]]
 
 # More samples than this for each column of a weight would take time, and teach little.
 _SAMPLES_PER_COLUMN = 32
-# A narrow weight can afford more, and needs them, as neighbouring pixels are much alike.
-_LEAST_VALUES, _MOST_SAMPLES = 2**21, 2**15
+_LEAST_SAMPLES = 4096
+# A narrow convolution can afford more, and needs them, as neighbouring pixels are much alike.
+_LEAST_VALUES, _MOST_PIXELS = 2**21, 2**15
 # The bytes that the solver holds at its peak, for each element of a Hessian, of the matrix that it
 # rounds, of a whole stack of experts, and of one batch's rows.
 _SQUARE_BYTES, _MATRIX_BYTES, _STACK_BYTES, _ROW_BYTES = 22, 44, 12, 16
@@ -52,7 +53,7 @@ def bytes_for_rows(layer: Any, x: Tensor) -> int:
     groups, columns = max(inputs.input_shapes(layer).values())
     if kind.is_stack:
         kind, groups = _ROWS, 1
-    return _ROW_BYTES * min(kind.sample_count(layer, x), _wanted(columns)) * groups * columns
+    return _ROW_BYTES * min(kind.sample_count(layer, x), _wanted(kind, columns)) * groups * columns
 
 
 class Solver:
@@ -161,8 +162,9 @@ def _expert_inputs(stop: Stop, key: str, rounded: dict[str, Tensor]) -> dict[int
     return by_expert
 
 
-def _wanted(columns: int) -> int:
-    return max(_SAMPLES_PER_COLUMN * columns, min(_LEAST_VALUES // columns, _MOST_SAMPLES))
+def _wanted(kind: Kind, columns: int) -> int:
+    pixels = 0 if kind.is_dense else min(_LEAST_VALUES // columns, _MOST_PIXELS)
+    return max(_SAMPLES_PER_COLUMN * columns, _LEAST_SAMPLES, pixels)
 
 
 class _Moments(NamedTuple):
@@ -195,7 +197,7 @@ def _moments(
     ends = (end for _, x in both for end in inputs.ordinary_part(x).aminmax())
     largest = max((abs(float(end)) for end in ends), default=0)
     counts, sizes = zip(*ranks.gather("the sizes of inputs", (count, largest)), strict=True)
-    share, unit = _wanted(columns) / sum(counts), max(sizes) or 1.0
+    share, unit = _wanted(kind, columns) / sum(counts), max(sizes) or 1.0
 
     def rows(x: Tensor) -> Tensor:
         found = (kind.input_rows(layer, inputs.ordinary_part(x), share) / unit).float()

@@ -35,7 +35,7 @@ class Moments(NamedTuple):
         count: how many values they stand for.
         centre: the mean of the batches' medians.
         first, second, third, fourth: the mean powers of the distance from the centre.
-        weights: the size of the weights that multiply the channel. Ones if none do.
+        weights: the size of the weights that multiply the channel. Zeros if none do.
         group_size: how many neighbouring channels feed the same outputs.
     """
 
@@ -57,7 +57,7 @@ class Moments(NamedTuple):
         distance = rows - centre
         square = distance.square()
         powers = [each.mean(0) for each in (distance, square, square * distance, square.square())]
-        sizes = torch.ones_like(centre) if weights is None else weights.cpu().double()
+        sizes = torch.zeros_like(centre) if weights is None else weights.cpu().double()
         zeros = (rows == 0).double().mean(0)
         counts, group = (torch.full_like(centre, number) for number in (count, group_size))
         return cls._make([counts, zeros, centre, *powers, sizes, group])
@@ -105,6 +105,8 @@ class Moments(NamedTuple):
 
     def _costs(self, spread: Tensor) -> Tensor:
         """Each group's error counts relative to its output."""
+        if not self.weights.any():
+            return 1 / spread
         weights = (self.weights / _typical(self.weights)).clamp(min=0.02)
         weights = weights.view(-1, round(float(self.group_size[0])))
         sizes = (weights * spread.view_as(weights)).norm(dim=1, keepdim=True)

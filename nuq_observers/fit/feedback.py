@@ -123,7 +123,7 @@ def round_with_feedback(weight: Tensor, hessian: Hessian, grid: Landing) -> tupl
     best = _solved(weight / unit, hessian, grid, unit)
     codes, scale = best.codes, best.scale
     # A short row fits some scales far better than their neighbours, by chance.
-    is_by_row = grid.refits_scale and grid.blocks.axis == 0 and len(scale) == scale.numel()
+    is_by_row = grid.refits_scale and grid.blocks.axis == 0 and not grid.blocks.has_groups
     if is_by_row and (starts := min(_SEARCHED // weight.shape[2], _MOST_STARTS)) > 1:
         least = best.errors()
         for factor in torch.logspace(*_OCTAVES, starts, 2, device="cpu").tolist():

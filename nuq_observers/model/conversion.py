@@ -1,7 +1,7 @@
 """Plans the conversion of a prepared model, once an adapter has found its sites."""
 
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -60,7 +60,7 @@ def plan_conversion(
         units = folded_units(prepared, plan, layers, off)
         source = Weights(prepared)
         plan.layers.update(packed_layers(prepared, layers, wanted, source, units))
-        plan_biases(prepared, plan, source)
+        plan_biases(prepared, plan, source, lambda path: plan.layers[path].weights)
     for weight in (weight for layer in plan.layers.values() for weight in layer.weights.values()):
         if QAT not in weight.history.steps:
             weight.history = weight.history.explained(_LEFT_OUT)
@@ -121,13 +121,16 @@ def folded_units(
     return {path: units for path, units in found.items() if units is not None and units.is_folded}
 
 
-def plan_biases(prepared: nn.Module, plan: Plan, source: Weights) -> None:
+def plan_biases(
+    prepared: nn.Module, plan: Plan, source: Weights, read: Callable[[str], Any]
+) -> None:
+    """`read` gives a layer's packed weights, which the plan may not hold in memory."""
     for site, quantizer in plan.activations.items():
-        planned = plan.layers.get(site.path)
-        if activation.is_folded(quantizer) and planned is not None and planned.weights:
+        units = quantizer.equalization
+        if units and units.is_folded and units.shift is not None and plan.layers[site.path].weights:
             layer: Any = prepared.get_submodule(site.path)
             weight = source.fetch(layer.weight)
-            equalizing.add_bias(layer, weight, planned.weights["weight"], quantizer)
+            equalizing.add_bias(layer, weight, read(site.path)["weight"], quantizer)
 
 
 def freeze(module: Any) -> ActivationQuantizer:

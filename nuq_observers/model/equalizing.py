@@ -63,6 +63,12 @@ def is_folded(module: Any) -> bool:
     return bool(own and own.channels.is_folded)
 
 
+def shapes_weight(module: Any) -> bool:
+    """Whether it has chosen units that its layer's weight takes in."""
+    own = (observer := config.observer_of(module)) and equalizer_of(observer)
+    return bool(own and own.channels.is_folded and own.current)
+
+
 @pickled
 def _follow_input(layer: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
     children, x = members.children(layer), hooks.first_input(layer, args, kwargs or {})

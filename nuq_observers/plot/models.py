@@ -18,8 +18,11 @@ from nuq_observers.fit.record import record
 from nuq_observers.fit.summary import Summary
 from nuq_observers.formats import compute_dtype
 from nuq_observers.model import config, conversion, sites
-from nuq_observers.model.plan import LayerPlan
+from nuq_observers.model.equalizing import folded_weight, shapes_weight
+from nuq_observers.model.plan import Plan
+from nuq_observers.model.sites import INPUT, Site
 from nuq_observers.nn import ActivationQuantizer, PackedLayer, hooks, names
+from nuq_observers.nn.activation import rounds
 from nuq_observers.nn.fused import fused_layer
 from nuq_observers.nn.kinds import weight_names
 from nuq_observers.nn.layers import GraphWeight, holds_a_matrix
@@ -89,10 +92,10 @@ class Inventory:
             seen = {} if batches is None else activations.observe(self._model, quantizers, batches)
         with alone_and_quiet():
             wanted = {panel.path for panel in panels if _needs_packing(panel)}
-            planned = eager.plan(self._model, wanted).layers if wanted else {}
+            plan = eager.plan(self._model, wanted) if wanted else Plan()
             source = Weights(self._model)
             return [
-                seen[p.module] if p.module in seen else _picture(p, planned, source) for p in panels
+                seen[p.module] if p.module in seen else _picture(p, plan, source) for p in panels
             ]
 
 
@@ -131,7 +134,7 @@ def _order(model: nn.Module) -> dict[str, int]:
 
 
 def _activations(model: nn.Module) -> Iterator[Panel]:
-    """It takes observers off the model, so that conversion sees the weights alone."""
+    """It takes observers off the model, so that conversion sees only what weights depend on."""
     sources = {}
     if isinstance(model, fx.GraphModule):
         for node in reversed(model.graph.find_nodes(op="call_module")):
@@ -140,10 +143,11 @@ def _activations(model: nn.Module) -> Iterator[Panel]:
                 name = str(source.target) if source.op == "call_module" else source.name
                 sources[node.target] = name, "input" if source.op == "placeholder" else "output"
     found = sites.observed_activations(model)
-    for site in found:
-        model.get_submodule(site.path).add_module(site.child, FloatObserver())
+    for site, module in found.items():
+        if not shapes_weight(module):
+            model.get_submodule(site.path).add_module(site.child, FloatObserver())
     for name, module in model.named_modules():
-        if isinstance(module, ActivationQuantizer):
+        if isinstance(module, ActivationQuantizer) and rounds(module):
             found[sites.activation_site(model, name)] = module
     for site, quantizer in found.items():
         own = names.join(site.path, site.child)
@@ -183,8 +187,8 @@ def _needs_packing(panel: Panel) -> bool:
     return quantizer.stored.exists and quantizer.statistics.summary.is_empty
 
 
-def _picture(panel: Panel, planned: dict[str, LayerPlan], source: Weights) -> Picture | None:
-    module, trained = panel.module, _trained(panel)
+def _picture(panel: Panel, plan: Plan, source: Weights) -> Picture | None:
+    module, trained, planned = panel.module, _trained(panel), plan.layers
     if isinstance(module, PackedLayer) and panel.side == "weight":
         weight = packed_weights(module)[panel.key]
         return pictures.of_packed(weight.matrix, weight.basis)
@@ -194,7 +198,11 @@ def _picture(panel: Panel, planned: dict[str, LayerPlan], source: Weights) -> Pi
     packed = weight.matrix
     if trained is not None:  # It has no histogram.
         return pictures.of_packed(packed, weight.basis)
-    matrix = weight.view.to_matrix(source.fetch(getattr(module, panel.key)))
+    units = getattr(plan.activations.get(Site(panel.path, INPUT)), "equalization", None)
+    values = source.fetch(getattr(module, panel.key))
+    matrix = weight.view.to_matrix(
+        folded_weight(module, values, units if units and units.is_folded else None)
+    )
     matrix = ops.above(matrix, packed.format, packed.minimum)
     blocks = packed.format.granularity.of(matrix.shape)
     unit = packed.scale.to(matrix.device, compute_dtype(matrix.dtype))

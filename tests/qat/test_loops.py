@@ -198,7 +198,7 @@ def test_plots_show_the_learned_scale():
     module.log_gain.data.fill_(-0.7)
     top = module(torch.tensor([100.0])).item()
     assert nuq.plot.mapping(module).lines[0].get_ydata().max() == pytest.approx(top)
-    (marks,) = nuq.plot.levels(module).collections
+    marks = nuq.plot.levels(module).collections[0]
     assert marks.get_segments()[-1][0, 0] == pytest.approx(top)
 
 

@@ -94,7 +94,7 @@ def test_it_prints_the_worst_first_and_keeps_the_models_order():
     printed = [line[0] for line in str(report).splitlines()[1:5]]
     assert list(by_name(report)) == list("0123") and printed[2:] == ["2", "0"]
     assert report.worth_widening == printed[:2]
-    assert str(report).endswith(f"the weights of {printed[:2]}")
+    assert str(report).endswith(f"the weights of {printed[0]!r}, {printed[1]!r}")
 
 
 class Readers(nn.Module):

@@ -148,9 +148,10 @@ class Job:
                 return plan.applied(model, inplace)
             result = plan.applied(model, False)
             reconstruction.reconstruct(result, run.space, run.kept, self.progress)
-            if inplace:  # Only now can nothing fail.
-                reconstruction.copy_results(result, result := plan.applied(model, True))
-            return result
+            if not inplace:
+                return result
+            reconstruction.copy_results(result, plan.applied(model, True))  # Nothing can fail now.
+            return model
 
 
 class _Run:
@@ -198,7 +199,7 @@ class _Run:
     def _calibrate(self, data: Iterable[Any]) -> None:
         space, prepared, steps = self.space, self.prepared, self.recipe.steps
         batches = space.batches(data)
-        kept = self.kept
+        kept: list[Numbered] = []
         if (first := next(batches, None)) is None:
             raise ValueError("the calibration data is all padding: its attention_mask is zero")
         batches = itertools.chain([first], batches)

@@ -17,7 +17,7 @@ from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
 from nuq_observers.observers import equalizer_calls
 from nuq_observers.observers.base import equalize, equalizer_of, quantizer_of
-from nuq_observers.observers.equalizer import Channels
+from nuq_observers.observers.equalizer import Channels, Equalizer
 from nuq_observers.observers.modes import NOTHING_LEARNED, OBSERVING
 
 _WEIGHT = "weight" + WEIGHT_SUFFIX
@@ -59,14 +59,18 @@ def stop_watching(layer: nn.Module) -> None:
 
 
 def is_folded(module: Any) -> bool:
-    own = (observer := config.observer_of(module)) and equalizer_of(observer)
-    return bool(own and own.channels.is_folded)
+    return _folded_equalizer(module) is not None
 
 
 def shapes_weight(module: Any) -> bool:
     """Whether it has chosen units that its layer's weight takes in."""
-    own = (observer := config.observer_of(module)) and equalizer_of(observer)
-    return bool(own and own.channels.is_folded and own.current)
+    return (own := _folded_equalizer(module)) is not None and own.current is not None
+
+
+def _folded_equalizer(module: Any) -> Equalizer | None:
+    observer = config.observer_of(module)
+    own = None if observer is None else equalizer_of(observer)
+    return own if own is not None and own.channels.is_folded else None
 
 
 @pickled
@@ -106,8 +110,7 @@ def hand_over(module: Any, frozen: ActivationQuantizer) -> None:
 
 def energy(layer: nn.Module) -> Tensor | None:
     """As `InputEnergy.sums`, but of the input that a folded weight multiplies, if it is another."""
-    module = members.children(layer).get(hooks.ACTIVATION)
-    own = equalizer_of(config.observer_of(module)) if is_folded(module) else None  # type: ignore[arg-type]
+    own = _folded_equalizer(members.children(layer).get(hooks.ACTIVATION))
     sums = None if own is None else own.energy()
     return None if sums is None else equalization.columns(layer, sums)[:, 0]
 

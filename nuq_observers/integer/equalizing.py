@@ -16,7 +16,8 @@ from torch import Tensor
 from nuq_observers import qat
 from nuq_observers.fit.channel_moments import Moments, Units
 from nuq_observers.integer.operators import MaxPool
-from nuq_observers.integer.stages import Function, Move, Product, Source, Stage, units_of
+from nuq_observers.integer.stage import Stage, units_of
+from nuq_observers.integer.stages import Function, Move, Product, Source
 from nuq_observers.model import config
 from nuq_observers.model.equalizing import rows_have_scales
 from nuq_observers.nn.equalization import channel_sizes

@@ -16,7 +16,8 @@ from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.integer import equalizing, simulation, tracing
 from nuq_observers.integer.model import IntegerModel
 from nuq_observers.integer.simulation import Calibration, PreparedModel
-from nuq_observers.integer.stages import Product, Stage, Sum
+from nuq_observers.integer.stage import Stage
+from nuq_observers.integer.stages import Product, Sum
 from nuq_observers.model import config, optimizers
 from nuq_observers.model.entries import NAME, REGEX, TYPE, Entry
 from nuq_observers.model.plan import naming
@@ -86,7 +87,8 @@ def convert(
         for stage, table in zip(prepared.stages, tables[1:], strict=True):
             with naming(stage.name):
                 operators.append(stage.operator([tables[i] for i in stage.inputs], table))
-    return IntegerModel(prepared.input_shape, tables[0], operators, tables[-1], accumulator_bits)
+    inputs, outputs = [(prepared.input_shape, tables[0])], [(len(operators), tables[-1])]
+    return IntegerModel(inputs, operators, outputs, accumulator_bits)
 
 
 def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None) -> PreparedModel:

@@ -1,6 +1,5 @@
-"""A model of integer operators, and its safetensors file, which docs/format.md describes."""
+"""A model of integer operators, and the checks that every one passes."""
 
-import dataclasses
 import json
 import math
 from collections.abc import Sequence
@@ -9,115 +8,74 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nuq_observers import levels
 from nuq_observers._support import checks, extras
-from nuq_observers._support.records import Records
-from nuq_observers.formats import code_bits
-from nuq_observers.integer import c_export, operators
-from nuq_observers.integer.operators import Accumulator, Codes, Graph, Operator, Product, require
-from nuq_observers.integer.simulation import check_input, encode_input, walk
-from nuq_observers.integer.tables import Table
+from nuq_observers.integer import storage
+from nuq_observers.integer.c import export as c_export
+from nuq_observers.integer.cost import Cost
+from nuq_observers.integer.operators import Accumulator, Codes, Graph, Operator, Shape
+from nuq_observers.integer.operators.accumulators import MAX_LEVEL
+from nuq_observers.integer.operators.base import MAX_ELEMENTS, check_tensor, require, walk
+from nuq_observers.integer.tables import Table, check_batches, encode_input, one_or_all
 from nuq_observers.model.conversion import ConvertsElsewhere
 from nuq_observers.storage import files, loading
 from nuq_observers.storage.files import AnyPath
 
-FORMAT_VERSION = 1
 _KEY = "nuq_observers_integer"
 _VALUES_AT_ONCE = 2**22  # `run` takes a large batch in parts, as a convolution unfolds its input.
-
-
-class Cost(Records):
-    """A record for each operator that computes, for one sample. It prints as a table."""
-
-    _columns = (
-        ("layer", "layer", ""),
-        ("operator", "operator", ""),
-        ("weight_bits", "weight bits", ","),
-        ("other_bits", "other bits", ","),
-        ("accumulator_bits", "accumulator", "d"),
-        ("output_bits", "output", "d"),
-        ("multiplications", "multiplications", ","),
-        ("shifts_and_adds", "or shifts and adds", ","),
-    )
-
-    def _total(self) -> str:
-        weights, others, products, terms = (
-            sum(record[key] or 0 for record in self)
-            for key in ("weight_bits", "other_bits", "multiplications", "shifts_and_adds")
-        )
-        return (
-            f"It stores {math.ceil((weights + others) / 8):,} bytes. A sample takes {products:,} "
-            f"multiplications, or {terms:,} shifts and adds."
-        )
 
 
 class IntegerModel(ConvertsElsewhere):
     """Goes from codes to codes in integer arithmetic alone, on the CPU.
 
     Only `convert` and `load` make one. Calling it on floats chains `encode`, `run` and `decode`.
+    With several inputs or outputs, these take one argument for each, and return a tuple.
 
     Attributes:
-        input_shape: that of one input sample.
-        output_shape: that of one output sample.
+        input_shape: that of one input sample, or a tuple with that of each input.
+        output_shape: the same for the outputs.
     """
 
     def __init__(
         self,
-        input_shape: Sequence[int],
-        input_table: Table,
+        inputs: Sequence[tuple[Shape, Table]],
         operators: Sequence[Operator],
-        output_table: Table,
+        outputs: Sequence[tuple[int, Table]],
         accumulator_bits: int = 32,
     ) -> None:
-        self.input_shape, self._operators = tuple(input_shape), list(operators)
-        self._tables = input_table, output_table
-        self._tensors = _checked(self.input_shape, self._tables, self._operators, accumulator_bits)
-        self.output_shape = self._tensors[-1].shape
+        self._graph = _checked(inputs, list(operators), list(outputs), accumulator_bits)
+        self._inputs = self._graph.tensors[: len(inputs)]
+        self._outputs = [self._graph.tensors[number] for number, _ in outputs]
+        self.input_shape = one_or_all(codes.shape for codes in self._inputs)
+        self.output_shape = one_or_all(codes.shape for codes in self._outputs)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, *others: Tensor) -> Any:
         """``decode(run(encode(x)))``"""
-        return self.decode(self.run(self.encode(x)))
+        return self.decode(*self._run(self._encode((x, *others))))
 
-    def encode(self, x: Tensor) -> Tensor:
+    def encode(self, x: Tensor, *others: Tensor) -> Any:
         """The codes of a batch of floats, as uint8."""
-        check_input(x, self.input_shape)
-        return encode_input(x.cpu(), self._tables[0])
+        return one_or_all(self._encode((x, *others)))
 
-    def run(self, codes: Tensor) -> Tensor:
+    def run(self, codes: Tensor, *others: Tensor) -> Any:
         """The output's codes, for a batch of the input's."""
-        codes = _as_codes(codes, self._tensors[0])
-        if not len(codes):
-            return codes.new_empty(0, *self.output_shape)
-        largest = max(math.prod(tensor.shape) for tensor in self._tensors)
-        parts = codes.split(max(_VALUES_AT_ONCE // largest, 1))
-        return torch.cat([walk(self._operators, part, lambda op, x: op.run(*x)) for part in parts])
+        return one_or_all(self._run(_as_codes((codes, *others), self._inputs)))
 
-    def decode(self, codes: Tensor) -> Tensor:
+    def decode(self, codes: Tensor, *others: Tensor) -> Any:
         """What the output's codes stand for, in float32."""
-        return self._tables[1].decode(_as_codes(codes, self._tensors[-1]))
+        pairs = zip(self._graph.outputs, _as_codes((codes, *others), self._outputs), strict=True)
+        return one_or_all(table.decode(own) for (_, table), own in pairs)
 
     def cost(self) -> Cost:
         """What each operator stores, and what one sample takes. Weights of zero cost no arithmetic.
 
         A weight costs one multiplication, or one shift and add for each of its `levels.shifts`.
+        The result's `flash_bytes` and `ram_bytes` are what `export_c` takes on a Cortex-M4.
         """
-        pairs = zip(self._operators, self._tensors[1:], strict=True)
-        return Cost(_record(op, out) for op, out in pairs if hasattr(op, "tables"))
+        return Cost.of(self._graph)
 
     def save(self, path: AnyPath) -> None:
         """Writes one safetensors file, whole or not at all."""
-        tensors: dict[str, Tensor] = {}
-        manifest = {
-            "version": FORMAT_VERSION,
-            "input_shape": self.input_shape,
-            "input": _described(self._tables[0], "input", tensors),
-            "output": _described(self._tables[1], "output", tensors),
-            "operators": [
-                {"type": type(op).__name__}
-                | {key: _described(own, f"{index}.{key}", tensors) for key, own in vars(op).items()}
-                for index, op in enumerate(self._operators)
-            ],
-        }
+        manifest, tensors = storage.described(self._graph)
         files.write(path, tensors, {_KEY: json.dumps(manifest, separators=(",", ":"))})
 
     @classmethod
@@ -128,12 +86,8 @@ class IntegerModel(ConvertsElsewhere):
                 raise ValueError(
                     "it is a safetensors file, but not one that IntegerModel.save wrote"
                 )
-            manifest = json.loads(file.metadata()[_KEY])
-            checks.version(manifest["version"], FORMAT_VERSION)
-            graph = [_stored_operator(entry, file) for entry in manifest["operators"]]
-            first, last = (Table(*_stored(manifest[end], end, file)) for end in ("input", "output"))
             try:
-                return cls(manifest["input_shape"], first, graph, last)
+                return cls(*storage.restored(json.loads(file.metadata()[_KEY]), file.get_tensor))
             except OverflowError as error:
                 raise ValueError(str(error)) from None
 
@@ -143,49 +97,78 @@ class IntegerModel(ConvertsElsewhere):
         *,
         name: str = "model",
         shifts: bool = False,
-        examples: Tensor | None = None,
+        examples: Tensor | Sequence[Tensor] | None = None,
     ) -> None:
         """Writes C99 that needs no library, no heap and no floating point, and a test bench.
 
         Args:
             name: that of the files, and the prefix of all that they declare.
-            shifts: whether products are shifts and adds, and not multiplications.
+            shifts: whether products with weights are shifts and adds. That is a reference for a
+                chip's design, and far slower on a processor.
             examples: a batch of floats for the golden vectors, beside extreme and random codes.
+                With several inputs, a tuple of batches.
         """
-        (shape, count), generator = self._tensors[0], torch.Generator().manual_seed(0)
-        golden = [torch.full((1, *shape), code, device="cpu") for code in (0, count - 1)]
-        golden.append(torch.randint(count, (2, *shape), generator=generator, device="cpu"))
-        golden += [] if examples is None else [self.encode(examples)]
-        inputs = torch.cat(golden).byte()
-        graph = graph_of(self)
-        c_export.write(folder, name, graph, checks.flag("shifts", shifts), inputs, self.run(inputs))
+        generator = torch.Generator().manual_seed(0)
+        inputs = [_hard_codes(codes, generator) for codes in self._inputs]
+        if examples is not None:
+            own = self._encode(examples if isinstance(examples, tuple | list) else [examples])
+            inputs = list(map(torch.cat, zip(inputs, own, strict=True)))
+        shifts = checks.flag("shifts", shifts)
+        c_export.write(folder, name, self._graph, shifts, inputs, self._run(inputs))
 
     def export_qonnx(self, path: AnyPath, *, batch_size: int = 1) -> None:
         """Writes a graph from codes to codes for the `qonnx` package. It needs `onnx`."""
         with extras.required("onnx"):
             from nuq_observers.integer import qonnx_export
-        batch_size = checks.integer("batch_size", batch_size, 1)
-        qonnx_export.write(path, graph_of(self), batch_size)
+        qonnx_export.write(path, self._graph, checks.integer("batch_size", batch_size, 1))
+
+    def _encode(self, batches: Sequence[Any]) -> list[Tensor]:
+        check_batches(batches, [codes.shape for codes in self._inputs])
+        return [encode_input(x.cpu(), t) for x, t in zip(batches, self._graph.inputs, strict=True)]
+
+    def _run(self, codes: list[Tensor]) -> list[Tensor]:
+        if not len(codes[0]):
+            return [codes[0].new_empty(0, *output.shape) for output in self._outputs]
+        tensors, operators, _, outputs = self._graph
+        count = max(_VALUES_AT_ONCE // max(math.prod(tensor.shape) for tensor in tensors), 1)
+        results = [
+            walk(operators, part, [number for number, _ in outputs], lambda op, x: op.run(*x))
+            for part in zip(*(own.split(count) for own in codes), strict=True)
+        ]
+        return list(map(torch.cat, zip(*results, strict=True)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(zip(("manifest", "tensors"), storage.described(self._graph), strict=True))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "manifest" in state:
+            parts = storage.restored(state["manifest"], lambda name: state["tensors"][name].cpu())
+        else:
+            parts = storage.of_older_pickle(state)
+        IntegerModel.__init__(self, *parts)
 
     def __repr__(self) -> str:
         shapes = f"{self.input_shape} to {self.output_shape}"
-        return f"IntegerModel({len(self._operators)} operators, from {shapes})"
+        return f"IntegerModel({len(self._graph.operators)} operators, from {shapes})"
 
 
 def graph_of(model: IntegerModel) -> Graph:
-    return Graph(model._tensors, model._operators, model._tables)
+    return model._graph
 
 
 def _checked(
-    shape: tuple[int, ...], tables: Sequence[Table], graph: Sequence[Operator], bits: int
-) -> list[Codes]:
-    """The input, and each operator's output."""
-    for integers, step in tables:
-        operators.check_tensor("a table", integers, (len(integers),), -(2**16), 2**16)
+    inputs: Sequence[tuple[Shape, Table]],
+    operators: list[Operator],
+    outputs: list[tuple[int, Table]],
+    bits: int,
+) -> Graph:
+    require(all((inputs, operators, outputs)), "it has no input, no operator or no output")
+    for _, (integers, step) in (*inputs, *outputs):
+        check_tensor("a table", integers, (len(integers),), -MAX_LEVEL, MAX_LEVEL)
         checks.table(integers.float())
         checks.positive("a table's step", step)
-    tensors = [Codes(_checked_shape(shape), len(tables[0].integers))]
-    for op in graph:
+    tensors = [Codes(_checked_shape(tuple(shape)), len(own.integers)) for shape, own in inputs]
+    for op in operators:
         try:
             _checked_shape(op.shape)
             require(isinstance(op.name, str) and len(op.inputs) > 0, "it has no name or no input")
@@ -199,69 +182,38 @@ def _checked(
                 "Give its weight or its input fewer bits, or levels that span fewer powers of "
                 "two. For fitted levels, lower level_bits."
             )
-    require(len(graph) > 0 and tensors[-1].levels == len(tables[1].integers), "its output misfits")
-    return tensors
+    for number, table in outputs:
+        codes = tensors[checks.integer("an output", number, 0, len(tensors) - 1)]
+        require(codes.levels == len(table.integers), "an output's table does not fit its codes")
+    return Graph(tensors, operators, [table for _, table in inputs], outputs)
 
 
-def _checked_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _checked_shape(shape: Shape) -> Shape:
     size = math.prod(checks.integer("a size", size, 1) for size in shape)
-    require(len(shape) <= 8, f"a sample may have 8 dimensions, got {len(shape)}")
-    require(size <= operators.MAX_ELEMENTS, f"a sample's tensor may have 2**28 values, got {size}")
+    require(1 <= len(shape) <= 8, f"a sample may have 1 to 8 dimensions, got {len(shape)}")
+    require(size <= MAX_ELEMENTS, f"a sample's tensor may have 2**28 values, got {size}")
     return shape
 
 
-def _as_codes(codes: Any, expected: Codes) -> Tensor:
-    if not isinstance(codes, Tensor) or codes.is_floating_point() or codes.is_complex():
-        found = codes.dtype if isinstance(codes, Tensor) else type(codes).__name__
-        raise TypeError(f"codes must be a tensor of integers, as from encode, got {found}")
-    if tuple(codes.shape[1:]) != expected.shape or not codes.dim():
-        raise ValueError(
-            f"codes must be a batch of the shape {expected.shape}, got {tuple(codes.shape)}"
-        )
-    if codes.numel() and not 0 <= int(codes.min()) <= int(codes.max()) < expected.levels:
-        raise ValueError(f"codes must lie between 0 and {expected.levels - 1}")
-    return codes.cpu().byte()
+def _as_codes(batches: Sequence[Any], expected: Sequence[Codes]) -> list[Tensor]:
+    if len(batches) != len(expected):
+        raise TypeError(f"this takes {len(expected)} tensors of codes, got {len(batches)}")
+    for codes, (shape, levels) in zip(batches, expected, strict=True):
+        if not isinstance(codes, Tensor) or codes.is_floating_point() or codes.is_complex():
+            found = codes.dtype if isinstance(codes, Tensor) else type(codes).__name__
+            raise TypeError(f"codes must be a tensor of integers, as from encode, got {found}")
+        if tuple(codes.shape[1:]) != shape or len(codes) != len(batches[0]):
+            raise ValueError(
+                f"codes must be a batch of the shape {shape}, and all batches equally long, "
+                f"got {tuple(codes.shape)}"
+            )
+        if codes.numel() and not 0 <= int(codes.min()) <= int(codes.max()) < levels:
+            raise ValueError(f"codes must lie between 0 and {levels - 1}")
+    return [codes.cpu().byte() for codes in batches]
 
 
-def _record(op: Any, out: Codes) -> dict[str, Any]:
-    record: dict[str, Any] = dict.fromkeys(key for key, *_ in Cost._columns)
-    record |= {"layer": op.name, "operator": type(op).__name__}
-    arrays = c_export.arrays_of(op)
-    record["other_bits"] = 8 * sum(a.nbytes for key, a in arrays.items() if key != "weights")
-    record["output_bits"] = code_bits(out.levels)
-    if isinstance(op, Accumulator):
-        record["accumulator_bits"] = op.bits()
-    if isinstance(op, Product):
-        places = math.prod(op.shape) // op.channels
-        uses = op.weight_codes().flatten().bincount(minlength=len(op.weight_table)) * places
-        terms = torch.tensor([len(levels.binary_digits(n)) for n in op.weight_table.tolist()])
-        record["weight_bits"] = op.channels * op.columns * op.weight_bits
-        record["multiplications"] = int(uses[op.weight_table != 0].sum())
-        record["shifts_and_adds"] = int((uses * terms).sum())
-    return record
-
-
-def _described(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
-    """Its entry in the manifest. Its tensors join `tensors`."""
-    if isinstance(value, Tensor):
-        tensors[name] = operators.narrowed(value)
-        return {"tensor": name}
-    if isinstance(value, tuple):
-        return [_described(item, f"{name}.{index}", tensors) for index, item in enumerate(value)]
-    return value
-
-
-def _stored(entry: Any, key: str, file: Any) -> Any:
-    """What `_described` was given. Only the packed weights stay narrow."""
-    if isinstance(entry, dict):
-        if (tensor := file.get_tensor(entry["tensor"])).is_floating_point():
-            raise ValueError(f"{entry['tensor']} must hold integers, got {tensor.dtype}")
-        return tensor.clone() if key == "weights" else tensor.to(torch.int64, copy=True)
-    if key == "windows":
-        return tuple(operators.Window(*window) for window in entry)
-    return tuple(_stored(item, key, file) for item in entry) if isinstance(entry, list) else entry
-
-
-def _stored_operator(entry: dict[str, Any], file: Any) -> Operator:
-    cls = operators.OPERATORS[entry["type"]]
-    return cls(*(_stored(entry[f.name], f.name, file) for f in dataclasses.fields(cls)))
+def _hard_codes(codes: Codes, generator: torch.Generator) -> Tensor:
+    """Four samples: all of the least code, all of the greatest, and two of random ones."""
+    batch = torch.randint(codes.levels, (4, *codes.shape), generator=generator, device="cpu")
+    batch[0], batch[1] = 0, codes.levels - 1
+    return batch.byte()

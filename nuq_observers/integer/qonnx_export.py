@@ -14,8 +14,10 @@ from torch import Tensor
 
 from nuq_observers.formats import code_bits
 from nuq_observers.integer import operators as ops
-from nuq_observers.integer.c_export import identifier
-from nuq_observers.integer.operators import Graph, Shape, as_pair, as_planes
+from nuq_observers.integer.operators import Graph, Shape
+from nuq_observers.integer.operators.accumulators import span_matrix
+from nuq_observers.integer.operators.base import identifier
+from nuq_observers.integer.operators.windows import as_pair, as_planes
 from nuq_observers.storage import files
 
 _DOMAIN = "qonnx.custom_op.general"
@@ -24,7 +26,8 @@ _EXACT_BITS = 25  # float32 holds every integer of this width, sign included.
 
 
 def write(path: files.AnyPath, graph: Graph, batch: int) -> None:
-    tensors, operators, tables = graph
+    tensors, operators, (first_table,), ((_, last_table),) = graph
+    tables = first_table, last_table
     files.check_target(path)
     for op in operators:
         if isinstance(op, ops.Accumulator) and op.bits() > _EXACT_BITS:
@@ -96,7 +99,7 @@ class _Builder:
             return x
         if isinstance(op, ops.AveragePool):
             planes, height, width = as_planes(self.shapes[x], min(2, len(self.shapes[x])))
-            down, across = map(ops.span_matrix, op.spans, (height, width))
+            down, across = map(span_matrix, op.spans, (height, width))
             x = self.reshape(x, (planes, height, width))
             narrow, pooled = (planes, height, len(across)), (planes, len(down), len(across))
             x = self.node("MatMul", [x, self.integers(across.T)], narrow, kind)
@@ -117,12 +120,11 @@ class _Builder:
             x = self.node("Transpose", [x], moved, self.types[x], perm=[0, *(d + 1 for d in order)])
         layout = moved if len(moved) in (1, 3) else (moved[0], math.prod(moved[1:]), 1)
         x, along = self.reshape(x, layout), (-1, *[1] * (len(layout) - 1))
-        if (op.signs != 1).any():
-            x = self.node("Mul", [x, self.integers(op.signs.view(along))], layout, self.types[x])
-        if op.bias.any():
-            x = self.node("Add", [x, self.integers(op.bias.view(along))], layout, self.types[x])
+        signs, thresholds = op.thresholds()
+        if (signs != 1).any():
+            x = self.node("Mul", [x, self.integers(signs.view(along))], layout, self.types[x])
         options = {"out_dtype": kind, "data_layout": "NC" if len(layout) == 1 else "NCHW"}
-        inputs = [x, self.integers(op.thresholds)]
+        inputs = [x, self.integers(thresholds)]
         x = self.node("MultiThreshold", inputs, layout, kind, domain=_DOMAIN, **options)
         x = self.reshape(x, moved)
         back = [0, *(order.index(dim) + 1 for dim in range(len(order)))]
@@ -133,7 +135,7 @@ class _Builder:
         given, shape = (as_planes(s, len(op.windows)) for s in (self.shapes[x], op.shape))
         pair = as_pair(op.windows)
         after = [w.padding_after(n, m) for w, n, m in zip(pair, given[1:], shape[1:], strict=True)]
-        size, stride, dilation, before = map(list, zip(*pair, strict=True))
+        size, stride, dilation, before, _ = map(list, zip(*pair, strict=True))
         attributes = {"kernel_shape": size, "strides": stride, "dilations": dilation}
         return self.reshape(x, given), shape, before + after, attributes
 

@@ -2,19 +2,21 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nuq_observers import qat
-from nuq_observers._support import ao, checks, ranks
+from nuq_observers._support import ao, ranks
 from nuq_observers._support.devices import float64_home
 from nuq_observers.calibrate.pipeline import quantize_model
 from nuq_observers.integer import equalizing
-from nuq_observers.integer.stages import Accumulating, Product, Stage
-from nuq_observers.integer.tables import Table, step_in_use
+from nuq_observers.integer.operators.base import walk
+from nuq_observers.integer.stage import Accumulating, Stage
+from nuq_observers.integer.stages import Product
+from nuq_observers.integer.tables import Table, check_batches, encode_input, step_in_use
 from nuq_observers.model import config, warm_start
 from nuq_observers.model.config import is_switched_off
 from nuq_observers.model.conversion import ConvertsElsewhere
@@ -62,7 +64,7 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
         self.stages: Any = nn.ModuleList(stages)
 
     def forward(self, x: Tensor) -> Tensor:
-        check_input(x, self.input_shape)
+        check_batches([x], [self.input_shape])
         if _is_calibrating(self):
             self._recipe.keep(x)
         quantizers = _quantizers(self)
@@ -76,7 +78,7 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
 
     def codes(self, x: Tensor) -> Tensor:
         """The output's codes in `eval()`. They are those that the converted model gives."""
-        check_input(x, self.input_shape)
+        check_batches([x], [self.input_shape])
         require_rounding(self)
         return self._in_codes(x)[0]
 
@@ -131,7 +133,7 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
                 return rounded(stage.quantizer, stage(*values, step=size))
             return rounded(stage.quantizer, stage(*values))
 
-        return walk(self.stages, rounded(self.quantizer, x), step)[0]
+        return walk(self.stages, [rounded(self.quantizer, x)], [len(self.stages)], step)[0][0]
 
     @torch.no_grad()
     def _in_codes(self, x: Tensor) -> tuple[Tensor, Table]:
@@ -143,18 +145,7 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
 
         with torch.autocast(x.device.type, enabled=False):
             codes = encode_input(x, tables[0]).to(float64_home(x.device))
-            return walk(self.stages, codes, step).to(x.device), tables[-1]
-
-
-def walk(steps: Sequence[Any], first: Any, run: Callable[[Any, list[Any]], Any]) -> Any:
-    """Runs stages or operators in turn, and drops each result after its last use."""
-    last_use = {tensor: step for step in steps for tensor in step.inputs}
-    results = {0: first}
-    for number, step in enumerate(steps, 1):
-        results[number] = run(step, [results[tensor] for tensor in step.inputs])
-        for tensor in {tensor for tensor in step.inputs if last_use[tensor] is step}:
-            del results[tensor]
-    return results[len(steps)]
+            return walk(self.stages, [codes], [len(self.stages)], step)[0].to(x.device), tables[-1]
 
 
 def tables_of(model: PreparedModel) -> list[Table]:
@@ -182,18 +173,6 @@ def require_settled(model: PreparedModel) -> None:
             "the model has taken no step in train(), so each batch still moves its levels. Train "
             "it, or use integer.prepare, which is for calibration."
         )
-
-
-def check_input(x: Tensor, shape: tuple[int, ...]) -> None:
-    checks.float_tensor("x", x)
-    if tuple(x.shape[1:]) != shape or not x.dim():
-        raise ValueError(f"x must be a batch of samples of the shape {shape}, got {tuple(x.shape)}")
-
-
-def encode_input(x: Tensor, table: Table) -> Tensor:
-    if x.isnan().any():
-        raise ValueError("x holds NaN, which has no code")
-    return table.encode(x.detach())
 
 
 def _is_calibrating(model: PreparedModel) -> bool:

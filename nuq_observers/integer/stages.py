@@ -1,31 +1,26 @@
-"""The modules of a prepared model. Each has three forms.
-
-`forward` works on floats, for training. `exact` takes codes to codes with sums that are exact, as
-`eval()` does. `operator` gives the integer operator whose codes are the same.
-"""
+"""The modules of a prepared model, one for each kind of operator."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from torch.utils import _pytree as pytree
 
 from nuq_observers import ops, qat
-from nuq_observers._support.devices import in_float64
 from nuq_observers.formats import code_bits
 from nuq_observers.integer import operators
-from nuq_observers.integer.operators import Shape, Window, look_up
-from nuq_observers.integer.tables import Table, in_steps, signs_and_sizes, step_in_use
+from nuq_observers.integer.operators import Requantizer, Window
+from nuq_observers.integer.operators.accumulators import pooled
+from nuq_observers.integer.operators.base import look_up
+from nuq_observers.integer.operators.windows import as_pair, as_planes
+from nuq_observers.integer.stage import Accumulating, Place, Stage, Tables, units_of
+from nuq_observers.integer.tables import LEAST_STEP, Table, in_steps, step_in_use
 from nuq_observers.model.config import is_switched_off
-from nuq_observers.model.norms import gain_and_shift
 from nuq_observers.nn.equalization import Equalization
 
-Tables = Sequence[Table]
-Place = tuple[str, tuple[int, ...], Shape]  # An operator's name, inputs and shape.
 _SUM_STEPS = 2**14  # The largest input of a sum becomes this, so that the sum of two has 17 bits.
 
 
@@ -34,43 +29,6 @@ class Source(NamedTuple):
 
     quantizer: Any
     channels: Tensor
-
-
-def units_of(quantizer: Any) -> Equalization | None:
-    return None if quantizer is None else quantizer.equalization
-
-
-class Stage(nn.Module):
-    """`name`, `inputs` and `shape` are those of its operator.
-
-    Attributes:
-        quantizer: that of its output. A stage that only moves codes has none.
-        axis: that of the output's channels.
-    """
-
-    moves_codes, axis = False, 0
-
-    def __init__(self, place: Place) -> None:
-        super().__init__()
-        self.name, self.inputs, self.shape = place
-        self.quantizer: Any = None
-
-    def exact(self, codes: Sequence[Tensor], tables: Tables, out: Table) -> Tensor:
-        return self.operator(tables, out).run(*codes)
-
-    def operator(self, tables: Tables, out: Table) -> operators.Operator:
-        raise NotImplementedError
-
-    def _channel_scales(self) -> Tensor:
-        """What the output's channels are divided by, in float64 on the CPU. A single 1 if even."""
-        units = units_of(self.quantizer)
-        return (torch.ones(1, device="cpu") if units is None else units.scale.cpu()).double()
-
-    def _along_axis(self, vector: Tensor) -> Tensor:
-        return vector.view(-1, *[1] * (len(self.shape) - 1 - self.axis))
-
-    def extra_repr(self) -> str:
-        return f"name={self.name!r}, inputs={self.inputs}, shape={self.shape}"
 
 
 class Move(Stage):
@@ -86,9 +44,9 @@ class Move(Stage):
         if not isinstance(pool := self._operator, operators.MaxPool):
             x = self._operator.run(x)
             return x if self.dropout is None else self.dropout(x)
-        size, stride, dilation, padding = zip(*operators.as_pair(pool.windows), strict=True)
-        x = x.reshape(len(x), *operators.as_planes(tuple(x.shape[1:]), len(pool.windows)))
-        _, height, width = operators.as_planes(self.shape, len(pool.windows))
+        size, stride, dilation, padding, _ = zip(*as_pair(pool.windows), strict=True)
+        x = x.reshape(len(x), *as_planes(tuple(x.shape[1:]), len(pool.windows)))
+        _, height, width = as_planes(self.shape, len(pool.windows))
         x = F.max_pool2d(x, size, stride, padding, dilation, ceil_mode=True)
         return x[..., :height, :width].reshape(len(x), *self.shape)
 
@@ -123,7 +81,7 @@ def evaluate(call: Call, x: Tensor, known: dict[int, Tensor] | None = None) -> T
 class Function(Stage):
     """Any elementwise function of each input, joined along `axis`. It becomes tables.
 
-    Channels with scales of their own share a table of ranks, and each has its own thresholds.
+    Channels with scales of their own share a table of integers, and are then requantized.
     """
 
     def __init__(self, place: Place, calls: Sequence[Call], axis: int = 0) -> None:
@@ -134,21 +92,15 @@ class Function(Stage):
         parts = [evaluate(call, x) for call, x in zip(self.calls, inputs, strict=True)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, self.axis + 1)
 
-    def exact(self, codes: Sequence[Tensor], tables: Tables, out: Table) -> Tensor:
-        if units_of(self.quantizer) is None:
-            return super().exact(codes, tables, out)
-        values = look_up(_on_levels(self.name, self.calls[0], tables[0]), codes[0])
-        return out.encode(values / self._along_axis(self._channel_scales().to(values.device)))
-
     def operator(self, tables: Tables, out: Table) -> operators.Operator:
         place = self.name, self.inputs, self.shape
         if units_of(self.quantizer) is not None:
-            values, ranks = _on_levels(self.name, self.calls[0], tables[0]).unique(True, True)
-            scales = self._channel_scales()[:, None]
-            zeros = torch.zeros(len(scales), dtype=torch.int64, device="cpu")
-            codes = out.encode(values / scales)[:, None]
-            below = codes < torch.arange(1, len(out.integers), device="cpu")[:, None]
-            return operators.Sum(*place, (ranks,), self.axis, zeros + 1, zeros, below.sum(2))
+            scales, values = self._channel_scales(), _on_levels(self.name, self.calls[0], tables[0])
+            ends = scales[:, None] * out.values()[[0, -1]]
+            integers, step = _in_one_step([values.clamp(ends.min(), ends.max())])
+            bias, every = torch.zeros_like(scales), out.values()[None, [0, -1]]
+            requantizer = Requantizer.of(bias, step / scales, every, out)
+            return operators.Sum(*place, tuple(integers), self.axis, requantizer)
         mapped = tuple(
             out.encode(_on_levels(self.name, call, table)).long()
             for call, table in zip(self.calls, tables, strict=True)
@@ -164,112 +116,9 @@ def _on_levels(name: str, call: Call, table: Table) -> Tensor:
     return values
 
 
-class Accumulating(Stage):
-    """A sum of integers, and then a bias, a BatchNorm and a clamp such as ReLU.
-
-    BatchNorm trains as it is. In `eval()` its gain joins the step of each channel, and its shift
-    the bias. So it costs nothing, and the weights are rounded without it.
-    """
-
-    clamp = -math.inf, math.inf
-    norm_rests = False
-
-    def __init__(self, place: Place) -> None:
-        super().__init__(place)
-        self.norm: Any = None
-
-    def train(self, mode: bool = True) -> "Accumulating":
-        super().train(mode)
-        if self.norm_rests:
-            self.norm.eval()
-        return self
-
-    def forward(self, *inputs: Tensor, step: Tensor | None = None) -> Tensor:
-        """With the `step` of its input, the bias is rounded as the chip's is."""
-        y, factor = self._float_sums(inputs)
-        if self.norm is not None:
-            y = self.norm(y)
-        if step is not None and factor is not None:
-            with torch.no_grad():
-                (_, whole, size), exact = self._rescaling(step * factor), self._gain_and_shift()[1]
-            y = y + self._along_axis((whole * size - exact).to(y.dtype).to(y.device))
-        return y if self.clamp == Accumulating.clamp else F.hardtanh(y, *self.clamp)
-
-    def exact(self, codes: Sequence[Tensor], tables: Tables, out: Table) -> Tensor:
-        integers, step = self._integers(tables)
-        values = [look_up(t.double(), c) for t, c in zip(integers, codes, strict=True)]
-        sums = self._exact_sums(values).reshape(len(codes[0]), *self.shape)
-        vectors = *self._rescaling(step), self._channel_scales()
-        signs, bias, size, scales = (self._along_axis(t.to(sums.device)) for t in vectors)
-        return self._encode(sums * signs + bias, size, scales, out)
-
-    def operator(self, tables: Tables, out: Table) -> operators.Operator:
-        integers, step = self._integers(tables)
-        vectors = *(t.cpu() for t in self._rescaling(step)), self._channel_scales()
-        signs, bias, size, scales = torch.broadcast_tensors(*vectors)
-        if not torch.cat([bias, size]).isfinite().all():
-            raise ValueError(f"{self.name!r} has a bias or a BatchNorm that is not finite")
-        place, zeros = (self.name, self.inputs, self.shape), torch.zeros_like(signs).long()
-        result = self._operator(*place, tuple(integers), self.axis, signs.long(), zeros, zeros)
-        # A bias beyond the sums, as in a nearly dead channel, moves the thresholds instead.
-        reach = torch.stack(result.sum_range()).view(2, -1).abs().amax(0)
-        result.bias = bias.clamp(-reach.double(), reach.double()).long()
-
-        def code_at(accumulator: Tensor) -> Tensor:
-            sums = (accumulator - result.bias[:, None]).double()
-            return self._encode(sums + bias[:, None], size[:, None], scales[:, None], out)
-
-        result.thresholds = _thresholds(code_at, *result.range(), len(out.integers))
-        return result
-
-    def _encode(self, accumulator: Tensor, step: Tensor, scales: Tensor, out: Table) -> Tensor:
-        return out.encode((accumulator * step).clamp(*self.clamp) / scales)
-
-    def _rescaling(self, step: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A channel's value is ``(sign * sum + bias) * size``. All are float64, the bias whole."""
-        gain, shift = self._gain_and_shift()
-        step, shift = torch.broadcast_tensors(step.to(gain.device).view(-1) * gain, shift)
-        signs, size = signs_and_sizes(step)
-        return signs, (shift / size).round(), size
-
-    def _gain_and_shift(self) -> tuple[Tensor, Tensor]:
-        if self.norm is not None:
-            return gain_and_shift(self.norm, self._bias())
-        shift = in_float64(self._bias().detach())
-        return torch.ones_like(shift), shift
-
-    def _bias(self) -> Tensor:
-        return torch.zeros(1, device="cpu")
-
-    def _float_sums(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor | float | None]:
-        """With the bias. And their step over the input's, unless that is too fine to matter."""
-        raise NotImplementedError
-
-    def _integers(self, tables: Tables) -> tuple[list[Tensor], Tensor]:
-        """The integer for each code of each input, and what 1 stands for in the sums."""
-        raise NotImplementedError
-
-    def _exact_sums(self, values: Sequence[Tensor]) -> Tensor:
-        raise NotImplementedError
-
-    def _operator(self, *common: Any) -> operators.Accumulator:
-        raise NotImplementedError
-
-
-def _thresholds(
-    code_at: Callable[[Tensor], Tensor], low: Tensor, high: Tensor, count: int
-) -> Tensor:
-    """The least accumulator that gives each code from 1 up, or `high + 1` if there is none.
-
-    Bisection asks the very function that `eval()` applies, so the two cannot differ.
-    """
-    wanted = torch.arange(1, count, device="cpu")
-    low, high = (end[:, None].repeat(1, count - 1) for end in (low, high + 1))
-    while (is_open := low < high).any():
-        middle = (low + high) // 2
-        reached = code_at(middle) >= wanted
-        low, high = low.where(reached | ~is_open, middle + 1), middle.where(reached, high)
-    return low
+def _in_one_step(values: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+    step = (torch.cat(values).abs().max() / _SUM_STEPS).clamp(min=LEAST_STEP)
+    return [(each / step).round().long() for each in values], step
 
 
 class Sum(Accumulating):
@@ -285,10 +134,9 @@ class Sum(Accumulating):
 
     def _integers(self, tables: Tables) -> tuple[list[Tensor], Tensor]:
         values = [_on_levels(self.name, *pair) for pair in zip(self.calls, tables, strict=True)]
-        if not (largest := torch.cat(values).abs().max()).isfinite():
+        if not torch.cat(values).isfinite().all():
             raise ValueError(f"{self.name!r} adds a value that is infinite")
-        step = signs_and_sizes(largest / _SUM_STEPS)[1]
-        return [(each / step).round().long() for each in values], step
+        return _in_one_step(values)
 
     def _exact_sums(self, values: Sequence[Tensor]) -> Tensor:
         return sum(values[1:], values[0])
@@ -303,7 +151,7 @@ class AveragePool(Accumulating):
         self.spans, self.divisor = tuple(spans), divisor
 
     def _float_sums(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor | float | None]:
-        sums = operators.pooled(inputs[0] / self.divisor, self.spans)
+        sums = pooled(inputs[0] / self.divisor, self.spans)
         return sums.reshape(len(sums), *self.shape), None if self.norm is None else 1 / self.divisor
 
     def _integers(self, tables: Tables) -> tuple[list[Tensor], Tensor]:
@@ -311,7 +159,7 @@ class AveragePool(Accumulating):
         return [tables[0].integers], step
 
     def _exact_sums(self, values: Sequence[Tensor]) -> Tensor:
-        return operators.pooled(values[0], self.spans)
+        return pooled(values[0], self.spans)
 
     def _operator(self, *common: Any) -> operators.Accumulator:
         return operators.AveragePool(*common, tuple(spans.clone() for spans in self.spans))  # type: ignore[call-arg]

@@ -1,16 +1,18 @@
 """What the codes of one tensor stand for."""
 
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nuq_observers import levels as fixed
 from nuq_observers import ops, qat
+from nuq_observers._support import checks
 from nuq_observers._support.devices import in_float64
 from nuq_observers.formats import WHOLE
 
-_LEAST_STEP = 2.0**-60  # For a tensor or a channel of zeros, whose scale is zero.
+LEAST_STEP = 2.0**-60  # For a tensor or a channel of zeros, whose scale is zero.
 
 
 class Table(NamedTuple):
@@ -25,7 +27,7 @@ class Table(NamedTuple):
         if step < 0:
             integers = -integers.flip(0)
         # The rounding kernels take the step in float32.
-        return cls(integers, float(step.abs().clamp(min=_LEAST_STEP).float()))
+        return cls(integers, float(step.abs().clamp(min=LEAST_STEP).float()))
 
     def encode(self, x: Tensor) -> Tensor:
         """The code of the nearest level. It never falls as `x` rises."""
@@ -53,5 +55,25 @@ def step_in_use(quantizer: qat.FakeQuantize) -> Tensor:
     return in_steps(levels, scale)[1]
 
 
-def signs_and_sizes(step: Tensor) -> tuple[Tensor, Tensor]:
-    return step.sign(), step.abs().clamp(min=_LEAST_STEP)
+def check_batches(batches: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> None:
+    if len(batches) != len(shapes):
+        raise TypeError(f"the model has {len(shapes)} inputs, got {len(batches)}")
+    for x, shape in zip(batches, shapes, strict=True):
+        checks.float_tensor("x", x)
+        if tuple(x.shape[1:]) != shape:
+            found = tuple(x.shape)
+            raise ValueError(f"x must be a batch of samples of the shape {shape}, got {found}")
+    if len(lengths := {len(x) for x in batches}) > 1:
+        raise ValueError(f"the inputs must have equally many samples, got {sorted(lengths)}")
+
+
+def one_or_all(items: Iterable[Any]) -> Any:
+    """What stands for a model's inputs or outputs: the only one, or a tuple."""
+    found = tuple(items)
+    return found[0] if len(found) == 1 else found
+
+
+def encode_input(x: Tensor, table: Table) -> Tensor:
+    if x.isnan().any():
+        raise ValueError("x holds NaN, which has no code")
+    return table.encode(x.detach())

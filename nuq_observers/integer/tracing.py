@@ -12,8 +12,9 @@ from torch.utils import _pytree as pytree
 from nuq_observers.integer import nodes, operators, stages
 from nuq_observers.integer.nodes import BATCH, UnsupportedError, dtype_of, name_of, owner_of
 from nuq_observers.integer.operators import Shape, Window
-from nuq_observers.integer.simulation import walk
-from nuq_observers.integer.stages import ARGUMENT, Call, Place, Stage
+from nuq_observers.integer.operators.base import walk
+from nuq_observers.integer.stage import Accumulating, Place, Stage
+from nuq_observers.integer.stages import ARGUMENT, Call
 
 _COPIES = {"contiguous", "clone", "detach", "alias", "lift_fresh_copy"}
 _DROPOUTS = {"dropout": nn.Dropout, "feature_dropout": nn.Dropout2d}
@@ -68,7 +69,7 @@ def trace(model: nn.Module, example: Tensor) -> tuple[list[Stage], list[str]]:
 def _require_same_function(model: nn.Module, found: list[Stage], example: Tensor) -> None:
     """A trace holds the size of its batch as a constant, so this takes another."""
     batch = example[torch.arange(BATCH + 1, device=example.device) % len(example)]
-    actual = walk(found, batch, lambda stage, inputs: stage.eval()(*inputs)).float()
+    actual = walk(found, [batch], [len(found)], lambda stage, x: stage.eval()(*x))[0].float()
     (expected,) = pytree.tree_leaves(model(batch))
     if actual.shape != expected.shape or (actual - expected).norm() > 0.05 * actual.norm():
         raise ValueError(
@@ -179,7 +180,7 @@ class _Tracer:
     def add(self, node: fx.Node | None, stage: Stage) -> _Value:
         self.stages.append(stage)
         self.shapes.append(stage.shape)
-        if node is not None and isinstance(stage, stages.Accumulating):
+        if node is not None and isinstance(stage, Accumulating):
             self.open.add(node)
         return _Value(len(self.stages))
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from nuq_observers import qat
 from nuq_observers.integer import operators, stages
 from nuq_observers.integer.model import IntegerModel, graph_of
-from nuq_observers.integer.simulation import PreparedModel, walk
+from nuq_observers.integer.operators.base import walk
+from nuq_observers.integer.simulation import PreparedModel
 from nuq_observers.model import weights
 from nuq_observers.model.batches import each_batch
 from nuq_observers.observers.statistics import NoDataError
@@ -36,9 +37,10 @@ class Converted:
             return op.run(*codes)
 
         for _, batch in () if batches is None else each_batch(batches):
-            x = batch[0] if isinstance(batch, tuple | list) and len(batch) == 1 else batch
-            for sample in self._model.encode(x).split(1):  # A convolution unfolds its input.
-                walk(self._operators, sample, run)
+            codes = self._model.encode(*(batch if isinstance(batch, tuple | list) else [batch]))
+            parts = (own.split(1) for own in (codes if isinstance(codes, tuple) else [codes]))
+            for sample in zip(*parts, strict=True):  # A convolution unfolds its input.
+                walk(self._operators, sample, [], run)
 
         def picture(op: Any, side: str) -> Picture:
             table, used = op.tables[0], counts.get(op)

@@ -1,6 +1,5 @@
-"""Files, C and QONNX, each against the integer model."""
+"""The exported C against the integer model."""
 
-import json
 import re
 import runpy
 import subprocess
@@ -8,13 +7,8 @@ from collections import OrderedDict
 from pathlib import Path
 
 import chips
-import onnx
 import pytest
-import safetensors
-import safetensors.torch
 import torch
-from qonnx.core.modelwrapper import ModelWrapper
-from qonnx.core.onnx_exec import execute_onnx
 from toolchain import output_of, require, run
 from torch import nn
 
@@ -40,14 +34,6 @@ def assert_runs(model, x, *command):
     result = subprocess.run([*command, "-"], input=codes.numpy().tobytes(), capture_output=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout == model.run(codes).numpy().tobytes()
-
-
-def assert_qonnx_runs(model, x, path):
-    model.export_qonnx(path, batch_size=len(x))
-    onnx.checker.check_model(path)
-    codes = model.encode(x)
-    result = execute_onnx(ModelWrapper(str(path)), {"input": codes.float().numpy()})["output"]
-    assert torch.from_numpy(result).equal(model.run(codes).float())
 
 
 @cases
@@ -85,7 +71,6 @@ def test_uneven_channels_after_a_layer_a_table_and_an_average(tmp_path):
     assert evened == [True, False, True, False, True, False] and model(x).equal(prepared(x))
     model.export_c(tmp_path)
     assert_runs(model, x, build(tmp_path))
-    assert_qonnx_runs(model, x, tmp_path / "chip.onnx")
 
 
 def test_the_c_needs_no_library_and_its_bench_can_fail(tmp_path):
@@ -118,74 +103,11 @@ def test_layer_names_become_safe_identifiers(tmp_path):
     assert_runs(result, x, bench := build(tmp_path))
     refused = subprocess.run([bench, "-"], input=bytes([0, 0, 8, 0]), capture_output=True)
     assert refused.returncode == 1 and b"has no level" in refused.stderr
-    assert_qonnx_runs(result, x, tmp_path / "model.onnx")
     assert [row["layer"] for row in result.cost()] == names
     assert len(str(result.cost()).splitlines()) == len(names) + 2
     for name in ("../model", "1st", "nuq_kernels", "stdio", ""):
         with pytest.raises(ValueError, match="name must be a C identifier"):
             result.export_c(tmp_path, name=name)
-
-
-@cases
-def test_qonnx_executes_to_the_same_codes(case, tmp_path):
-    assert_qonnx_runs(chips.converted(case)[2], chips.hard_inputs(case[0], 40), tmp_path / "m.onnx")
-
-
-def test_qonnx_refuses_sums_that_float32_would_round(tmp_path):
-    layer, x = nn.Linear(4096, 2), torch.rand(8, 4096)
-    (prepared := integer.prepare_qat(layer, nuq.qconfig(nuq.OptimalObserver), x))(x)
-    with pytest.raises(OverflowError, match="QONNX's float32 holds 25"):
-        integer.convert(prepared).export_qonnx(tmp_path / "model.onnx")
-    assert not list(tmp_path.iterdir())
-
-
-@cases
-def test_saving_and_loading(case, tmp_path):
-    model, x = chips.converted(case)[2], chips.hard_inputs(case[0])
-    model.save(tmp_path / "first")
-    loaded = integer.IntegerModel.load(tmp_path / "first")
-    loaded.save(tmp_path / "second")
-    assert loaded(x).equal(model(x)) and loaded.cost() == model.cost()
-    assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
-    tensors = safetensors.torch.load_file(tmp_path / "first")
-    stored = sum(t.nbytes for key, t in tensors.items() if key[0].isdigit())
-    counted = sum(
-        -(-(row["weight_bits"] or 0) // 8) + row["other_bits"] // 8 for row in model.cost()
-    )
-    assert stored == counted
-
-
-def first(manifest, kind):
-    return next(op for op in manifest["operators"] if op["type"] == kind)
-
-
-DAMAGE = {
-    "version is 2.*upgrade": lambda m, t: m.update(version=2),
-    "manifest is damaged": lambda m, t: m["operators"][0].update(type="Softmax"),
-    "an input must be": lambda m, t: m["operators"][0].update(inputs=[3]),
-    "does not fit its input": lambda m, t: m["operators"][0].update(groups=2),
-    "2\\*\\*28 values": lambda m, t: m.update(input_shape=[3, 2**20, 2**20]),
-    "stride must be": lambda m, t: first(m, "MaxPool")["windows"][0].__setitem__(1, 0),
-    "need 108 bytes": lambda m, t: t.update({"0.weights": t["0.weights"][1:].clone()}),
-    "code has no level": lambda m, t: t["0.weights"].fill_(255),
-    "not sorted": lambda m, t: t.update({"0.thresholds": t["0.thresholds"].flip(1)}),
-    "accumulator of 33 bits": lambda m, t: t.update({"0.bias": torch.full((8,), 2**31)}),
-    "must hold integers": lambda m, t: t.update({"0.bias": t["0.bias"].float()}),
-    "step must be": lambda m, t: m["output"].__setitem__(1, "*/"),
-}
-
-
-@pytest.mark.parametrize("message", DAMAGE)
-def test_a_damaged_file_is_refused(message, tmp_path):
-    chips.converted(chips.CASES[0])[2].save(path := tmp_path / "model")
-    with safetensors.safe_open(path, "pt") as file:
-        manifest = json.loads(file.metadata()["nuq_observers_integer"])
-    DAMAGE[message](manifest, tensors := safetensors.torch.load(path.read_bytes()))
-    path.write_bytes(
-        safetensors.torch.save(tensors, {"nuq_observers_integer": json.dumps(manifest)})
-    )
-    with pytest.raises(ValueError, match=message):
-        integer.IntegerModel.load(path)
 
 
 def test_the_tutorial(tmp_path, monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """The benchmarks' networks. The names of ResNet-18's parameters are those of timm's checkpoints."""
 
+import itertools
 from collections import OrderedDict
 
 from torch import Tensor, nn
@@ -105,6 +106,30 @@ def small_mobilenet() -> nn.Sequential:
     layers = OrderedDict(conv1=conv1, bn1=bn1, body=nn.Sequential(*body), last_relu=nn.ReLU6())
     layers.update(mean=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(128, 10))
     return nn.Sequential(layers)
+
+
+def ds_cnn() -> nn.Sequential:
+    """MLPerf Tiny's keyword spotter, for 49 frames of 10 coefficients."""
+    layers = [nn.Conv2d(1, 64, (10, 4), 2, (5, 1), bias=False), nn.BatchNorm2d(64), nn.ReLU()]
+    for _ in range(4):
+        layers += nn.Conv2d(64, 64, 3, 1, 1, groups=64, bias=False), nn.BatchNorm2d(64), nn.ReLU()
+        layers += *_convolution(64, 64, 1, 1), nn.ReLU()
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 12))
+
+
+def resnet8() -> nn.Sequential:
+    """MLPerf Tiny's classifier, for 32 x 32 colour images."""
+    blocks = Block(16, 16, 1), Block(16, 32, 2), Block(32, 64, 2)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
+    return nn.Sequential(*_convolution(3, 16, 3, 1), nn.ReLU(), *blocks, *head)
+
+
+def autoencoder() -> nn.Sequential:
+    """MLPerf Tiny's detector of anomalies, which has only Linear layers."""
+    widths, layers = [640, *[128] * 4, 8, *[128] * 4], []
+    for inputs, outputs in itertools.pairwise(widths):
+        layers += nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs), nn.ReLU()
+    return nn.Sequential(*layers, nn.Linear(128, 640))
 
 
 class RowReader(nn.Module):

@@ -165,10 +165,21 @@ def test_an_unfinished_folder_of_version_1_resumes(tmp_path):
     assert 0 < relative_error(*logits) < 0.02
 
 
-def test_an_integer_model_of_version_1():
+def test_an_integer_model_of_version_1(tmp_path):
     model = nuq.integer.IntegerModel.load(DATA / "integer-v1.safetensors")
     expected = safetensors.torch.load_file(DATA / "integer-expected-v1.safetensors")
-    assert model(expected["input"]).equal(expected["output"])
+    model.save(tmp_path / "again")
+    with gzip.open(DATA / "integer-pickled-v1.pt.gz") as file:
+        pickled = torch.load(file, weights_only=False)
+    for each in model, pickled, nuq.integer.IntegerModel.load(tmp_path / "again"):
+        assert each(expected["input"]).equal(expected["output"])
+
+
+def test_an_integer_model_of_version_2():
+    model = nuq.integer.IntegerModel.load(DATA / "integer-v2.safetensors")
+    expected = safetensors.torch.load_file(DATA / "integer-expected-v2.safetensors")
+    outputs = model.run(*(expected[f"input{n}"] for n in range(len(model.input_shape))))
+    assert all(codes.equal(expected[f"output{n}"]) for n, codes in enumerate(outputs))
 
 
 LEARNED = nuq.FakeQuantize.with_args(learn_scale=True, learn_levels=True)

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 import chips
+import graphs
 import pytest
 import torch
 from toolchain import output_of, require, run
@@ -16,9 +17,10 @@ import nuq_observers as nuq
 from nuq_observers import integer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
-cases = pytest.mark.parametrize("case", chips.CASES, ids=chips.label)
 STRICT = "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror"
-SANITIZED = "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
+SANITIZED = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
+CORTEX = "-mcpu=cortex-m4", "-O2", "-ffreestanding", "-nostdlib"
+BOARD = "-M", "mps2-an386", "-display", "none", "-semihosting", "-icount", "shift=0", "-kernel"
 
 
 def build(folder, compiler="gcc", options=SANITIZED, name="model"):
@@ -28,33 +30,100 @@ def build(folder, compiler="gcc", options=SANITIZED, name="model"):
     return folder / "bench"
 
 
-def assert_runs(model, x, *command):
+def as_bytes(codes):
+    batches = [codes] if torch.is_tensor(codes) else codes
+    return torch.cat([batch.flatten(1) for batch in batches], 1).numpy().tobytes()
+
+
+def assert_gives_the_codes(model, codes, *command):
     assert re.fullmatch(r"(\d+) of \1 golden vectors match\n", output_of(*command))
-    codes = model.encode(x)
-    result = subprocess.run([*command, "-"], input=codes.numpy().tobytes(), capture_output=True)
+    result = subprocess.run([*command, "-"], input=as_bytes(codes), capture_output=True)
     assert result.returncode == 0, result.stderr
-    assert result.stdout == model.run(codes).numpy().tobytes()
+    assert result.stdout == as_bytes(model.run(*codes))
 
 
-@cases
-@pytest.mark.parametrize("shifts", [False, True])
-def test_c_under_the_sanitizers(case, shifts, tmp_path):
-    model, x = chips.converted(case)[2], chips.hard_inputs(case[0])
-    model.export_c(tmp_path, shifts=shifts, examples=x[:6])
-    assert_runs(model, x, build(tmp_path, "clang" if shifts else "gcc"))
-    products = re.findall(
-        r"_times\(uint8_t code, int32_t x\) {(.*?)\n}", (tmp_path / "model.c").read_text(), re.S
-    )
-    assert products and all(("*" in body) != shifts for body in products)
+def assert_runs(model, x, *command):
+    assert_gives_the_codes(model, [model.encode(x)], *command)
 
 
-@cases
-def test_c_on_aarch64_without_floating_point(case, tmp_path):
+def on_the_board(folder):
+    """It leaves `model.o`."""
+    require("arm-none-eabi-gcc", "qemu-system-arm")
+    gcc, model = ("arm-none-eabi-gcc", *STRICT, *CORTEX), folder / "model.o"
+    output_of(*gcc, "-ffunction-sections", "-fdata-sections", "-c", folder / "model.c", "-o", model)
+    bench = "-DNUQ_MPS2", "-Wl,--section-start=.vectors=0", folder / "model_test.c"
+    output_of(*gcc, *bench, model, "-o", folder / "bench")
+    return run("qemu-system-arm", *BOARD, folder / "bench")
+
+
+@pytest.mark.parametrize("case", chips.CASES, ids=chips.label)
+def test_on_a_cortex_m4_the_codes_are_equal_and_the_room_is_as_predicted(case, tmp_path):
+    model = chips.converted(case)[2]
+    model.export_c(tmp_path, examples=chips.hard_inputs(case[0], 40))
+    said = on_the_board(tmp_path).stderr
+    assert said.startswith("44 of 44 golden vectors match\n")
+    alone = "--gc-sections", "-e", "model_run", "-o", tmp_path / "alone"
+    output_of("arm-none-eabi-ld", tmp_path / "model.o", *alone)
+    flash, _, ram = map(int, output_of("arm-none-eabi-size", tmp_path / "alone").split()[6:9])
+    ram, cost = ram + int(re.search(r"(\d+) bytes of stack", said)[1]), model.cost()
+    assert (cost.flash_bytes, cost.ram_bytes) == pytest.approx((flash, ram), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "shifts", "options"),
+    [("gcc", False, {}), ("clang", True, {"is_older": True}), ("clang", False, {"is_wide": True})],
+)
+def test_random_operators_under_the_sanitizers(compiler, shifts, options, tmp_path):
+    model, codes = graphs.random_model(len(options) + shifts, chains=24, **options)
+    model.export_c(tmp_path, shifts=shifts)
+    assert_gives_the_codes(model, codes, build(tmp_path, compiler))
+
+
+def test_random_operators_with_dsp_instructions_and_without_floating_point(tmp_path):
+    model, codes = graphs.random_model(3, chains=24)
+    model.export_c(tmp_path)
+    assert on_the_board(tmp_path).returncode == 0
+    assert "smlad" in output_of("arm-none-eabi-objdump", "-d", tmp_path / "bench")
     require("qemu-aarch64")
-    model, options = chips.converted(case)[2], ("-O2", "-static", "-mgeneral-regs-only")
-    model.export_c(tmp_path, shifts=case[2])
-    bench = build(tmp_path, "aarch64-linux-gnu-gcc", options)
-    assert_runs(model, chips.hard_inputs(case[0]), "qemu-aarch64", bench)
+    bench = build(tmp_path, "aarch64-linux-gnu-gcc", ("-O1", "-static", "-mgeneral-regs-only"))
+    assert_gives_the_codes(model, codes, "qemu-aarch64", bench)
+
+
+def converted(model, shape, weight_bits=4, bits=4):
+    observer, x = nuq.APoTObserver.with_args, torch.randn(8, *shape)
+    qconfig = nuq.qconfig(observer(bits=weight_bits, axis=0), observer(bits=bits))
+    (prepared := integer.prepare_qat(model, qconfig, x))(x)
+    return integer.convert(prepared), x
+
+
+def test_tensors_that_need_several_tiles_and_layers_that_work_in_place(tmp_path):
+    def layer(*sizes, **options):
+        return nn.Sequential(nn.Conv2d(*sizes, **options), nn.ReLU())
+
+    model, x = converted(
+        nn.Sequential(
+            *(layer(1, 2, 3, padding=1), layer(2, 4, 5, padding=2, groups=2), layer(4, 4, 1)),
+            *(layer(4, 20, 7, 5), layer(20, 20, 3, padding=1, groups=20), nn.Flatten()),
+            *(nn.Linear(20 * 7 * 11, 36), nn.ReLU(), nn.Linear(36, 36), nn.Linear(36, 35)),
+        ),
+        (1, 40, 60),
+    )
+    model.export_c(tmp_path, examples=x)
+    assert_runs(model, x, build(tmp_path))
+    assert on_the_board(tmp_path).returncode == 0
+    assert {"vector", "depthwise", "pointwise"} <= set(
+        re.findall(r"nuq_(\w+)\(", (tmp_path / "model.c").read_text())
+    )
+
+
+def test_narrow_activations_take_less_ram_and_wide_ones_hardly_more_flash():
+    layers = nn.Conv2d(1, 32, 3, padding=1), nn.Conv2d(32, 32, 3, padding=1), nn.Conv2d(32, 1, 1, 8)
+    two, four, eight = (
+        converted(nn.Sequential(*layers), (1, 32, 32), bits=bits)[0].cost() for bits in (2, 4, 8)
+    )
+    tensors = 2 * 32**3
+    assert tensors / 4 < two.ram_bytes < tensors / 2 < four.ram_bytes < tensors < eight.ram_bytes
+    assert eight.flash_bytes - four.flash_bytes < 64 * 255 / 4
 
 
 def test_uneven_channels_after_a_layer_a_table_and_an_average(tmp_path):
@@ -77,11 +146,27 @@ def test_the_c_needs_no_library_and_its_bench_can_fail(tmp_path):
     chips.converted(chips.CASES[0])[2].export_c(tmp_path, name="net")
     output_of("gcc", *STRICT, "-ffreestanding", "-c", tmp_path / "net.c", "-o", tmp_path / "net.o")
     assert not output_of("nm", "--undefined-only", tmp_path / "net.o")
-    source = (tmp_path / "net.c").read_text()
-    (tmp_path / "net.c").write_text(source.replace("[code] * x", "[code] * -x"))
-    result = run(bench := build(tmp_path, name="net"))
+    source = (tmp_path / "nuq_kernels.h").read_text()
+    (tmp_path / "nuq_kernels.h").write_text(source.replace("weight * x", "weight * -x"))
+    result = run(bench := build(tmp_path, options=(), name="net"))
     assert result.returncode == 1 and "of 4 golden" in result.stdout
     assert subprocess.run([bench, "-"], input=b"\0", capture_output=True).returncode == 1
+
+
+def test_the_bench_can_fail_on_the_board(tmp_path):
+    chips.converted(chips.CASES[0])[2].export_c(tmp_path)
+    source = (tmp_path / "nuq_kernels.h").read_text()
+    (tmp_path / "nuq_kernels.h").write_text(source.replace("a = __smlad", "a = __smlsd"))
+    result = on_the_board(tmp_path)
+    assert result.returncode == 1 and re.match("[0-3] of 4 golden", result.stderr)
+
+
+def test_with_shifts_no_weight_is_multiplied(tmp_path):
+    chips.converted(chips.CASES[0])[2].export_c(tmp_path, shifts=True)
+    require("arm-none-eabi-gcc")
+    source = output_of("arm-none-eabi-gcc", *CORTEX, "-E", tmp_path / "model.c")
+    (body,) = re.findall(r"int32_t nuq_times\(.*?{(.*?)\n}", source, re.S)
+    assert "<<" in body and "*" not in body and "__smlad" not in source
 
 
 def test_c_of_a_sum_that_reads_the_input(tmp_path):

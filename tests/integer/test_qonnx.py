@@ -1,6 +1,5 @@
 """QONNX against the integer model."""
 
-
 import chips
 import onnx
 import pytest

@@ -3,7 +3,6 @@
 import os
 import re
 import runpy
-import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +14,7 @@ import torch
 import writers
 from helpers import assert_same_bits, run_python
 from PIL import Image
+from toolchain import output_of, require
 from torch import nn
 
 import nuq_observers as nuq
@@ -69,8 +69,10 @@ for script in sys.argv[1:]:
 
     folder = scripts[0].parent  # The README's.
     assert (folder / "merged/model.safetensors").is_file()
-    (compile_and_check,) = re.findall(r"^cc .*", README.read_text(), re.MULTILINE)
-    subprocess.run(compile_and_check, shell=True, check=True, cwd=folder)
+    require("arm-none-eabi-gcc", "qemu-system-arm")
+    (commands,) = re.findall(r"^```sh\n(cc .*?)^```", README.read_text(), re.DOTALL | re.MULTILINE)
+    said = output_of("sh", "-ec", f"cd '{folder}'; exec </dev/null 2>&1; {commands}")
+    assert said.count("12 of 12 golden vectors match") == 2
 
 
 def test_the_readme_links_to_every_guide_and_only_to_files():

@@ -1,4 +1,4 @@
-"""From a float network to a C program that multiplies by shifts and adds.
+"""From a float network to a C program for a microcontroller.
 
 Trains the conv net of qat_apot.py, fine-tunes it as an all-integer model, compiles the exported C,
 and classifies the test set with it. Needs scikit-learn and a C compiler:
@@ -41,7 +41,7 @@ def main() -> None:
     print(chip.cost())
 
     folder = arguments.output.resolve()
-    chip.export_c(folder, name="digits", shifts=True, examples=training[0][:8])
+    chip.export_c(folder, name="digits", examples=training[0][:8])
     sources, program = [folder / "digits.c", folder / "digits_test.c"], folder / "digits_test"
     subprocess.run(["cc", "-std=c99", "-O2", *sources, "-o", program], check=True)
     subprocess.run([program], check=True)  # It checks itself against the golden vectors.

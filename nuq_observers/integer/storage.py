@@ -11,6 +11,7 @@ from nuq_observers._support import checks
 from nuq_observers.integer import operators
 from nuq_observers.integer.operators import Graph, Operator, Requantizer
 from nuq_observers.integer.operators.base import check_tensor, narrowed
+from nuq_observers.integer.operators.requantizer import MAX_BIAS
 from nuq_observers.integer.tables import Table
 
 FORMAT_VERSION = 2
@@ -58,9 +59,13 @@ def of_older_pickle(state: dict[str, Any]) -> tuple[Any, list[Operator], Any]:
 def _operator(cls: Any, fields: dict[str, Any], version: int) -> Operator:
     if issubclass(cls, operators.Accumulator) and version == 1:
         signs, bias, thresholds = fields["signs"], fields["bias"], fields["thresholds"]
+        check_tensor("signs", signs, (len(thresholds),), -1, 1)
         check_tensor("bias", bias, (len(thresholds),), -(2**31), 2**31)
-        moved = (thresholds - bias[:, None]).clamp(1 - 2**31, 2**31 - 1)
-        fields = fields | {"requantizer": Requantizer.comparing(signs, moved), "factors": ()}
+        # The bias now comes before the sign. What it cannot take moves the thresholds.
+        own = (signs * bias).clamp(-MAX_BIAS, MAX_BIAS)
+        moved = (thresholds - (bias - signs * own)[:, None]).clamp(1 - 2**31, 2**31 - 1)
+        requantizer = Requantizer.comparing(signs, moved)._replace(bias=own)
+        fields = fields | {"requantizer": requantizer, "factors": ()}
     return cls(*(fields[field.name] for field in dataclasses.fields(cls)))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import chips
 import graphs
 import pytest
+import safetensors.torch
 import torch
 from toolchain import output_of, require, run
 from torch import nn
@@ -167,6 +168,13 @@ def test_with_shifts_no_weight_is_multiplied(tmp_path):
     source = output_of("arm-none-eabi-gcc", *CORTEX, "-E", tmp_path / "model.c")
     (body,) = re.findall(r"int32_t nuq_times\(.*?{(.*?)\n}", source, re.S)
     assert "<<" in body and "*" not in body and "__smlad" not in source
+
+
+def test_a_model_of_version_1_keeps_its_codes(tmp_path):
+    data = Path(__file__).parents[1] / "data"
+    x = safetensors.torch.load_file(data / "integer-expected-v1.safetensors")["input"]
+    (model := integer.IntegerModel.load(data / "integer-v1.safetensors")).export_c(tmp_path)
+    assert_runs(model, x, build(tmp_path, options=()))
 
 
 def test_c_of_a_sum_that_reads_the_input(tmp_path):

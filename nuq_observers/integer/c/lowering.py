@@ -70,7 +70,10 @@ class _Lowering:
             (size, InBits(x.buffer, stride), InBits(out.buffer, out_stride), own)
             for size, stride, out_stride, own in sorted(each, key=lambda dim: -dim[0])
         ]
-        first, lines = InBits(x.buffer, x.layout.storage_offset()), math.prod(sizes) // max(sizes)
+        first, lines = (
+            InBits(x.buffer, int(x.layout.storage_offset())),
+            math.prod(sizes) // max(sizes),
+        )
         struct = InBits(x.buffer), first, InBits(out.buffer), Array("nuq_dimension", dimensions)
         return self.call("copy", "nuq_selection", (*struct, len(sizes), lines, fill), [x], out)
 

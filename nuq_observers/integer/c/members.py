@@ -42,15 +42,17 @@ def of_output(view: View, op: Accumulator) -> tuple[Any, ...]:
     steps = int(len(bias) > 1), 2 * (len(limits) > 1), thresholds.shape[1] * (len(thresholds) > 1)
     head = view, channels, Array("uint8_t", limits)
     if not _fits_32_bits(op):
-        return *head, Array("nuq_threshold", thresholds), None, None, *steps, 0, 0
+        is_short = int(thresholds.abs().max()) < 2**15
+        own = Array("int16_t" if is_short else "int32_t", thresholds)
+        return *head, *((own, None) if is_short else (None, own)), None, None, *steps, 0, 0
     origin, edges = int(thresholds[0, 0]), thresholds[0] - thresholds[0, 0]
     cell_bits = max(int(edges[:2].max()).bit_length() - 1, 0)
     if edges.equal(torch.arange(len(edges), device="cpu") << cell_bits):
-        return *head, None, None, None, *steps, origin, cell_bits
+        return *head, None, None, None, None, *steps, origin, cell_bits
     cell_bits = (int(edges[-1]) // max(2 * len(edges), _LEAST_CELLS)).bit_length()
     starts = torch.arange(0, int(edges[-1]) + 1, 2**cell_bits, device="cpu")
     cells = Array("uint8_t", torch.searchsorted(edges, starts, right=True))
-    return *head, None, Array("uint16_t", edges), cells, *steps, origin, cell_bits
+    return *head, None, None, Array("uint16_t", edges), cells, *steps, origin, cell_bits
 
 
 def _fits_32_bits(op: Accumulator) -> bool:

@@ -33,7 +33,8 @@ NUQ_FUNCTION void nuq_combine(const nuq_combination *p, const uint8_t *const *in
                 else
                     for (int32_t i = 0; i < count; ++i) sums[i] += factor * values[i];
             }
-            nuq_store(&p->output, out, nuq_at(&p->output.view, channel, y, x), channel, sums, count);
+            const uint32_t at = nuq_at(&p->output.view, channel, y, x);
+            nuq_store(&p->output, out, at, channel, sums, count);
         }
     }
 }
@@ -49,15 +50,16 @@ typedef struct {
 /* The output may lie where the input does. */
 NUQ_FUNCTION void nuq_lookup(const nuq_mapping *p, const uint8_t *in, uint8_t *out) {
     const nuq_view input = p->input, output = p->output;
+    const int32_t columns = p->shape.columns;
     for (int32_t line = 0; line < p->shape.channels * p->shape.rows; ++line) {
         const int32_t channel = line / p->shape.rows, y = line % p->shape.rows;
         const uint8_t *const table = p->table + channel * p->table_step;
         uint32_t from = nuq_at(&input, channel, y, 0), to = nuq_at(&output, channel, y, 0);
         if (input.bits == 8 && output.bits == 8) {
-            for (int32_t x = p->shape.columns; x > 0; --x, from += input.column, to += output.column)
+            for (int32_t x = columns; x > 0; --x, from += input.column, to += output.column)
                 out[to >> 3] = table[in[from >> 3]];
         } else {
-            for (int32_t x = p->shape.columns; x > 0; --x, from += input.column, to += output.column)
+            for (int32_t x = columns; x > 0; --x, from += input.column, to += output.column)
                 nuq_put(out, to, output.bits, table[nuq_get(in, from, input.bits)]);
         }
     }

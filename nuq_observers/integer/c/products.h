@@ -94,7 +94,7 @@ NUQ_FUNCTION void nuq_clear(nuq_value *values, int32_t count) {
     for (volatile nuq_value *value = values; count > 0; --count) *value++ = 0; /* Not memset. */
 }
 
-/* Computes a group's outputs at `count` places, whose inputs follow two rows of room in `scratch`. */
+/* A group's outputs at `count` places, whose inputs follow two rows of room in `scratch`. */
 NUQ_FUNCTION void nuq_tile(const nuq_product *p, uint8_t *out, nuq_value *scratch, int32_t group,
                            int32_t place, int32_t count) {
     const int32_t columns = p->down->size * p->across->size * p->group_inputs;

@@ -27,11 +27,9 @@ class Program:
         self._names = {number: identifier(number, op.name) for number, op in graph.numbered()}
         self._steps = lowering.steps_of(graph)
         arrays = [array for step in self._steps for array in _arrays_in(step.struct)]
-        self._item_bytes = {"uint8_t": 1, "int16_t": 2, "uint16_t": 2}
-        for c_type in ("nuq_value", "nuq_threshold"):
-            largest = (int(own.items.abs().max()) for own in arrays if own.c_type == c_type)
-            self._item_bytes[c_type] = 2 if max(largest, default=0) < 2**15 else 4
-        self._arena = arena.plan(self._steps, self._item_bytes["nuq_value"])
+        levels = (own.items for own in arrays if own.c_type == "nuq_value")
+        self._value_bytes = 2 if all(int(table.abs().max()) < 2**15 for table in levels) else 4
+        self._arena = arena.plan(self._steps, self._value_bytes)
         self._constants: dict[Any, tuple[str, str, Any]] = {}
         self.constant_bytes = collections.Counter[int]()
         self.calls = [self._call(step) for step in self._steps]
@@ -41,14 +39,12 @@ class Program:
 
     def settings(self, shifts: bool) -> str:
         """What the kernels need before they are included."""
-        value, threshold = (8 * self._item_bytes[name] for name in ("nuq_value", "nuq_threshold"))
-        types = f"typedef int{value}_t nuq_value;\ntypedef int{threshold}_t nuq_threshold;"
-        macros = {"VALUE_BITS": value, "SHIFTS": int(shifts), "RUN": RUN}
-        return types + "".join(f"\n#define NUQ_{name} {number}" for name, number in macros.items())
+        macros = {"VALUE_BITS": 8 * self._value_bytes, "SHIFTS": int(shifts), "RUN": RUN}
+        return "\n".join(f"#define NUQ_{name} {number}" for name, number in macros.items())
 
     def definitions(self) -> Iterator[str]:
         if size := self.arena_bytes:
-            values = f"nuq_value values[{size // self._item_bytes['nuq_value']}]"
+            values = f"nuq_value values[{size // self._value_bytes}]"
             yield f"static union {{ {values}; uint8_t bytes[{size}]; int32_t word; }} nuq_arena;"
         for name, c_type, items in self._constants.values():
             yield array_text(f"static const {c_type} {name}", c_type, items)
@@ -59,7 +55,7 @@ class Program:
             inputs = [f"(const uint8_t *const[]){_braces(inputs)}"]
         arguments = [self._constant(Array(step.c_type, [step.struct]), step), *inputs, out]
         if step.scratch is not None:
-            offset = self._arena.scratch[step][0] // self._item_bytes["nuq_value"]
+            offset = self._arena.scratch[step][0] // self._value_bytes
             arguments.append(f"nuq_arena.values + {offset}")
         return f"nuq_{step.kernel}({', '.join(arguments)});"
 
@@ -71,7 +67,8 @@ class Program:
         c_type, items = array
         if isinstance(items, Tensor):
             key: Any = c_type, items.numpy().tobytes(), items.dtype
-            size = items.numel() * self._item_bytes.get(c_type, _WORD)
+            widths = {"uint8_t": 1, "int16_t": 2, "uint16_t": 2, "nuq_value": self._value_bytes}
+            size = items.numel() * widths.get(c_type, _WORD)
         else:
             items = [self._member(struct, step) for struct in items]
             key = c_type, *items

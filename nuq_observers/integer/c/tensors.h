@@ -2,9 +2,7 @@
  *
  * The model's source first defines these:
  *
- *   nuq_value      int16_t, or int32_t if a level needs it
- *   nuq_threshold  the same for thresholds
- *   NUQ_VALUE_BITS the width of nuq_value
+ *   NUQ_VALUE_BITS 16, or 32 if a level needs that
  *   NUQ_SHIFTS     1 if products with weights are shifts and adds
  *   NUQ_RUN        how many sums are requantized at once, at most
  *
@@ -12,6 +10,12 @@
 
 #include <stddef.h>
 #include <stdint.h>
+
+#if NUQ_VALUE_BITS == 16
+typedef int16_t nuq_value;
+#else
+typedef int32_t nuq_value;
+#endif
 
 /* One copy of each function serves all layers. */
 #if defined(__GNUC__) && __GNUC__ >= 8 && !defined(__clang__)
@@ -104,14 +108,15 @@ typedef struct {
 /* A sum's code is the number of thresholds that (sum + bias) * multiplier >> shift reaches, kept
  * within the limits. Each array has a row for each channel, or with a step of 0 one for all.
  *
- * If there are `thresholds`, they are searched. Otherwise threshold i is origin + edges[i], and
- * `cells` has the code at the start of each 2^cell_bits values from the origin on. Even levels need
- * neither: each cell is one code. */
+ * If there are short or long thresholds, they are searched. Otherwise threshold i is
+ * origin + edges[i], and `cells` has the code at the start of each 2^cell_bits values from the
+ * origin on. Even levels need neither: each cell is one code. */
 typedef struct {
     nuq_view view;
     const nuq_channel *channels;
     const uint8_t *limits;
-    const nuq_threshold *thresholds;
+    const int16_t *short_thresholds;
+    const int32_t *long_thresholds;
     const uint16_t *edges;
     const uint8_t *cells;
     int32_t channel_step, limit_step, threshold_step, origin, cell_bits;
@@ -120,14 +125,14 @@ typedef struct {
 /* The definition. */
 NUQ_FUNCTION int32_t nuq_search(const nuq_output *output, int32_t channel, int32_t sum) {
     const nuq_channel own = output->channels[channel * output->channel_step];
-    const nuq_threshold *thresholds = output->thresholds + channel * output->threshold_step;
     const uint8_t *limits = output->limits + channel * output->limit_step;
     const int64_t product = ((int64_t)sum + own.bias) * NUQ_FLOOR_SHIFT(own.scale, 8);
     const int64_t scaled = NUQ_FLOOR_SHIFT(product, own.scale & 255);
     int32_t low = limits[0], high = limits[1];
     while (low < high) {
-        const int32_t middle = (low + high) >> 1;
-        if (scaled >= thresholds[middle]) low = middle + 1;
+        const int32_t middle = (low + high) >> 1, i = channel * output->threshold_step + middle;
+        const int32_t *const wide = output->long_thresholds;
+        if (scaled >= (wide ? wide[i] : output->short_thresholds[i])) low = middle + 1;
         else high = middle;
     }
     return low;
@@ -162,7 +167,8 @@ NUQ_FUNCTION void nuq_requantize(const nuq_output *output, int32_t channel, int3
             int32_t code = least;
             if (scaled >= high) code = most;
             else if (scaled >= low)
-                for (code = cells[scaled >> cell_bits]; scaled >= edges[code]; ++code) NUQ_HIDE(code);
+                for (code = cells[scaled >> cell_bits]; scaled >= edges[code]; ++code)
+                    NUQ_HIDE(code);
             *sums++ = code;
         } while (sums != end);
     } else {
@@ -178,7 +184,7 @@ NUQ_FUNCTION void nuq_requantize(const nuq_output *output, int32_t channel, int3
 NUQ_FUNCTION void nuq_store(const nuq_output *output, uint8_t *data, uint32_t at, int32_t channel,
                             int32_t *sums, int32_t count) {
     const int32_t *const end = sums + count;
-    if (output->thresholds) {
+    if (output->short_thresholds || output->long_thresholds) {
         for (int32_t i = 0; i < count; ++i) sums[i] = nuq_search(output, channel, sums[i]);
     } else {
         nuq_requantize(output, channel, sums, end);
@@ -189,8 +195,8 @@ NUQ_FUNCTION void nuq_store(const nuq_output *output, uint8_t *data, uint32_t at
         do data[i] = (uint8_t)*sums++, i += stride >> 3;
         while (sums != end);
     } else if (stride % 8 == 0) {
-        const uint32_t others = ~(((UINT32_C(1) << bits) - 1) << (at & 7));
-        do data[i] = (uint8_t)((data[i] & others) | (uint32_t)*sums++ << (at & 7)), i += stride >> 3;
+        const uint32_t by = at & 7, others = ~(((UINT32_C(1) << bits) - 1) << by);
+        do data[i] = (uint8_t)((data[i] & others) | (uint32_t)*sums++ << by), i += stride >> 3;
         while (sums != end);
     } else {
         do nuq_put(data, at, bits, (uint32_t)*sums++), at += stride;

@@ -35,7 +35,7 @@ from nuq_observers.packed import PackedTensor, quantize
 from nuq_observers.qat import FakeQuantize
 from nuq_observers.storage import pickles as pickles  # Lets older pickles load.
 from nuq_observers.storage.checkpoint import save
-from nuq_observers.targets.onnx import export_onnx
+from nuq_observers.targets.onnx.export import export_onnx
 
 if TYPE_CHECKING:
     from nuq_observers import bfp as bfp

@@ -162,7 +162,7 @@ def test_a_model_that_also_reads_the_weight_itself():
         quantized.layer.weight.data += 1
 
 
-@pytest.mark.filterwarnings("ignore:.*(stay float|decoded on each run)")
+@pytest.mark.filterwarnings("ignore:.*(stay float|will run in float)")
 @pytest.mark.parametrize("name", ["linear", "padded"])
 def test_onnx_runtime_computes_the_same(name, tmp_path):
     import onnxruntime

@@ -228,7 +228,7 @@ def test_onnx(tmp_path):
     import onnxruntime
 
     quantized = nuq.convert(trained())
-    with pytest.warns(UserWarning, match="decoded on each run"):
+    with pytest.warns(UserWarning, match="will run in float"):
         nuq.export_onnx(quantized, (X,), tmp_path / "model.onnx", verbose=False)
     (out,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": X.numpy()})
     torch.testing.assert_close(torch.from_numpy(out), quantized(X))

@@ -14,7 +14,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import nuq_observers as nuq
-from nuq_observers.targets.onnx import export_onnx
+from nuq_observers import export_onnx
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
 INT4, WIDTH = torch.arange(-8.0, 8.0), 72  # No block divides this width.
@@ -39,7 +39,9 @@ class Branches(nn.ModuleDict):
 class Exported:
     def __init__(self, model, x, folder, **options):
         path = folder / "model.onnx"
-        export_onnx(model.eval(), (x,), path, input_names=["x"], verbose=False, **options)
+        export_onnx(
+            model.eval(), (x,), path, input_names=["x"], verbose=False, verify=False, **options
+        )
         onnx.checker.check_model(path)
         self.session, graph = onnxruntime.InferenceSession(path), onnx.load(path).graph
         self.kinds = collections.Counter(node.op_type for node in graph.node)
@@ -47,7 +49,7 @@ class Exported:
         self.tensors = {
             tensor.name: torch.tensor(onnx.numpy_helper.to_array(tensor))
             for tensor in graph.initializer
-            if tensor.data_type != onnx.TensorProto.BFLOAT16
+            if tensor.data_type == onnx.TensorProto.FLOAT
         }
 
     def __call__(self, x):
@@ -178,8 +180,7 @@ def test_llama_with_its_head_tied_to_a_packed_embedding(tmp_path):
     mapping = ao.QConfigMapping().set_global(qconfig).set_object_type(nn.Embedding, qconfig)
     llama = tiny.model(num_hidden_layers=1, tie_word_embeddings=True)
     model = Logits(nuq.quantize_model(llama, mapping, progress=False))
-    with pytest.warns(UserWarning, match="each run: 'model.model.embed_tokens', because [^;]*$"):
-        exported = Exported(model, tiny.tokens(), tmp_path, dynamic_shapes=({1: "length"},))
+    exported = Exported(model, tiny.tokens(), tmp_path, dynamic_shapes=({1: "length"},))
     assert exported.widths == [4] * 8
     assert_close(exported(x := tiny.tokens(2, 9)), [model(x)], 1e-5)
 
@@ -203,7 +204,7 @@ class Precise(nn.Sequential):
         return super().forward(x.double())
 
 
-def test_one_warning_names_the_layers_that_are_decoded(tmp_path):
+def test_one_warning_names_the_layers_that_run_in_float(tmp_path):
     model = Branches(
         {
             "fitted": packed(nn.Linear(32, 8), optimal(bits=4)),
@@ -215,7 +216,7 @@ def test_one_warning_names_the_layers_that_are_decoded(tmp_path):
             "reader": packed(Reader(), fixed()),
         }
     )
-    with pytest.warns(UserWarning, match="decoded on each run") as caught:
+    with pytest.warns(UserWarning, match="will run in float") as caught:
         exported = Exported(model, x := torch.randn(3, 32), tmp_path)
     (warning,) = (w for w in caught if w.filename == __file__)
     for words in (
@@ -223,9 +224,8 @@ def test_one_warning_names_the_layers_that_are_decoded(tmp_path):
         "'tables', because each channel",
         "'groups', because group_size=8",
         "'columns', because the scales",
-        "'subclass', because only a plain Linear",
         "'precise.0', because the operators have no float64",
-        "'reader.layer', because the model reads",
+        "'subclass', 'reader.layer', because the input is not rounded",
         "FixedLevelsObserver",
     ):
         assert words in str(warning.message)
@@ -247,6 +247,8 @@ def test_a_refused_or_failed_export_leaves_the_files(tmp_path):
         export_onnx(model, args, path, dynamo=False)
     with pytest.raises(ValueError, match="int8_activations"):
         export_onnx(model, args, path, int8_activations=4)
+    with pytest.raises(ValueError, match="verify"):
+        export_onnx(model, args, path, verify="yes")
     with pytest.raises(FileNotFoundError, match="does not exist"):
         export_onnx(model, args, tmp_path / "missing" / "model.onnx")
     with pytest.raises(torch.onnx.OnnxExporterError, match="cannot multiply"):

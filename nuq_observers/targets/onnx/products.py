@@ -16,6 +16,7 @@ from nuq_observers.packed import PackedTensor
 
 _LEAST_BLOCK, _MOST_BLOCK = 16, 128
 _INT8_ACCURACY = 4  # The `accuracy_level` at which MatMulNBits rounds its input.
+DIGIT = 128  # A wide table is multiplied as two digits, from -64 to 64.
 
 
 class NoOperator(Exception):
@@ -120,6 +121,23 @@ class Nf4Product(Product):
         return self._node("MatMulBnb4", x)
 
 
+def obstacles(weight: PackedWeight) -> list[str]:
+    """What keeps a weight from a product of integers, and how to mend that."""
+    levels, matrix, found = weight.levels.cpu(), weight.matrix, []
+    if levels.dim() > 1:
+        found.append("each channel has a table of its own: leave out per_channel_levels")
+    elif (tables.steps_in(levels.numpy()) or math.inf) > DIGIT**2 / 2:
+        found.append(
+            "the weight's levels are no small integers: fit them with level_bits=7, or use APoT"
+        )
+    is_by_row = matrix.group_size is None and matrix.axis in (None, 0, -2)
+    if not is_by_row or weight.format.minima is not None:
+        found.append("the weight's scales vary within a row: use axis=0 without group_size")
+    if weight.basis.steps:
+        found.append("the weight has a rotation or column scales: leave out those steps")
+    return found
+
+
 def product_for(weight: PackedWeight, int8_activations: bool) -> Product:
     """Raises `NoOperator` if neither operator can hold the weight as it is."""
     levels = weight.levels.cpu()
@@ -135,10 +153,10 @@ def product_for(weight: PackedWeight, int8_activations: bool) -> Product:
         return Nf4Product(weight, block)
     # The CPU's only fast kernel for 2 bits takes int8, in blocks of 32 or more.
     widths = (2, 4, 8) if int8_activations and block >= 32 else (4, 8)
-    return NBitsProduct(weight, block, _lattice(levels, widths), int8_activations)
+    return NBitsProduct(weight, block, lattice_of(levels, widths), int8_activations)
 
 
-def _lattice(levels: Tensor, widths: tuple[int, ...]) -> Lattice:
+def lattice_of(levels: Tensor, widths: tuple[int, ...]) -> Lattice:
     """The narrowest that holds the levels. It has zero on a place, if that costs no width."""
     if tables.steps_in(levels.numpy()) is not None:
         integers = tables.integers(levels)

@@ -1,0 +1,1 @@
+"""ONNX that runtimes run fast."""

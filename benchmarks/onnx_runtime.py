@@ -14,10 +14,8 @@ import timing
 import timm_accuracy
 import timm_models
 import torch
-import torch.ao.quantization as ao
 from onnxruntime import quantization
 from torch import Tensor, nn
-from torch.ao.quantization.quantize_fx import prepare_fx
 
 import nuq_observers as nuq
 from nuq_observers import export_onnx
@@ -25,15 +23,17 @@ from nuq_observers import export_onnx
 WIDTH, GROUP, ROWS = 4096, 64, (1, 16, 512)
 APOT = nuq.APoTObserver.with_args(axis=0)
 UINT8 = nuq.FixedLevelsObserver.with_args(levels=torch.arange(256))
-QCONFIGS = {
-    "APoT W4A8": nuq.qconfig(APOT, UINT8),
-    "Fitted W4A8, `level_bits=7`": nuq.qconfig(
-        nuq.OptimalObserver.with_args(axis=0, level_bits=7), UINT8
-    ),
-    "APoT W4A4": nuq.qconfig(APOT, nuq.APoTObserver),
+FITTED = nuq.OptimalObserver.with_args(axis=0, level_bits=7)
+INTEGER = {"Integer, APoT W4A8": nuq.qconfig(APOT), "Integer, fitted W4A8": nuq.qconfig(FITTED)}
+CONVERTED = {
+    "Converted, APoT W4A8": nuq.qconfig(APOT, UINT8),
+    "Converted, fitted W4A8": nuq.qconfig(FITTED, UINT8),
+    "Converted, APoT W4A4": nuq.qconfig(APOT, nuq.APoTObserver),
 }
-BY_FX = "APoT W4A8 by FX, with outputs and sums"
-NETWORKS = {timm_models.RESNET: [*QCONFIGS, BY_FX], timm_models.MOBILENET: ["APoT W4A8"]}
+NETWORKS = {
+    timm_models.RESNET: [*INTEGER, *CONVERTED],
+    timm_models.MOBILENET: ["Integer, APoT W4A8", "Converted, APoT W4A8"],
+}
 
 
 def runner(path: Path, threads: int) -> Callable[..., list]:
@@ -44,13 +44,13 @@ def runner(path: Path, threads: int) -> Callable[..., list]:
     return onnxruntime.InferenceSession(path, options).run
 
 
-def quantized(model: nn.Module, row: str, seen: Tensor) -> nn.Module:
-    if row != BY_FX:
-        return nuq.quantize_model(model, QCONFIGS[row], seen.split(8), progress=False)
-    mapping = ao.QConfigMapping().set_global(nuq.qconfig(APOT, ao.MinMaxObserver))
-    prepared = prepare_fx(model, mapping, (seen[:1],), backend_config=nuq.backend_config())
-    prepared(seen)
-    return nuq.convert(prepared)
+def quantized(model: nn.Module, row: str, seen: Tensor) -> object:
+    if row in CONVERTED:
+        return nuq.quantize_model(model, CONVERTED[row], seen.split(8), progress=False)
+    prepared = nuq.integer.prepare(model, INTEGER[row], seen[:1])
+    for batch in seen.split(8):
+        prepared(batch)
+    return nuq.integer.convert(prepared, progress=False)
 
 
 def network_files(name: str, seen: Tensor, folder: Path) -> Iterator[tuple[str, Path, str]]:

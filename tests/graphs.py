@@ -63,7 +63,8 @@ class Builder:
         rows = rows or self.rng.choice([1, shape[axis]])
         sums = op.sums(*values).reshape(SAMPLES, *shape).movedim(axis + 1, 0).reshape(rows, -1)
         low, high = sums.double().aminmax(dim=1)
-        step = (out[-1] - out[0]) / (high - low + 1) * self.integers(8, 16, rows) / 8
+        # A simple fraction would put many sums on the very middle of two levels.
+        step = (out[-1] - out[0]) / (high - low + 1) * self.integers(8, 16, rows) / math.e**2
         step *= self.integers(0, 3, rows).clamp(max=1) * 2 - 1
         bias = (out.double().mean() / step - (low + high) / 2).round()
         ends = out[[0, -1]].double() * self.integers(5, 10, self.rng.choice([1, rows]), 2) / 10

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nuq_observers.integer.c.lowering import parameters
 from nuq_observers.integer.c.program import Program, array_text
 from nuq_observers.integer.operators import Graph, Shape
+from nuq_observers.integer.operators.base import end_names
 from nuq_observers.integer.tables import Table
 from nuq_observers.storage import files
 
@@ -83,7 +83,7 @@ def write(
 
 
 def _ends(kind: str, graph: Graph, tables: Sequence[tuple[int, Table]]) -> list[_End]:
-    pairs = zip(parameters(kind, len(tables)), tables, strict=True)
+    pairs = zip(end_names(kind, len(tables)), tables, strict=True)
     return [_End(name, graph.tensors[number].shape, table) for name, (number, table) in pairs]
 
 

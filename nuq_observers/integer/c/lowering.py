@@ -16,6 +16,7 @@ from nuq_observers.integer.c import members
 from nuq_observers.integer.c.steps import RUN, TILE, Array, InBits, Scratch, Step, View
 from nuq_observers.integer.operators import Graph, Shape, Window
 from nuq_observers.integer.operators.accumulators import SOFTMAX_ONE
+from nuq_observers.integer.operators.base import end_names
 from nuq_observers.integer.operators.windows import as_pair, as_planes
 
 _CHANNELS_LAST = 1, 2, 0
@@ -24,19 +25,15 @@ _SMALL_PLANE = 1024
 _PAIRS = 2 * 256  # The values in a table of the two weights in each byte.
 
 
-def parameters(kind: str, count: int) -> list[str]:
-    return [f"{kind}{number}" for number in range(count)] if count > 1 else [kind]
-
-
 def steps_of(graph: Graph) -> list[Step]:
     lowering = _Lowering()
-    names = parameters("input", len(graph.inputs))
+    names = end_names("input", len(graph.inputs))
     views = [_row_major(*codes, name) for codes, name in zip(graph.tensors, names, strict=False)]
     for number, op in graph.numbered():
         lowering.number, lowering.levels = number, graph.tensors[number].levels
         result = _METHODS[type(op)](lowering, op, *(views[index] for index in op.inputs))
         views.append(lowering.reshaped(result, op.shape))
-    names = parameters("output", len(graph.outputs))
+    names = end_names("output", len(graph.outputs))
     for (number, _), name in zip(graph.outputs, names, strict=True):
         lowering.copy(views[number], _row_major(*graph.tensors[number], name))
     return lowering.steps

@@ -77,6 +77,11 @@ def along(vector: Tensor, axis: int, shape: Shape) -> Tensor:
     return vector.reshape(-1, *[1] * (len(shape) - 1 - axis))
 
 
+def end_names(kind: str, count: int) -> list[str]:
+    """What exported code calls the inputs, or the outputs."""
+    return [f"{kind}{number}" for number in range(count)] if count > 1 else [kind]
+
+
 def identifier(number: int, name: str) -> str:
     """For an operator in exported code. The number makes it unique, and no keyword."""
     return f"op{number}_{re.sub('[^A-Za-z0-9]+', '_', name)[-32:].strip('_')}".rstrip("_")

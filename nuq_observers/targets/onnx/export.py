@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from nuq_observers._support import checks, extras
+from nuq_observers.model.conversion import ConvertsElsewhere
 from nuq_observers.nn import PackedLayer, forwards
 from nuq_observers.nn.equalization import ACTIVATION
 from nuq_observers.nn.hooks import activation_side
@@ -30,7 +31,7 @@ _FAST_OBSERVER = (
 
 
 def export_onnx(
-    model: nn.Module,
+    model: Any,
     args: tuple[Any, ...],
     path: str | os.PathLike[str],
     *,
@@ -45,7 +46,8 @@ def export_onnx(
     rounded again. One warning names the layers that are left to run in float, and how to mend that.
 
     Args:
-        model: a converted model.
+        model: a converted model, or an `IntegerModel`. That also rounds outputs and sums, and so
+            runs fastest. Its only options are the names, `external_data` and `verbose`.
         args: example inputs.
         path: the file to write.
         int8_activations: lets MatMulNBits round its input to int8. That is faster, and it changes
@@ -57,43 +59,80 @@ def export_onnx(
         The norm of that difference over the norm of the model's output, for the output where it is
         greatest. None if the file was not run.
     """
-    require_packed("model", model)
-    if any(weight.codes.is_meta for weight in all_packed_weights(model)):
-        raise ValueError("cannot export packed weights that are offloaded or on the meta device")
     checks.flag("int8_activations", int8_activations)
     checks.flag("verify", verify)
-    if not options.get("dynamo", True):
-        raise ValueError("export_onnx needs the default exporter, not dynamo=False")
     target = files.check_target(path)
     if external_data := options.get("external_data", True):
         files.check_target(_weights_file(target))
     with extras.required("onnxscript", "onnx"):
-        from nuq_observers.targets.onnx.lowering import Lowering
-        from nuq_observers.targets.onnx.weights import NIBBLE_OPSET
+        from onnxscript import ir
 
-    model = unwrapped(model)
-    twin, modules = marks.marked(model)
-    refusals = _use_operators(twin, int8_activations)
-    options["opset_version"] = options.get("opset_version") or NIBBLE_OPSET
-    program: Any = torch.onnx.export(twin, args, **options)
-    lowering = Lowering(program.model, modules)
-    reasons = {weight: refusals.get(weight, own) for weight, own in lowering.run().items()}
+    if isinstance(model := unwrapped(model), ConvertsElsewhere):
+        graph, in_float = _of_integer_model(model, options)
+    else:
+        graph, in_float = _of_converted_model(model, args, int8_activations, options)
     with files.replacing_files(target.parent, [target.name]) as partial:
         # The graph names its file of weights, so both are written under their final names.
         staged = partial / target.name
-        program.save(
+        torch.onnx.ONNXProgram(graph, None).save(
             staged,
             include_initializers=options.get("export_params", True),
             keep_initializers_as_inputs=options.get("keep_initializers_as_inputs", False),
             external_data=external_data,
         )
         if _weights_file(staged).exists():
-            _complete_weights(program, staged)
-        _warn_of_floats(twin, reasons)
+            _complete_weights(graph, ir.load(staged), _weights_file(staged))
+        _warn_of_floats(in_float)
         difference = _difference(model, staged, args, options.get("kwargs")) if verify else None
     if difference is not None and options.get("verbose") is not False:
         print(f"ONNX Runtime's relative difference from the model: {difference:.2g}")
     return difference
+
+
+def _of_integer_model(model: Any, options: dict[str, Any]) -> tuple[Any, dict[str, list[str]]]:
+    from nuq_observers.integer.model import IntegerModel, graph_of
+    from nuq_observers.integer.operators.base import end_names
+    from nuq_observers.targets.onnx import chips
+
+    if not isinstance(model, IntegerModel):
+        raise TypeError("the model is only prepared: pass the result of nuq.integer.convert")
+    if others := options.keys() - {"input_names", "output_names", "external_data", "verbose"}:
+        raise TypeError(
+            f"an integer model takes no {', '.join(sorted(others))}. Its file has opset 21, and "
+            "takes batches of any size."
+        )
+    graph, names = graph_of(model), []
+    for kind, count in (("input", len(graph.inputs)), ("output", len(graph.outputs))):
+        names.append(options.get(f"{kind}_names") or end_names(kind, count))
+        if len(names[-1]) != count:
+            raise ValueError(f"{kind}_names must have {count} names, got {len(names[-1])}")
+    return chips.lowered(graph, *names)
+
+
+def _of_converted_model(
+    model: nn.Module, args: Any, int8_activations: bool, options: dict[str, Any]
+) -> tuple[Any, dict[str, list[str]]]:
+    """The ONNX model, and the names of the layers that will run in float, by their reasons."""
+    from nuq_observers.targets.onnx.lowering import Lowering
+    from nuq_observers.targets.onnx.weights import NIBBLE_OPSET
+
+    require_packed("model", model)
+    if any(weight.codes.is_meta for weight in all_packed_weights(model)):
+        raise ValueError("cannot export packed weights that are offloaded or on the meta device")
+    if not options.get("dynamo", True):
+        raise ValueError("export_onnx needs the default exporter, not dynamo=False")
+    twin, modules = marks.marked(model)
+    refusals, opset = _use_operators(twin, int8_activations), options.get("opset_version")
+    program: Any = torch.onnx.export(
+        twin, args, **options | {"opset_version": opset or NIBBLE_OPSET}
+    )
+    reasons = {w: refusals.get(w, own) for w, own in Lowering(program.model, modules).run().items()}
+    names = collections.defaultdict(list)
+    for name, layer in _packed_layers(twin).items():
+        own = (reason for w in packed_weights(layer).values() for reason in reasons.get(w, []))
+        for reason in dict.fromkeys(own):
+            names[reason].append(name)
+    return program.model, names
 
 
 class _ByOperator(nn.Module):
@@ -106,12 +145,12 @@ def _weights_file(graph: Path) -> Path:
     return graph.with_name(graph.name + ".data")
 
 
-def _complete_weights(program: Any, graph: Path) -> None:
+def _complete_weights(model: Any, saved: Any, weights: Path) -> None:
     """The exporter writes arrays with NumPy, which does not report the loss of its last buffer."""
     from onnxscript import ir
 
-    with _weights_file(graph).open("rb+") as file:
-        for stored, own in zip(ir.load(graph).graphs(), program.model.graphs(), strict=True):
+    with weights.open("rb+") as file:
+        for stored, own in zip(saved.graphs(), model.graphs(), strict=True):
             for name, value in stored.initializers.items():
                 if isinstance(place := value.const_value, ir.ExternalTensor):
                     data = own.initializers[name].const_value.tobytes()
@@ -154,12 +193,7 @@ def _use_operators(model: nn.Module, int8_activations: bool) -> dict[PackedWeigh
     return refusals
 
 
-def _warn_of_floats(model: nn.Module, reasons: dict[PackedWeight, list[str]]) -> None:
-    names = collections.defaultdict(list)
-    for name, layer in _packed_layers(model).items():
-        own = (reason for w in packed_weights(layer).values() for reason in reasons.get(w, []))
-        for reason in dict.fromkeys(own):
-            names[reason].append(name)
+def _warn_of_floats(names: dict[str, list[str]]) -> None:
     if names:
         lines = "".join(f"\n- {list_names(own)}, because {why}." for why, own in names.items())
         warnings.warn(
@@ -168,13 +202,14 @@ def _warn_of_floats(model: nn.Module, reasons: dict[PackedWeight, list[str]]) ->
         )
 
 
-def _difference(model: nn.Module, path: Path, args: Any, kwargs: Any) -> float | None:
+def _difference(model: Any, path: Path, args: Any, kwargs: Any) -> float | None:
     args = (args,) if isinstance(args, Tensor) else args
     if kwargs is None and args and isinstance(args[-1], dict):  # As the exporter reads them.
         args, kwargs = args[:-1], args[-1]
     # A call may write to its arguments and to buffers.
     args, kwargs = pytree.tree_map_only(Tensor, torch.clone, (args, kwargs or {}))
-    twin = copy_sharing(model, [*all_packed_weights(model), *model.parameters()])
+    if isinstance(twin := model, nn.Module):
+        twin = copy_sharing(model, [*all_packed_weights(model), *model.parameters()])
     try:
         with extras.required("onnxruntime", "onnx"):
             import onnxruntime

@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 # Packages are installed without bytecode. Uncached, each subprocess of a test would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-kernels kernels-have-passed test-versions test-oldest test-newest test-install wheel test-wheel test-llama-cpp fuzz lint docs gpu-check clean
+.PHONY: install demo test test-kernels kernels-have-passed test-versions test-oldest test-newest test-install wheel test-wheel test-llama-cpp test-fpga fuzz lint docs gpu-check clean
 
 install: $(INSTALLED)
 
@@ -68,6 +68,18 @@ test-llama-cpp: $(INSTALLED) $(LLAMA_CPP)
 
 $(LLAMA_CPP):
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge 'llama.cpp=*=cpu*'
+
+# Runs exported QONNX in FINN and hls4ml, which pin their own versions of ONNX. It needs g++, and
+# Python 3.11 or later. FINN's Brevitas would pin torch too, and is left out.
+FPGA_TOOLS := build/fpga-tools
+test-fpga: $(INSTALLED) $(FPGA_TOOLS)/.installed
+	FPGA_PYTHON=$(abspath $(FPGA_TOOLS))/bin/python $(PYTEST) tests/integer/fpga/in_tools.py $(TESTS)
+
+$(FPGA_TOOLS)/.installed: tests/integer/fpga/requirements.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile '$(TORCH)' --requirement $<
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps finn-plus==1.6.1
+	touch $@
 
 # Damaged checkpoints and messages, against kernels built with AddressSanitizer. It needs GCC.
 INPUTS ?= 3000

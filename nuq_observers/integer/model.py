@@ -116,11 +116,18 @@ class IntegerModel(ConvertsElsewhere):
         shifts = checks.flag("shifts", shifts)
         c_export.write(folder, name, self._graph, shifts, inputs, self._run(inputs))
 
-    def export_qonnx(self, path: AnyPath, *, batch_size: int = 1) -> None:
-        """Writes a graph from codes to codes for the `qonnx` package. It needs `onnx`."""
+    def export_qonnx(self, path: AnyPath, *, batch_size: int = 1, target: str = "finn") -> None:
+        """Writes a QONNX graph from codes to codes. It needs `onnx`.
+
+        Args:
+            target: "finn", for FINN and for the `qonnx` package's executor, or "hls4ml".
+        """
         with extras.required("onnx"):
             from nuq_observers.integer import qonnx_export
-        qonnx_export.write(path, self._graph, checks.integer("batch_size", batch_size, 1))
+        checks.one_of("target", target, tuple(qonnx_export.BUILDERS))
+        batch_size = checks.integer("batch_size", batch_size, 1)
+        with torch.device("cpu"):
+            qonnx_export.write(path, self._graph, batch_size, target)
 
     def _encode(self, batches: Sequence[Any]) -> list[Tensor]:
         check_batches(batches, [codes.shape for codes in self._inputs])

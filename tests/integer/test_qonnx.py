@@ -125,6 +125,13 @@ def test_finn_gets_only_what_it_has_layers_for(tmp_path):
         assert model.get_tensor_datatype(node.output[0]).bitwidth() <= 8
 
 
+def test_qonnx_also_executes_the_graph_for_hls4ml(tmp_path):
+    model, codes = graphs.random_model(1, ["convolution"], chains=1, length=1)
+    model.export_qonnx(path := tmp_path / "model.onnx", batch_size=len(codes[0]), target="hls4ml")
+    # Its float32 may round a product across a threshold.
+    assert (in_qonnx(path, codes)[0] - model.run(*codes)).abs().max() <= 1
+
+
 def test_what_cannot_be_exact_is_refused(tmp_path):
     layer, x, path = nn.Linear(4096, 2), torch.rand(8, 4096), tmp_path / "model.onnx"
     (prepared := integer.prepare_qat(layer, nuq.qconfig(nuq.OptimalObserver), x))(x)

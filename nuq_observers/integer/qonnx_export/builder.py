@@ -32,7 +32,7 @@ class Value(NamedTuple):
 class Builder:
     """What the tools share. Vectors and the rows of tables go with a value's last dimension."""
 
-    pools_may_overlap = True
+    pools_may_overlap = annotates_types = True
 
     def __init__(self, batch: int) -> None:
         self.batch, self.prefix, self.operator = batch, "codes", ""
@@ -178,7 +178,7 @@ class Builder:
     ) -> Value:
         shape = x.shape if is_constant else (self.batch, *x.shape)
         self._infos[x.name] = helper.make_tensor_value_info(x.name, container, shape)
-        if container == TensorProto.FLOAT and not is_constant:
+        if container == TensorProto.FLOAT and self.annotates_types:
             self._types[x.name] = type_of(x.low, x.high)
         return x
 

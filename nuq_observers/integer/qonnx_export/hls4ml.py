@@ -22,6 +22,7 @@ _CHANNELS_LAST = "qonnx.custom_op.channels_last"
 
 class Hls4mlBuilder(Builder):
     pools_may_overlap = False  # Not when it streams.
+    annotates_types = False  # Before its Quant, a tensor may hold fractions.
 
     def __init__(self, batch: int) -> None:
         super().__init__(batch)

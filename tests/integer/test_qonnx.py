@@ -105,7 +105,7 @@ def test_inputs_and_outputs_have_their_names_and_levels(tmp_path):
         torch.tensor(levels["output_levels"])[codes.long()], model.decode(codes)
     )
     names, levels = described(graphs.random_model(0, ["linear"], chains=2, length=1)[0])
-    assert names == ["input_0", "input_1", "output_0", "output_1"]
+    assert names == ["input0", "input1", "output0", "output1"]
     assert list(levels) == [f"{name}_levels" for name in names]
 
 

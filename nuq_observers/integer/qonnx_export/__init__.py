@@ -3,7 +3,7 @@
 import json
 
 from nuq_observers.integer.operators import Graph
-from nuq_observers.integer.operators.base import identifier
+from nuq_observers.integer.operators.base import end_names, identifier
 from nuq_observers.integer.qonnx_export.finn import FinnBuilder
 from nuq_observers.integer.qonnx_export.hls4ml import Hls4mlBuilder
 from nuq_observers.integer.qonnx_export.lowering import lowered, sources
@@ -15,7 +15,7 @@ BUILDERS = {"finn": FinnBuilder, "hls4ml": Hls4mlBuilder}
 def write(path: files.AnyPath, graph: Graph, batch: int, target: str) -> None:
     files.check_target(path)
     builder = BUILDERS[target](batch)
-    inputs, outputs = _names("input", len(graph.inputs)), _names("output", len(graph.outputs))
+    inputs, outputs = end_names("input", len(graph.inputs)), end_names("output", len(graph.outputs))
     values = list(map(builder.input, inputs, graph.tensors))
     for number, op in graph.numbered():
         builder.prefix, builder.operator = identifier(number, op.name), op.name
@@ -27,7 +27,3 @@ def write(path: files.AnyPath, graph: Graph, batch: int, target: str) -> None:
         model.metadata_props.add(key=f"{name}_levels", value=json.dumps(table.values().tolist()))
     with files.replacing(path) as partial:
         partial.write_bytes(model.SerializeToString())
-
-
-def _names(kind: str, count: int) -> list[str]:
-    return [kind] if count == 1 else [f"{kind}_{number}" for number in range(count)]

@@ -11,7 +11,7 @@ __all__ = ["IntegerModel", "PreparedModel", "convert", "prepare", "prepare_qat"]
 
 __getattr__ = pickling.finder(__name__)
 pickling.publish(__name__, IntegerModel, PreparedModel)
-for _cls in (*stages.STAGES, stages.Call, simulation.Calibration):
+for _cls in (*stages.STAGES, stages.Call, stages.Source, simulation.Calibration):
     pickling.pickled(_cls, __name__)
 for _cls in (*operators.OPERATORS.values(), operators.Window):  # Stages hold these.
     pickling.pickled(_cls, __name__, f"Chip{_cls.__name__}")

@@ -4,7 +4,7 @@ import functools
 import operator
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,8 @@ from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.integer import equalizing, simulation, tracing
 from nuq_observers.integer.model import IntegerModel
 from nuq_observers.integer.simulation import Calibration, PreparedModel
-from nuq_observers.integer.stage import Stage
-from nuq_observers.integer.stages import Product, Sum
+from nuq_observers.integer.stages import Product, Softmax, Sum
+from nuq_observers.integer.stages.network import Network
 from nuq_observers.model import config, optimizers
 from nuq_observers.model.entries import NAME, REGEX, TYPE, Entry
 from nuq_observers.model.plan import naming
@@ -28,6 +28,7 @@ from nuq_observers.nn.replicas import unwrapped
 from nuq_observers.observers.base import quantizer_of, settings_of
 from nuq_observers.observers.fixed import FixedLevelsObserver
 
+Example = Tensor | Sequence[Tensor]
 _LEVEL_BITS = 8
 _COVERED = (
     "An integer model has entries for layers, operator.add, and tensors with codes of their own."
@@ -35,7 +36,7 @@ _COVERED = (
 
 
 def prepare(
-    model: nn.Module, qconfig: Any, example: Tensor, *, error_feedback: bool = True
+    model: nn.Module, qconfig: Any, example: Example, *, error_feedback: bool = True
 ) -> PreparedModel:
     """Prepares a copy for post-training quantization: run batches through it, then `convert`.
 
@@ -43,10 +44,11 @@ def prepare(
     other tensors that no weight multiplies get 8 uniform bits.
 
     Args:
-        model: a float model that takes one tensor and returns one.
+        model: a float model that takes tensors. It may return tuples, lists and dicts of tensors.
         qconfig: a QConfig or a QConfigMapping. A mapping may also name "input", "output", an
             operator by its name in `IntegerModel.cost`, or all sums by the type `operator.add`.
-        example: one batch. Later batches may differ from it only in their number of samples.
+        example: one batch, or a tuple with one for each input. Later batches may differ from it
+            only in their number of samples.
         error_feedback: rounds the weights by GPTQ, as in `nuq.quantize_model`.
     """
     prepared = _prepare(model, qconfig, example, checks.flag("error_feedback", error_feedback))
@@ -56,7 +58,7 @@ def prepare(
     return prepared.eval()
 
 
-def prepare_qat(model: nn.Module, qconfig: Any, example: Tensor) -> PreparedModel:
+def prepare_qat(model: nn.Module, qconfig: Any, example: Example) -> PreparedModel:
     """Prepares a copy for quantization-aware training. The arguments are those of `prepare`."""
     prepared = _prepare(model, qconfig, example, None).train(model.training)
     optimizers.note_copy(model, prepared)
@@ -84,10 +86,11 @@ def convert(
         simulation.require_rounding(prepared)
         tables, operators = simulation.tables_of(prepared), []
         simulation.require_settled(prepared)
-        for stage, table in zip(prepared.stages, tables[1:], strict=True):
+        for tensor, stage in (network := simulation.network_of(prepared)).numbered():
             with naming(stage.name):
-                operators.append(stage.operator([tables[i] for i in stage.inputs], table))
-    inputs, outputs = [(prepared.input_shape, tables[0])], [(len(operators), tables[-1])]
+                operators.append(stage.operator([tables[i] for i in stage.inputs], tables[tensor]))
+    inputs = list(zip(simulation.shapes_of(prepared), tables, strict=False))
+    outputs = [(tensor, tables[tensor]) for tensor in network.outputs]
     return IntegerModel(inputs, operators, outputs, accumulator_bits)
 
 
@@ -95,19 +98,18 @@ def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None
     """`feedback` is None for QAT."""
     require_float_model(model)
     rules = Rules.of(qconfig)
-    if isinstance(example, tuple | list) and len(example) == 1:
-        example = example[0]
-    checks.float_tensor("example", example)
-    if example.dim() < 2 or not example.numel():
-        raise ValueError(
-            f"example must be a batch of samples, got the shape {tuple(example.shape)}"
-        )
+    examples = list(example) if isinstance(example, tuple | list) and example else [example]
+    for x in examples:
+        checks.float_tensor("example", x)
+        if x.dim() < 2 or not x.numel():
+            raise ValueError(f"example must be a batch of samples, got the shape {tuple(x.shape)}")
     with torch.inference_mode(False):
-        stages, absorbed = tracing.trace(model, example)
+        network, layout, absorbed = tracing.trace(model, examples)
+    stages, owners = network.stages, network.owners()
     if absorbed and feedback is None:
         warnings.warn(
-            f"these parameters will not train as such: {list_names(absorbed)}. A scalar becomes a "
-            "constant. A computed weight becomes a plain one, without its parametrization.",
+            f"these parameters will not train as such: {list_names(absorbed)}. A computed weight "
+            "becomes a plain one, without its parametrization. Any other becomes a constant.",
             stacklevel=3,
         )
     modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
@@ -116,34 +118,32 @@ def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None
         for index, stage in enumerate(stages)
         if isinstance(stage, Product)
     }
-    # The tensor whose codes each one has.
-    owners = [0]
-    for number, stage in enumerate(stages, 1):
-        owners.append(owners[stage.inputs[0]] if stage.moves_codes else number)
     used = rules.reaching(
         Place.of(model, [s.module_name]) for s in stages if isinstance(s, Product)
     )
     used |= {Entry(NAME, stages[index].name) for index in layers}
     # This is the flow's setting for sums, which one mapping gives to models with and without them.
     used |= {Entry(TYPE, operator.add), Entry(TYPE, torch.add)}
-    constructors = dict(_activations(rules, stages, layers, owners, modules, used))
+    chosen = dict(_activations(rules, network, layers, modules, used))
+    constructors = {t: own or _uniform(network, t, layers.values()) for t, own in chosen.items()}
     rules.check(model, used, _COVERED, ["input", "output", *(stage.name for stage in stages)])
     quantizers = {
-        owner: _built(constructor, "activation", stages[owner - 1].name if owner else "input")
+        owner: _built(constructor, "activation", getattr(network.stage_of(owner), "name", "input"))
         for owner, constructor in constructors.items()
     }
     qconfigs = {}
     for index, stage in enumerate(stages):
-        stage.quantizer = quantizers.get(index + 1)
+        stage.quantizer = quantizers.get(index + network.inputs)
         if isinstance(stage, Product):
             weight = _for_integers(layers[index].weight, offset=False)
             stage.weight_quantizer = _built(weight, "weight", stage.name)
             qat.bind(stage.weight_quantizer, None, shape=stage.layer.weight.flatten(1).shape)
             activation = constructors[owners[stage.inputs[0]]]
             qconfigs[index] = ao.QConfig(activation=activation, weight=weight)
-    equalizing.plan(stages)
+    equalizing.plan(network, {tensor for tensor, own in chosen.items() if own is None})
     recipe = None if feedback is None else Calibration(qconfigs, feedback)
-    return PreparedModel(example.shape[1:], quantizers[0], stages, recipe).to(example.device)
+    shapes, first = zip(*((tuple(x.shape[1:]), quantizers[i]) for i, x in enumerate(examples)), strict=True)
+    return PreparedModel(shapes, first, network, layout, recipe).to(examples[0].device)
 
 
 def _layer_config(rules: Rules, model: nn.Module, stage: Product) -> Any:
@@ -157,33 +157,41 @@ def _layer_config(rules: Rules, model: nn.Module, stage: Product) -> Any:
 
 
 def _activations(
-    rules: Rules,
-    stages: list[Stage],
-    layers: dict[int, Any],
-    owners: list[int],
-    modules: list[str],
-    used: set[Entry],
+    rules: Rules, network: Network, layers: dict[int, Any], modules: list[str], used: set[Entry]
 ) -> Iterator[tuple[int, Any]]:
-    """Each tensor that has codes of its own, and its observer's constructor. It adds to `used`."""
+    """Each tensor with codes of its own, and the user's observer for it or None. Adds to `used`."""
+    owners, stages = network.owners(), network.stages
     for tensor in sorted(set(owners)):
-        stage = stages[tensor - 1] if tensor else None
-        ends = ["input"] * (tensor == 0) + ["output"] * (tensor == owners[-1])
+        stage, ends = network.stage_of(tensor), _ends(network, tensor)
         names = [end for end in ends if end not in modules]  # A module's own name comes first.
         if stage is not None and not isinstance(stage, Product):
             names.append(stage.name)
-        is_sum = isinstance(stage, Sum) and len(stage.inputs) > 1
+        is_sum = type(stage) is Sum and len(stage.inputs) > 1
         used.update(named := _named(rules, names, is_sum))
         chosen = [rules.entries[entry] for entry in named[:1]]
         if not chosen and not ends and not is_sum:
             chosen = [own for i, own in layers.items() if owners[stages[i].inputs[0]] == tensor]
-        if given := [own.activation for own in chosen if _observer(own) is not None]:
-            widest = max(given, key=lambda make: _observed(make).bits)
-            yield tensor, _for_integers(widest, offset=True)
-        else:
-            yield tensor, _uniform("max" if ends else "mse", layers.values())
+        given = [own.activation for own in chosen if _observer(own) is not None]
+        widest = max(given, key=lambda make: _observed(make).bits, default=None)
+        yield tensor, widest and _for_integers(widest, offset=True)
 
 
-def _uniform(clip: str, qconfigs: Iterable[Any]) -> Any:
+def _ends(network: Network, tensor: int) -> list[str]:
+    """Whether it is an "input" or an "output". An input stays one when constants normalize it."""
+    owners, stage = network.owners(), network.stage_of(tensor)
+    is_input = stage is None or (
+        type(stage) is Sum
+        and stage.norm is None
+        and [owners[own] < network.inputs for own in stage.inputs] == [True]
+    )
+    return ["input"] * is_input + ["output"] * any(owners[own] == tensor for own in network.outputs)
+
+
+def _uniform(network: Network, tensor: int, qconfigs: Iterable[Any]) -> Any:
+    """The model's ends are not clipped, and nor are logits, of which the largest count most."""
+    owners = network.owners()
+    logits = {owners[stage.inputs[0]] for stage in network.stages if isinstance(stage, Softmax)}
+    clip = "max" if tensor in logits or _ends(network, tensor) else "mse"
     momentums = (quantizer_of(o).spec.momentum for o in map(_observer, qconfigs) if o)
     levels, momentum = torch.arange(256, device="cpu"), next(momentums, None)
     return FixedLevelsObserver.with_args(levels=levels, offset=True, clip=clip, momentum=momentum)

@@ -2,21 +2,23 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from nuq_observers import qat
 from nuq_observers._support import ao, ranks
 from nuq_observers._support.devices import float64_home
 from nuq_observers.calibrate.pipeline import quantize_model
 from nuq_observers.integer import equalizing
-from nuq_observers.integer.operators.base import walk
-from nuq_observers.integer.stage import Accumulating, Stage
-from nuq_observers.integer.stages import Product
-from nuq_observers.integer.tables import Table, check_batches, encode_input, step_in_use
+from nuq_observers.integer.operators import Shape
+from nuq_observers.integer.stages import Accumulating, Function, Move, Product, Stage
+from nuq_observers.integer.stages.base import units_of
+from nuq_observers.integer.stages.network import Network
+from nuq_observers.integer.tables import Table, check_batches, encode_input, one_or_all, step_in_use
 from nuq_observers.model import config, warm_start
 from nuq_observers.model.config import is_switched_off
 from nuq_observers.model.conversion import ConvertsElsewhere
@@ -37,13 +39,14 @@ class Calibration:
 
     def __init__(self, qconfigs: dict[int, Any], error_feedback: bool) -> None:
         self.qconfigs, self.error_feedback = qconfigs, error_feedback
-        self.batches: list[Tensor] = []
+        self.batches: list[list[Tensor]] = []
         self.nbytes = 0
 
-    def keep(self, x: Tensor) -> None:
-        had_room, self.nbytes = self.nbytes <= _KEPT_BYTES, self.nbytes + x.nbytes
+    def keep(self, inputs: Sequence[Tensor]) -> None:
+        had_room = self.nbytes <= _KEPT_BYTES
+        self.nbytes += sum(x.nbytes for x in inputs)
         if self.nbytes <= _KEPT_BYTES or not self.batches:
-            self.batches.append(x.detach().to("cpu", copy=True))
+            self.batches.append([x.detach().to("cpu", copy=True) for x in inputs])
         elif had_room:
             message = f"the weights are fitted to the first {len(self.batches)} batches, or 1 GiB."
             warnings.warn(message, stacklevel=2)
@@ -56,31 +59,46 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
     """What `prepare` and `prepare_qat` return. It takes and returns floats, as the model did."""
 
     def __init__(
-        self, shape: Sequence[int], quantizer: nn.Module, stages: Sequence[Stage], recipe: Any
+        self,
+        shapes: Sequence[Shape],
+        quantizers: Sequence[nn.Module],
+        network: Network,
+        layout: Any,
+        recipe: Any,
     ) -> None:
         super().__init__()
-        self.input_shape, self._recipe = tuple(shape), recipe
-        self.quantizer: Any = quantizer
-        self.stages: Any = nn.ModuleList(stages)
+        self.input_shape, self._recipe = one_or_all(shapes), recipe
+        self._outputs, self._layout = network.outputs, layout
+        self.quantizer: Any = quantizers[0]
+        self.other_quantizers: Any = nn.ModuleList(quantizers[1:])
+        self.stages: Any = nn.ModuleList(network.stages)
 
-    def forward(self, x: Tensor) -> Tensor:
-        check_batches([x], [self.input_shape])
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_outputs" not in state:  # Release 0.2 had one input and one output.
+            self._outputs, self._layout = (len(self.stages),), 0
+            self.other_quantizers = nn.ModuleList()
+
+    def forward(self, x: Tensor, *others: Tensor) -> Any:
+        check_batches(inputs := [x, *others], shapes_of(self))
         if _is_calibrating(self):
-            self._recipe.keep(x)
+            self._recipe.keep(inputs)
         quantizers = _quantizers(self)
         if self.training or not quantizers or any(map(is_switched_off, quantizers)):
-            return self._in_floats(x)
-        needs_floats = torch.is_grad_enabled() or any(map(qat.is_calibrating, quantizers))
-        floats = self._in_floats(x) if needs_floats else None
-        codes, table = self._in_codes(x)
-        y = table.decode(codes).to(x.dtype)
-        return y if floats is None else y + (floats - floats.detach())
+            ys = self._in_floats(inputs)
+        else:
+            needs_floats = torch.is_grad_enabled() or any(map(qat.is_calibrating, quantizers))
+            floats = self._in_floats(inputs) if needs_floats else None
+            ys = [table.decode(codes).to(x.dtype) for codes, table in self._in_codes(inputs)]
+            if floats is not None:
+                ys = [y + (own - own.detach()) for y, own in zip(ys, floats, strict=True)]
+        return pytree.tree_map(ys.__getitem__, self._layout)
 
-    def codes(self, x: Tensor) -> Tensor:
-        """The output's codes in `eval()`. They are those that the converted model gives."""
-        check_batches([x], [self.input_shape])
+    def codes(self, x: Tensor, *others: Tensor) -> Any:
+        """The output's codes in `eval()`, or a flat tuple of them, as the converted model gives."""
+        check_batches(inputs := [x, *others], shapes_of(self))
         require_rounding(self)
-        return self._in_codes(x)[0]
+        return one_or_all(codes for codes, _ in self._in_codes(inputs))
 
     def freeze(self, *, progress: bool = True) -> None:
         """Ends the calibration of a model from `prepare`, and fits its weights. `convert` calls it.
@@ -97,6 +115,8 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
                 quantizer.calculate_levels()
         for module in (plain, *plain.stages):
             module.quantizer = module.weight_quantizer = None
+            module.sources = {}
+        plain.other_quantizers = nn.ModuleList([None] * len(self.other_quantizers))  # type: ignore[list-item]
         paths, sites = {}, {}
         for index, own in recipe.qconfigs.items():
             name, stage = f"stages.{index}.layer", self.stages[index]
@@ -105,7 +125,6 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
             sites[Site(name, "weight")] = stage.weight_quantizer
             # It stands in for the quantizer of the layer's input, which other layers may share.
             sites[Site(name, INPUT)] = config.build(activation, "activation", name, qat=True)
-            plain.stages[index].source = None
         if paths:
             options = {"error_feedback": recipe.error_feedback, "progress": progress}
             packed = quantize_model(plain, Rules(paths=paths), recipe.batches, **options)
@@ -115,49 +134,95 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
             quantizer.disable_observer()
         recipe.batches, recipe.nbytes = [], 0
 
-    def _in_floats(self, x: Tensor) -> Tensor:
-        readers = equalizing.readers_of(self.stages)
+    def _in_floats(self, inputs: list[Tensor]) -> list[Tensor]:
+        network, readers = network_of(self), equalizing.readers_of(self.stages)
+        numbers, padded = {stage: tensor for tensor, stage in network.numbered()}, _padded(network)
 
-        def rounded(quantizer: Any, y: Tensor) -> tuple[Tensor, Any]:
+        def rounded(tensor: int, quantizer: Any, x: Tensor, stage: Any = None) -> tuple[Tensor, Any]:
             if quantizer is None:
+                return x, None
+            y = equalizing.rounded(quantizer, readers[quantizer], x, stage.parts if stage else ())
+            if is_switched_off(quantizer):
                 return y, None
-            y = equalizing.rounded(quantizer, readers[quantizer], y)
-            return y, None if is_switched_off(quantizer) else quantizer
+            if (tensor in padded or _merges(stage)) and x.numel():
+                with torch.no_grad():
+                    table, units = _tables(self, qat.last_grid)(tensor), units_of(quantizer)
+                    exact = table.decode(table.encode(x if units is None else units.apply(x)))
+                y = exact.to(y.dtype) + (y - y.detach())
+            return y, quantizer
 
-        def step(stage: Stage, inputs: list[tuple[Tensor, Any]]) -> tuple[Tensor, Any]:
-            values, quantizers = zip(*inputs, strict=True)
+        def step(stage: Stage, given: list[tuple[Tensor, Any]]) -> tuple[Tensor, Any]:
+            values, quantizers = zip(*given, strict=True)
             if stage.moves_codes:
                 return stage(*values), quantizers[0]
             if isinstance(stage, Accumulating) and quantizers[0] is not None:
-                size = step_in_use(quantizers[0]).abs()
-                return rounded(stage.quantizer, stage(*values, step=size))
-            return rounded(stage.quantizer, stage(*values))
+                y = stage(*values, step=step_in_use(quantizers[0]).abs())
+            else:
+                y = stage(*values)
+            return rounded(numbers[stage], stage.quantizer, y, stage)
 
-        return walk(self.stages, [rounded(self.quantizer, x)], [len(self.stages)], step)[0][0]
+        first = list(map(rounded, range(len(inputs)), input_quantizers(self), inputs))
+        return [y for y, _ in network.walk(first, step)]
 
     @torch.no_grad()
-    def _in_codes(self, x: Tensor) -> tuple[Tensor, Table]:
-        tables = tables_of(self)
-        outputs = dict(zip(self.stages, tables[1:], strict=True))
+    def _in_codes(self, inputs: list[Tensor]) -> list[tuple[Tensor, Table]]:
+        network, tables, device = network_of(self), tables_of(self), inputs[0].device
+        results = {stage: tables[tensor] for tensor, stage in network.numbered()}
 
         def step(stage: Stage, codes: list[Tensor]) -> Tensor:
-            return stage.exact(codes, [tables[i] for i in stage.inputs], outputs[stage])
+            return stage.exact(codes, [tables[i] for i in stage.inputs], results[stage])
 
-        with torch.autocast(x.device.type, enabled=False):
-            codes = encode_input(x, tables[0]).to(float64_home(x.device))
-            return walk(self.stages, [codes], [len(self.stages)], step)[0].to(x.device), tables[-1]
+        with torch.autocast(device.type, enabled=False):
+            first = [own.to(float64_home(device)) for own in map(encode_input, inputs, tables)]
+            pairs = zip(network.walk(first, step), network.outputs, strict=True)
+        return [(codes.to(device), tables[tensor]) for codes, tensor in pairs]
+
+
+def network_of(model: PreparedModel) -> Network:
+    return Network(1 + len(model.other_quantizers), list(model.stages), model._outputs)
+
+
+def shapes_of(model: PreparedModel) -> Any:
+    return model.input_shape if len(model.other_quantizers) else [model.input_shape]
+
+
+def input_quantizers(model: PreparedModel) -> list[Any]:
+    return [model.quantizer, *model.other_quantizers]
 
 
 def tables_of(model: PreparedModel) -> list[Table]:
-    """Those of the input, and of each stage's output."""
-    tables = [Table.of(*model.quantizer.calculate_levels())]
-    for stage in model.stages:
-        if stage.moves_codes:
-            tables.append(tables[stage.inputs[0]])
+    """Those of the inputs, and of each stage's output."""
+    table = _tables(model, qat.grid_of)
+    return list(map(table, range(len(network_of(model).owners()))))
+
+
+def _tables(model: PreparedModel, grid_of: Callable[[Any], Any]) -> Callable[[int], Table]:
+    """Gives each tensor's. That is its quantizer's, unless padding or a join needs other levels."""
+    network = network_of(model)
+    padded = _padded(network)
+
+    @functools.cache
+    def table(tensor: int) -> Table:
+        if (stage := network.stage_of(tensor)) is None:
+            own = Table.of(*grid_of(input_quantizers(model)[tensor])[:2])
+        elif stage.moves_codes:
+            return table(stage.inputs[0])
         else:
             with naming(stage.name):
-                tables.append(Table.of(*stage.quantizer.calculate_levels()))
-    return tables
+                own = Table.of(*grid_of(stage.quantizer)[:2])
+            own = stage.merged(list(map(table, stage.inputs)), own) if _merges(stage) else own
+        return own.with_zero() if tensor in padded else own
+
+    return table
+
+
+def _padded(network: Network) -> set[int]:
+    owners = network.owners()
+    return {owners[t] for t, stage in network.numbered() if isinstance(stage, Move) and stage.pads}
+
+
+def _merges(stage: Any) -> bool:
+    return isinstance(stage, Function) and stage.merges
 
 
 def require_rounding(model: PreparedModel) -> None:
@@ -180,6 +245,6 @@ def _is_calibrating(model: PreparedModel) -> bool:
 
 
 def _quantizers(model: PreparedModel, weights: bool = True) -> list[Any]:
-    found = [module.quantizer for module in (model, *model.stages)]
+    found = input_quantizers(model) + [stage.quantizer for stage in model.stages]
     found += [s.weight_quantizer for s in model.stages if weights and isinstance(s, Product)]
     return [quantizer for quantizer in found if quantizer is not None]

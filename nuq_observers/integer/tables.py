@@ -40,6 +40,10 @@ class Table(NamedTuple):
     def values(self) -> Tensor:
         return self.integers.double() * self.step
 
+    def with_zero(self) -> "Table":
+        """Zero takes the place of the nearest level."""
+        return self._replace(integers=self.integers.index_fill(0, self.integers.abs().argmin(), 0))
+
 
 def in_steps(levels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """The levels as integers on the CPU, and in float64 what one stands for under each scale."""

@@ -10,7 +10,7 @@ from nuq_observers import qat
 from nuq_observers.integer import operators, stages
 from nuq_observers.integer.model import IntegerModel, graph_of
 from nuq_observers.integer.operators.base import walk
-from nuq_observers.integer.simulation import PreparedModel
+from nuq_observers.integer.simulation import PreparedModel, input_quantizers
 from nuq_observers.model import weights
 from nuq_observers.model.batches import each_batch
 from nuq_observers.observers.statistics import NoDataError
@@ -52,11 +52,14 @@ class Converted:
 
 
 class Prepared:
-    """The model's input, and the weight and the output of each stage."""
+    """The model's inputs, and the weight and the output of each stage."""
 
     def __init__(self, model: PreparedModel) -> None:
         model = models.own_copy(model)
-        self.panels = [Panel("input", "input", "", model.quantizer)]
+        self.panels = [
+            Panel(f"input_{number}" if number > 1 else "input", "input", "", quantizer)
+            for number, quantizer in enumerate(input_quantizers(model), 1)
+        ]
         for stage in model.stages:
             if isinstance(stage, stages.Product):
                 self.panels.append(Panel(stage.name, "weight", stage.name, stage))

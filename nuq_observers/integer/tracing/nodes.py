@@ -1,4 +1,4 @@
-"""Reads a node of an exported graph: what it is, its pooling windows, and why it is refused."""
+"""Reads a node of an exported graph: what it is and its pooling windows."""
 
 import math
 from typing import Any
@@ -13,25 +13,21 @@ from nuq_observers.nn.names import join
 
 BATCH = 2  # With one sample, a reshape would not show which dimension is the batch.
 RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"}
+VIEWS = {
+    *("slice", "select", "narrow", "expand", "expand_as"),
+    *("chunk", "split", "split_with_sizes", "tensor_split", "unbind"),
+}
+LAYERS = {"linear", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"}
 _MAY_ALIAS = {
     *RESHAPES,
+    *VIEWS,
     *("permute", "transpose", "detach", "alias", "contiguous", "to", "dropout", "feature_dropout"),
+    "getitem",
 }
-_COVERED = (
-    "Linear, Conv1d, Conv2d, BatchNorm, sums, cat, pooling, reshapes and elementwise functions of "
-    "one tensor"
-)
 
 
 class UnsupportedError(Exception):
     pass
-
-
-def refusal(node: fx.Node, reason: str = "") -> ValueError:
-    target = getattr(node.target, "overloadpacket", node.target)
-    where = f" in {owner!r}" if (owner := owner_of(node)[0]) else ""
-    reason = f": {reason}" if reason else ""
-    return ValueError(f"{target}{where} has no integer form{reason}. Those that do are {_COVERED}.")
 
 
 def owner_of(node: fx.Node) -> tuple[str, str]:
@@ -41,7 +37,8 @@ def owner_of(node: fx.Node) -> tuple[str, str]:
 
 def name_of(node: fx.Node) -> str:
     name, cls = owner_of(node)
-    is_layer = str(cls).startswith("torch.nn.") or kind_of(node) in ("linear", "conv1d", "conv2d")
+    is_layer = str(cls).startswith("torch.nn.") or kind_of(node) in LAYERS
+    is_layer &= kind_of(node) != "pad" or "Pad" in str(cls)  # A convolution may pad first.
     return name if name and is_layer else join(name, kind_of(node))
 
 
@@ -50,7 +47,11 @@ def kind_of(node: fx.Node) -> str:
 
 
 def shape_of(node: fx.Node) -> Shape:
-    shape = tuple(pytree.tree_leaves(node.meta["val"])[0].shape)
+    return sample_shape(pytree.tree_leaves(node.meta["val"])[0])
+
+
+def sample_shape(batch: Any) -> Shape:
+    shape = tuple(getattr(batch, "shape", ()))
     if shape[:1] != (BATCH,) or len(shape) < 2 or 0 in shape:
         raise UnsupportedError("its result is not a batch of samples")
     return shape[1:]

@@ -5,8 +5,8 @@
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,8 @@ from torch.nn import functional as F
 
 from nuq_observers._support.devices import in_float64
 from nuq_observers.integer import operators
-from nuq_observers.integer.operators import Requantizer, Shape
-from nuq_observers.integer.operators.base import along, look_up
+from nuq_observers.integer.operators import Requantizer, Shape, Window
+from nuq_observers.integer.operators.base import along
 from nuq_observers.integer.operators.requantizer import MAX_BIAS
 from nuq_observers.integer.tables import LEAST_STEP, Table
 from nuq_observers.model.norms import gain_and_shift
@@ -29,15 +29,39 @@ def units_of(quantizer: Any) -> Equalization | None:
     return None if quantizer is None else quantizer.equalization
 
 
+def padded(x: Tensor, windows: Sequence[Window], shape: Shape, fill: float) -> Tensor:
+    """Just what these windows read for an output of this shape."""
+    for back, (window, count) in enumerate(zip(windows[::-1], shape[::-1], strict=False)):
+        dim, later = x.dim() - 1 - back, (0, 0) * back
+        if window.spacing > 1:
+            x = F.pad(x.unsqueeze(dim + 1), (*later, 0, window.spacing - 1)).flatten(dim, dim + 1)
+        after = window.span(count) - window.padding - x.shape[dim]
+        if window.padding or after:
+            x = F.pad(x, (*later, window.padding, after), value=fill)
+    return x
+
+
+class Source(NamedTuple):
+    """The quantizer whose scales a stage takes in, and its channel for each of the stage's."""
+
+    quantizer: Any
+    channels: Tensor
+
+
 class Stage(nn.Module):
     """`name`, `inputs` and `shape` are those of its operator.
 
     Attributes:
         quantizer: that of its output. A stage that only moves codes has none.
         axis: that of the output's channels.
+        has_axis: whether that is settled.
+        sources: by the position of each input that may come divided by scales.
+        parts: the lengths of the runs of its channels that share a scale, if they do.
     """
 
-    moves_codes, axis = False, 0
+    moves_codes, axis, has_axis = False, 0, False
+    sources: Mapping[int, Source] = {}
+    parts: Sequence[int] = ()
 
     def __init__(self, place: Place) -> None:
         super().__init__()
@@ -50,17 +74,44 @@ class Stage(nn.Module):
     def operator(self, tables: Tables, out: Table) -> operators.Operator:
         raise NotImplementedError
 
+    def channels(self, numbers: Tensor) -> Tensor | None:
+        """Where it meets each channel of an input, or None if it cannot keep their scales apart.
+
+        Args:
+            numbers: the channel of each element of a sample.
+        """
+        return None
+
+    def input_units(self, position: int = 0) -> Equalization | None:
+        source = self.sources.get(position)
+        if source is None or (units := units_of(source.quantizer)) is None:
+            return None
+        return units._replace(scale=units.scale[source.channels.to(units.scale.device)])
+
+    def _restored(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The inputs times their scales."""
+        return [
+            x if units is None else x * along(units.scale.to(x), self.axis, self.shape)
+            for x, units in zip(inputs, map(self.input_units, range(len(inputs))), strict=True)
+        ]
+
+    def _input_scales(self, position: int) -> Tensor:
+        return _scales(self.input_units(position))
+
     def _channel_scales(self) -> Tensor:
-        """What the output's channels are divided by, in float64 on the CPU. A single 1 if even."""
-        units = units_of(self.quantizer)
-        return (torch.ones(1, device="cpu") if units is None else units.scale.cpu()).double()
+        return _scales(units_of(self.quantizer))
 
     def extra_repr(self) -> str:
         return f"name={self.name!r}, inputs={self.inputs}, shape={self.shape}"
 
 
+def _scales(units: Equalization | None) -> Tensor:
+    """What the channels are divided by, in float64 on the CPU. A single 1 if they are even."""
+    return (torch.ones(1, device="cpu") if units is None else units.scale.cpu()).double()
+
+
 class Accumulating(Stage):
-    """A sum of integers, and then a bias, a BatchNorm and a clamp such as ReLU.
+    """A sum of integers, and then a bias, a BatchNorm, constants, and a clamp such as ReLU.
 
     BatchNorm trains as it is. In `eval()` its gain joins the step of each channel, and its shift
     the bias. So it costs nothing, and the weights are rounded without it.
@@ -73,6 +124,17 @@ class Accumulating(Stage):
         super().__init__(place)
         self.norm: Any = None
 
+    @property
+    def constants(self) -> Tensor | None:
+        """Two rows: a gain and a shift for each channel."""
+        return getattr(self, "affine", None)
+
+    def append(self, gain: Tensor, shift: Tensor) -> None:
+        """Has the result multiplied by `gain`, and `shift` added."""
+        if (own := self.constants) is not None:
+            gain, shift = own[0] * gain, own[1] * gain + shift
+        self.register_buffer("affine", torch.stack([gain, shift]).float())
+
     def train(self, mode: bool = True) -> "Accumulating":
         super().train(mode)
         if self.norm_rests:
@@ -84,22 +146,21 @@ class Accumulating(Stage):
         y, factor = self._float_sums(inputs)
         if self.norm is not None:
             y = self.norm(y)
+        if (own := self.constants) is not None:
+            gain, shift = (along(row.to(y), self.axis, self.shape) for row in own)
+            y = y * gain + shift
         if step is not None and factor is not None:
             with torch.no_grad():
                 (whole, size), exact = self._rescaling(step * factor), self._gain_and_shift()[1]
             y = y + along((whole * size - exact).to(y.dtype).to(y.device), self.axis, self.shape)
         return y if self.clamp == Accumulating.clamp else F.hardtanh(y, *self.clamp)
 
-    def exact(self, codes: Sequence[Tensor], tables: Tables, out: Table) -> Tensor:
-        integers, step = self._integers(tables)
-        values = [look_up(t.double(), c) for t, c in zip(integers, codes, strict=True)]
-        sums = self._exact_sums(values).reshape(len(codes[0]), *self.shape)
-        return self._requantizer(step, out).codes(sums.long(), self.axis)
-
-    def operator(self, tables: Tables, out: Table) -> operators.Operator:
-        integers, step = self._integers(tables)
-        place = self.name, self.inputs, self.shape
-        return self._operator(*place, tuple(integers), self.axis, self._requantizer(step, out))
+    def _common(
+        self, integers: Sequence[Tensor], step: Tensor, out: Table
+    ) -> tuple[str, tuple[int, ...], Shape, tuple[Tensor, ...], int, Requantizer]:
+        """An accumulator's arguments, from its inputs' tables and what 1 stands for in its sums."""
+        requantizer = self._requantizer(step, out)
+        return self.name, self.inputs, self.shape, tuple(integers), self.axis, requantizer
 
     def _requantizer(self, step: Tensor, out: Table) -> Requantizer:
         (bias, step), scales = self._rescaling(step), self._channel_scales()
@@ -119,23 +180,18 @@ class Accumulating(Stage):
 
     def _gain_and_shift(self) -> tuple[Tensor, Tensor]:
         if self.norm is not None:
-            return gain_and_shift(self.norm, self._bias())
-        shift = in_float64(self._bias().detach())
-        return torch.ones_like(shift), shift
+            gain, shift = gain_and_shift(self.norm, self._bias())
+        else:
+            shift = in_float64(self._bias().detach())
+            gain = torch.ones_like(shift)
+        if (own := self.constants) is None:
+            return gain, shift
+        own = in_float64(own).to(gain.device)
+        return gain * own[0], shift * own[0] + own[1]
 
     def _bias(self) -> Tensor:
         return torch.zeros(1, device="cpu")
 
     def _float_sums(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor | float | None]:
         """With the bias. And their step over the input's, unless that is too fine to matter."""
-        raise NotImplementedError
-
-    def _integers(self, tables: Tables) -> tuple[list[Tensor], Tensor]:
-        """The integer for each code of each input, and what 1 stands for in the sums."""
-        raise NotImplementedError
-
-    def _exact_sums(self, values: Sequence[Tensor]) -> Tensor:
-        raise NotImplementedError
-
-    def _operator(self, *common: Any) -> operators.Accumulator:
         raise NotImplementedError

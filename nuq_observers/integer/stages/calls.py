@@ -1,0 +1,60 @@
+"""Elementwise functions of one tensor, as data, and their values on a table's levels."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from nuq_observers.integer.tables import LEAST_STEP
+
+_SUM_STEPS = 2**14  # The largest input of a sum becomes this, so that the sum of two has 17 bits.
+
+
+class Call(NamedTuple):
+    """An elementwise ATen operator by its name. Arguments may be other calls, or `ARGUMENT`."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def inner(self) -> Iterator["Call"]:
+        return (item for item in (*self.args, *self.kwargs.values()) if isinstance(item, Call))
+
+
+ARGUMENT = Call("", (), {})
+
+
+def evaluate(call: Call, x: Tensor, known: dict[int, Tensor] | None = None) -> Tensor:
+    known = {} if known is None else known
+    if call.name and id(call) not in known:
+        args, kwargs = pytree.tree_map_only(
+            Call,
+            lambda inner: evaluate(inner, x, known),
+            (call.args, call.kwargs),
+            is_leaf=lambda item: isinstance(item, Call),
+        )
+        known[id(call)] = getattr(torch.ops.aten, call.name)(*args, **kwargs)
+    return known[id(call)] if call.name else x
+
+
+def passes_scales(call: Call) -> bool:
+    """Whether ``f(s * x)`` is ``s * f(x)`` for every positive s."""
+    if not call.name:
+        return True
+    inner, names = list(call.inner()), ("relu", "leaky_relu", "neg", "abs", "mul")
+    return call.name in names and len(inner) == 1 and passes_scales(inner[0])
+
+
+def on_levels(name: str, call: Call, levels: Tensor) -> Tensor:
+    values = evaluate(call, levels)
+    if values.isnan().any():
+        level = levels[values.isnan()][0]
+        raise ValueError(f"{name!r} gives NaN for {level:g}, which is a level of its input")
+    return values
+
+
+def in_one_step(values: list[Tensor], steps: int = _SUM_STEPS) -> tuple[list[Tensor], Tensor]:
+    step = (torch.cat(values).abs().max() / steps).clamp(min=LEAST_STEP)
+    return [(each / step).round().long() for each in values], step

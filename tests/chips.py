@@ -65,7 +65,36 @@ class Sequence(nn.Module):
         return self.norm(self.last(x))
 
 
-NETWORKS = Residual, Branches, Sequence
+class Gated(nn.Module):
+    """A U-Net with squeeze-excite, whose channels differ in size."""
+
+    shape = 3, 7, 6
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.tensor([0.5, -0.2, 0.1]).view(3, 1, 1))
+        self.stem = nn.Sequential(nn.ZeroPad2d((0, 1, 1, 1)), nn.Conv2d(3, 6, 3, 2), nn.Hardswish())
+        self.excite = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(6, 6, 1), nn.Hardsigmoid())
+        self.up = nn.ConvTranspose2d(6, 4, (3, 2), 2, (1, 0), (1, 0), groups=2)
+        self.slopes, self.mix, self.head = nn.PReLU(4), nn.Conv2d(7, 4, 1), nn.Linear(40, 5)
+        self.slopes.weight.data = torch.tensor([0.25, -0.5, 0, 1.5])
+        sizes = torch.tensor([4, 1 / 16, 1, 1 / 4, 2, 1 / 8])
+        self.stem[1].weight.data *= sizes.view(-1, 1, 1, 1)
+        self.stem[1].bias.data *= sizes
+        self.up.weight.data /= sizes.view(-1, 1, 1, 1)
+        self.mix.weight.data[:, 4:] /= 30
+        self.head.weight.data *= 4
+
+    def forward(self, x):
+        x = self.stem((x - self.mean) / (1 + self.mean))
+        near = F.interpolate(x[:, ::2], scale_factor=2)
+        x = self.mix(torch.cat([self.slopes(self.up(x * self.excite(x))), 30 * near], 1))
+        left, right = x.chunk(2, 1)
+        x = F.max_pool2d(F.pad(left + right.mean(3, keepdim=True), (1, 1, 2, 0)), 2)
+        return self.head(x.flatten(1)).softmax(1)
+
+
+NETWORKS = Residual, Branches, Sequence, Gated
 FAMILIES = {
     "apot": nuq.APoTObserver.with_args(bits=4),
     "exponential": nuq.ExponentialObserver.with_args(bits=3),
@@ -81,6 +110,8 @@ CASES = [
     (Branches, "ternary", True),
     (Sequence, "exponential", True),
     (Sequence, "nf4", False),
+    (Gated, "fitted", False),
+    (Gated, "apot", True),
 ]
 
 

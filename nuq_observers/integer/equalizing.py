@@ -2,7 +2,7 @@
 
 Such a tensor's codes stand for ``x / scale``. Its producer has the division in each channel's
 multiplier. The layers that read it have the scales in their weights, and other readers in their
-multipliers, factors or tables. There are no shifts, as padding must stay zero.
+multipliers, factors or tables. Only tables can take in shifts too, as padding must stay zero.
 """
 
 import collections
@@ -15,7 +15,16 @@ from torch import Tensor
 
 from nuq_observers import qat
 from nuq_observers.fit.channel_moments import Moments, Units
-from nuq_observers.integer.stages import Function, Move, Product, Softmax, Source, Stage, Sum
+from nuq_observers.integer.stages import (
+    Accumulating,
+    Function,
+    Move,
+    Product,
+    Softmax,
+    Source,
+    Stage,
+    Sum,
+)
 from nuq_observers.integer.stages.base import units_of
 from nuq_observers.integer.stages.calls import passes_scales
 from nuq_observers.integer.stages.network import Network
@@ -30,8 +39,7 @@ from nuq_observers.observers.equalizer import Channels
 _GAIN = 0.5
 # A wide tensor has little error, so scales that cost the chip time must save this much of it, and
 # those that cost a table for each channel this much.
-import os
-_WIDE, _GAIN_FOR_TIME, _GAIN_FOR_ROWS = 8, float(os.environ.get("GT", 1 / 4)), float(os.environ.get("GR", 1 / 16))
+_WIDE, _GAIN_FOR_TIME, _GAIN_FOR_ROWS = 8, 1 / 4, 1 / 64
 
 
 class _Reader(NamedTuple):
@@ -40,6 +48,7 @@ class _Reader(NamedTuple):
     stage: Any
     position: int
     numbers: Tensor | None
+    is_padded: bool = False
 
 
 def plan(network: Network, defaults: set[int]) -> None:
@@ -56,7 +65,9 @@ def plan(network: Network, defaults: set[int]) -> None:
             numbers = numbers.view(-1, *[1] * (len(stage.shape) - 1 - axis)).expand(stage.shape)
             readers = list(_readers(network, tensor, numbers))
             has_layer = any(isinstance(reader.stage, Product) for reader in readers)
-            is_open = has_layer or (_has_channels(stage) and not _joins(stage))
+            # A join has one scale for each part, and so gains nothing from more.
+            gains = not (_joins(stage) or all(_joins(r.stage) for r in readers))
+            is_open = has_layer or (gains and _has_channels(stage))
             if is_open and stage.shape[axis] > 1 and _connect(stage, axis, readers):
                 break
         if _joins(stage) and not has_layer and tensor in defaults:
@@ -92,7 +103,8 @@ def _readers(network: Network, tensor: int, numbers: Tensor | None) -> Iterator[
         for position in (i for i, other in enumerate(stage.inputs) if other == tensor):
             met = None if numbers is None else stage.channels(numbers)
             if isinstance(stage, Move):
-                yield from _readers(network, own, met)
+                for reader in _readers(network, own, met):
+                    yield reader._replace(is_padded=reader.is_padded or stage.pads)
             else:
                 yield _Reader(stage, position, met)
 
@@ -101,8 +113,8 @@ def _connect(stage: Any, axis: int, readers: list[_Reader]) -> bool:
     """Whether all readers can take in scales along this axis. If not, nothing changes."""
     axes: dict[Stage, int] = {}
     found, gain = [], _GAIN_FOR_TIME if isinstance(stage, Function) and not _joins(stage) else _GAIN
-    for reader, position, numbers in readers:
-        if numbers is None or (_joins(reader) and not _joins(stage)):
+    for reader, position, numbers, _ in readers:
+        if numbers is None:
             return False
         if isinstance(reader, Function):
             gain = min(gain, _GAIN_FOR_ROWS if reader.needs_rows(position) else _GAIN_FOR_TIME)
@@ -127,10 +139,16 @@ def _connect(stage: Any, axis: int, readers: list[_Reader]) -> bool:
     learns = any(True for layer in layers for _ in layer.weight_quantizer.parameters())
     group = max((_group_size(layer, length) for layer in layers), default=length)
     observer = stage.quantizer.activation_post_process
-    gain = gain if observer.bits >= _WIDE else _GAIN
-    channels = Channels(length, axis - len(stage.shape), True, shifts=False, first_gain=gain)
-    equalize(observer, channels._replace(is_learned=learns, group_size=group))
+    gain = gain if (is_wide := observer.bits >= _WIDE) else _GAIN
+    shifts = isinstance(stage, Accumulating) and all(map(_takes_shifts, readers))
+    channels = Channels(length, axis - len(stage.shape), True, shifts=shifts, first_gain=gain)
+    equalize(observer, channels._replace(is_learned=learns, group_size=group, by_range=is_wide))
     return True
+
+
+def _takes_shifts(reader: _Reader) -> bool:
+    has_rows = isinstance(reader.stage, Function) and reader.stage.needs_rows(reader.position)
+    return has_rows and not reader.is_padded
 
 
 def _group_size(stage: Any, length: int) -> int:

@@ -16,8 +16,9 @@ from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.integer import equalizing, simulation, tracing
 from nuq_observers.integer.model import IntegerModel
 from nuq_observers.integer.simulation import Calibration, PreparedModel
-from nuq_observers.integer.stages import Product, Softmax, Sum
+from nuq_observers.integer.stages import Function, Product, Softmax, Sum
 from nuq_observers.integer.stages.network import Network
+from nuq_observers.integer.wide import WideObserver
 from nuq_observers.model import config, optimizers
 from nuq_observers.model.entries import NAME, REGEX, TYPE, Entry
 from nuq_observers.model.plan import naming
@@ -26,7 +27,6 @@ from nuq_observers.model.rules import Place, Rules
 from nuq_observers.nn.names import list_names
 from nuq_observers.nn.replicas import unwrapped
 from nuq_observers.observers.base import quantizer_of, settings_of
-from nuq_observers.observers.fixed import FixedLevelsObserver
 
 Example = Tensor | Sequence[Tensor]
 _LEVEL_BITS = 8
@@ -125,7 +125,7 @@ def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None
     # This is the flow's setting for sums, which one mapping gives to models with and without them.
     used |= {Entry(TYPE, operator.add), Entry(TYPE, torch.add)}
     chosen = dict(_activations(rules, network, layers, modules, used))
-    constructors = {t: own or _uniform(network, t, layers.values()) for t, own in chosen.items()}
+    constructors = {t: own or _default(network, t, layers.values()) for t, own in chosen.items()}
     rules.check(model, used, _COVERED, ["input", "output", *(stage.name for stage in stages)])
     quantizers = {
         owner: _built(constructor, "activation", getattr(network.stage_of(owner), "name", "input"))
@@ -142,7 +142,9 @@ def _prepare(model: nn.Module, qconfig: Any, example: Any, feedback: bool | None
             qconfigs[index] = ao.QConfig(activation=activation, weight=weight)
     equalizing.plan(network, {tensor for tensor, own in chosen.items() if own is None})
     recipe = None if feedback is None else Calibration(qconfigs, feedback)
-    shapes, first = zip(*((tuple(x.shape[1:]), quantizers[i]) for i, x in enumerate(examples)), strict=True)
+    shapes, first = zip(
+        *((tuple(x.shape[1:]), quantizers[i]) for i, x in enumerate(examples)), strict=True
+    )
     return PreparedModel(shapes, first, network, layout, recipe).to(examples[0].device)
 
 
@@ -187,14 +189,19 @@ def _ends(network: Network, tensor: int) -> list[str]:
     return ["input"] * is_input + ["output"] * any(owners[own] == tensor for own in network.outputs)
 
 
-def _uniform(network: Network, tensor: int, qconfigs: Iterable[Any]) -> Any:
+def _default(network: Network, tensor: int, qconfigs: Iterable[Any]) -> Any:
     """The model's ends are not clipped, and nor are logits, of which the largest count most."""
     owners = network.owners()
     logits = {owners[stage.inputs[0]] for stage in network.stages if isinstance(stage, Softmax)}
     clip = "max" if tensor in logits or _ends(network, tensor) else "mse"
     momentums = (quantizer_of(o).spec.momentum for o in map(_observer, qconfigs) if o)
-    levels, momentum = torch.arange(256, device="cpu"), next(momentums, None)
-    return FixedLevelsObserver.with_args(levels=levels, offset=True, clip=clip, momentum=momentum)
+    layers = (s for s in network.stages if isinstance(s, Product) and owners[s.inputs[0]] == tensor)
+    return WideObserver.with_args(
+        of_function=isinstance(network.stage_of(tensor), Function),
+        terms=max((stage.layer.weight[0].numel() for stage in layers), default=0),
+        clip=clip,
+        momentum=next(momentums, None),
+    )
 
 
 def _named(rules: Rules, names: list[str], is_sum: bool) -> list[Entry]:

@@ -13,7 +13,7 @@ from nuq_observers import qat
 from nuq_observers._support import ao, ranks
 from nuq_observers._support.devices import float64_home
 from nuq_observers.calibrate.pipeline import quantize_model
-from nuq_observers.integer import equalizing
+from nuq_observers.integer import biases, equalizing
 from nuq_observers.integer.operators import Shape
 from nuq_observers.integer.stages import Accumulating, Function, Move, Product, Stage
 from nuq_observers.integer.stages.base import units_of
@@ -85,10 +85,10 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
             self._recipe.keep(inputs)
         quantizers = _quantizers(self)
         if self.training or not quantizers or any(map(is_switched_off, quantizers)):
-            ys = self._in_floats(inputs)
+            ys = self.in_floats(inputs)
         else:
             needs_floats = torch.is_grad_enabled() or any(map(qat.is_calibrating, quantizers))
-            floats = self._in_floats(inputs) if needs_floats else None
+            floats = self.in_floats(inputs) if needs_floats else None
             ys = [table.decode(codes).to(x.dtype) for codes, table in self._in_codes(inputs)]
             if floats is not None:
                 ys = [y + (own - own.detach()) for y, own in zip(ys, floats, strict=True)]
@@ -128,17 +128,25 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
         if paths:
             options = {"error_feedback": recipe.error_feedback, "progress": progress}
             packed = quantize_model(plain, Rules(paths=paths), recipe.batches, **options)
+            inputs = biases.sample(recipe.batches, next(self.parameters()).device)
+            with ranks.among_replicas(self):
+                means = biases.means(plain, inputs)
             warm_start.fill(plain, warm_start.plan(packed, plain, sites))
         for quantizer in _quantizers(self):
             quantizer.enable_fake_quant()
             quantizer.disable_observer()
+        if paths:
+            with ranks.among_replicas(self):
+                biases.correct(self, inputs, means)
         recipe.batches, recipe.nbytes = [], 0
 
-    def _in_floats(self, inputs: list[Tensor]) -> list[Tensor]:
+    def in_floats(self, inputs: list[Tensor]) -> list[Tensor]:
         network, readers = network_of(self), equalizing.readers_of(self.stages)
         numbers, padded = {stage: tensor for tensor, stage in network.numbered()}, _padded(network)
 
-        def rounded(tensor: int, quantizer: Any, x: Tensor, stage: Any = None) -> tuple[Tensor, Any]:
+        def rounded(
+            tensor: int, quantizer: Any, x: Tensor, stage: Any = None
+        ) -> tuple[Tensor, Any]:
             if quantizer is None:
                 return x, None
             y = equalizing.rounded(quantizer, readers[quantizer], x, stage.parts if stage else ())

@@ -43,6 +43,7 @@ class Channels(NamedTuple):
         is_learned: whether it learns them, so that the first training step is the last choice.
         group_size: how many neighbouring channels meet under the same scales of that weight.
         first_gain: even channels stay so, unless others leave less than this share of the error.
+        by_range: whether a channel counts as spread evenly over its range, as for many even levels.
     """
 
     length: int
@@ -54,6 +55,7 @@ class Channels(NamedTuple):
     is_learned: bool = False
     group_size: int = 1
     first_gain: float = _CLEAR_GAIN
+    by_range: bool = False
 
 
 class Equalizer:
@@ -130,6 +132,10 @@ class Equalizer:
         if keeps_rows:
             both = [_few(rows)] if self.rows is None else [self.rows, _few(rows)]
             self.rows = _few(torch.cat(both))
+        if self.channels.by_range:
+            top = rows.abs().amax(0)
+            low, high = rows.aminmax(dim=0) if self.channels.shifts else (-top, top)
+            rows = low + (high - low) * torch.linspace(0, 1, 9, device="cpu")[:, None]
         moments = Moments.of(rows, count, weights, self.channels.group_size)
         return moments if torch.stack(moments).isfinite().all() else None  # Float64 may overflow.
 

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 import nuq_observers as nuq
 from nuq_observers import integer
+from nuq_observers.integer.model import graph_of
 
 SIZES = 2.0 ** torch.tensor([-3.0, 3, 0, -2, 2, 1, -1, 0])
 FITTED = nuq.OptimalObserver.with_args(bits=4)
@@ -55,6 +56,7 @@ PATHS = {
     "channels last": lambda: (lambda x: x.permute(0, 2, 3, 1), [nn.Linear(8, 8, bias=False)]),
     "lookup table": lambda: (lambda x: F.leaky_relu(x, -0.3), [conv()]),
     "average": lambda: (lambda x: F.avg_pool2d(x, 2), [conv()]),
+    "padded slice": lambda: (lambda x: F.pad(x[..., 1:], (1, 0)).flatten(1), [nn.Linear(128, 8)]),
 }
 
 
@@ -77,9 +79,8 @@ def is_even(prepared):
 @pytest.mark.parametrize("is_qat", [False, True])
 @pytest.mark.parametrize("path", PATHS)
 def test_uneven_channels_cost_little_and_no_code_differs(path, is_qat):
-    # What a table or an average reads keeps its uneven channels, which its 8 bits must hold.
-    errors, uneven = [], SIZES.sqrt() if path in ("lookup table", "average") else SIZES
-    for sizes in (torch.ones(8), uneven):
+    errors = []
+    for sizes in (torch.ones(8), SIZES):
         model, x, unseen = made(path, sizes)
         prepared, chip = quantized(model, x, is_qat=is_qat)
         errors.append(relative_error(chip(unseen), model(unseen)))
@@ -106,7 +107,7 @@ class Shortcut(Uneven):
 
 
 UNFOLDABLE = {
-    "a sum reads it": lambda: Shortcut(None, [conv()]),
+    "a softmax reads it": lambda: Uneven(lambda x: x.softmax(1), [conv()]),
     "it is the output": lambda: nn.Sequential(Uneven(None, []).first, nn.Flatten()),
     "a maximum over channels": lambda: Uneven(
         lambda x: F.max_pool1d(x.flatten(2).transpose(1, 2), 3, 1, 1), [nn.Linear(8, 8)]
@@ -123,9 +124,25 @@ def test_where_scales_cannot_fold_the_tensor_stays_even(case):
     assert is_even(prepared) and chip(x).equal(prepared(x))
 
 
-def test_a_table_with_8_bits_stays_one_table():
-    model, x, _ = made("lookup table")
-    assert quantized(model, x, nuq.qconfig(WIDE))[1].cost()[1]["operator"] == "Lookup"
+def test_a_table_with_8_bits_gets_rows_only_for_a_large_gain():
+    for sizes, dims in ((SIZES.sqrt(), 1), (SIZES**2, 2)):
+        torch.manual_seed(0)
+        model, x = Uneven(F.hardswish, [conv(groups=8)], sizes).eval(), torch.randn(128, 3, 4, 4)
+        prepared, chip = quantized(model, x, nuq.qconfig(WIDE))
+        table = graph_of(chip).operators[1].tables[0]
+        assert table.dim() == dims and chip(x).equal(prepared(x))
+        assert relative_error(chip(x), model(x)) < 0.05
+
+
+def test_sums_and_products_take_in_scales():
+    def gated(x):
+        return (x + F.avg_pool2d(x, 3, 1, 1)) * (x[:, 1:2] / 8).sigmoid()
+
+    torch.manual_seed(0)
+    model, x = Uneven(gated, [conv(groups=8)], SIZES**1.5).eval(), torch.randn(128, 3, 4, 4)
+    prepared, chip = quantized(model, x, nuq.qconfig(WIDE))
+    assert any(getattr(op, "factors", ()) for op in graph_of(chip).operators)
+    assert chip(x).equal(prepared(x)) and relative_error(chip(x), model(x)) < 0.05
 
 
 def test_a_narrow_sum_takes_scales():

@@ -1,8 +1,10 @@
 """The integer model against the prepared one, and both against the float model."""
 
 import copy
+import gzip
 import io
 import operator
+from pathlib import Path
 
 import chips
 import pytest
@@ -16,12 +18,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import nuq_observers as nuq
 from nuq_observers import integer
+from nuq_observers.integer import simulation
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 cases = pytest.mark.parametrize("case", chips.CASES, ids=chips.label)
 networks = pytest.mark.parametrize("cls", chips.NETWORKS)
 APOT = chips.qconfig("apot")
 UNIFORM = nuq.FixedLevelsObserver.with_args(levels=torch.arange(-127, 128))
+
+
+class Older(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = nn.Conv1d(2, 2, 3, padding=1), nn.BatchNorm1d(2)
+
+    def forward(self, x):
+        x = nn.functional.max_pool1d(x + nn.functional.hardswish(self.norm(self.layer(x))), 2)
+        return torch.cat([1000 * x, nn.functional.avg_pool1d(x, 2)], 2).flatten(1)
 
 
 def ptq(model, qconfig, x, **options):
@@ -83,13 +96,34 @@ def test_at_8_bits_it_is_close_to_the_float_model(cls):
     assert (result(unseen) - expected).norm() < 0.06 * (expected - expected.mean(0)).norm()
 
 
-@cases
+@pytest.mark.parametrize("case", chips.CASES[:-2], ids=chips.label)
 def test_training_sees_what_the_chip_does(case):
     """With BatchNorm and dropout at rest, only float rounding and the sums' own steps differ."""
     _, prepared, model = chips.converted(case)
     training, x = copy.deepcopy(prepared), chips.samples(case[0], 200, seed=3)
     training.training = True
     assert (training(x) - model(x)).abs().le(1e-5).float().mean() > 0.97
+
+
+@pytest.mark.parametrize("case", chips.CASES[-2:], ids=chips.label)
+def test_each_stage_trains_on_what_the_chip_does(case):
+    """In a deeper network one code that differs changes many, so each stage gets the chip's."""
+    prepared = chips.converted(case)[1]
+    tables, stages = simulation.tables_of(prepared), list(prepared.stages)
+
+    def step(stage, codes):
+        given, out = [tables[i] for i in stage.inputs], tables[stages.index(stage) + 1]
+        options = {"step": torch.tensor(given[0].step)} if hasattr(stage, "clamp") else {}
+        y = stage(*(table.decode(own) for table, own in zip(given, codes, strict=True)), **options)
+        units, exact = (
+            getattr(stage.quantizer, "equalization", None),
+            stage.exact(codes, given, out),
+        )
+        apart = (out.encode(units.apply(y) if units else y).int() - exact).abs()
+        assert apart.max() <= 1 and apart.float().mean() < 0.03, stage.name
+        return exact
+
+    simulation.network_of(prepared).walk([tables[0].encode(chips.samples(case[0], 50))], step)
 
 
 def test_the_bias_is_a_whole_number_of_steps():
@@ -116,6 +150,30 @@ def test_gptq_helps():
         for flag in (False, True)
     )
     assert gptq < 0.3 * plain
+
+
+@pytest.mark.parametrize("norm", [nn.Identity(), nn.BatchNorm1d(2)])
+def test_the_bias_makes_up_for_a_channel_that_rests_between_two_levels(norm):
+    layer, x = nn.Linear(2, 2), torch.tensor([[0, 0.3], [255, 0.3]]).repeat(8, 1)
+    layer.weight.data = torch.tensor([[0, 10.0], [0, -10]])
+    model = nn.Sequential(layer, norm).eval()
+    chip = ptq(model, nuq.qconfig(UNIFORM), x, error_feedback=False)
+    torch.testing.assert_close(chip(x), model(x), atol=0.1, rtol=0)
+
+
+def test_8_bits_are_uniform_unless_the_tails_are_long():
+    def first(x):
+        model = nn.Sequential(nn.Tanhshrink(), nn.Linear(1, 1))
+        prepared = integer.prepare_qat(model, nuq.qconfig(UNIFORM), x)
+        average = AveragedModel(prepared, use_buffers=True)
+        for size in (1, 1.1):
+            prepared(size * x)
+            average.update_parameters(prepared)
+        tables = [simulation.tables_of(each.eval())[1] for each in (prepared, average.module)]
+        return [bool((table.integers.diff() == 1).all()) for table in tables]
+
+    x = torch.randn(2**15, 1)
+    assert first(100 * x) == [True, True] and first(x**3) == [False, False]
 
 
 def test_which_tensor_gets_which_width():
@@ -188,6 +246,15 @@ def test_qat_learns_resumes_and_averages(observer):
     expected = integer.convert(prepared)(x)
     assert prepared.training and all(m.eval()(x).equal(expected) for m in (resumed, unpickled))
     assert integer.convert(average.module)(x).equal(average.eval()(x))
+
+
+def test_prepared_models_of_release_0_2_keep_their_codes():
+    """It has a join that erases a part, and a tensor that would get scales now."""
+    with gzip.open(Path(__file__).parents[1] / "data" / "prepared-v2.pt.gz") as file:
+        pickled, state, x, expected = torch.load(file, weights_only=False)
+    resumed = integer.prepare(Older(), APOT, x)
+    resumed.load_state_dict(state)
+    assert all(integer.convert(each)(x).equal(expected) for each in (pickled, resumed))
 
 
 def test_the_integer_model_is_a_copy():

@@ -40,13 +40,16 @@ def write_under_a_chain(y, x):
 REFUSED = {
     "aten.relu_.* in place": write_under_a_chain,
     "must not depend on its batch": lambda y, x: y / len(y),
-    "aten.softmax in '0'": lambda y, x: y.softmax(1),
-    "aten.mul in '0'.* combines two tensors": lambda y, x: y * x,
+    "aten.log_softmax in '0'.* take logarithms": lambda y, x: y.log_softmax(1),
+    "aten.div in '0'.* combines two tensors": lambda y, x: y / x,
     "aten.matmul": lambda y, x: y @ x,
-    "aten.slice": lambda y, x: y[:, :1],
-    "aten.upsample_nearest2d": lambda y, x: nn.functional.interpolate(y, scale_factor=2),
-    "aten.add.* broadcasts": lambda y, x: y + x.mean((2, 3), keepdim=True),
-    "aten.mul.* not the same for all elements": lambda y, x: y * torch.arange(3),
+    "aten.flip.* keep the batch": lambda y, x: y.flip(0),
+    "aten.index.* each dimension on its own": lambda y, x: y[:, [0, 1], [1, 2]],
+    "aten.pad.* other than zero": lambda y, x: nn.functional.pad(y, (1, 1), value=1),
+    "aten.add.* broadcasts the batch": lambda y, x: y[:, :, 0, 0] + x[:, :1, :2, :2],
+    "aten.maximum.* not the same for all": lambda y, x: y.maximum(torch.arange(3.0)),
+    "aten.mul.* differs between the samples": lambda y, x: y * torch.arange(2).view(2, 1, 1, 1),
+    "aten.mul_.* has a view": lambda y, x: (y[:, :1].mul_(2), y)[1],
     "aten.(reshape|view).* not a batch of samples": lambda y, x: y.reshape(-1, 3),
     "aten.transpose.* moves the batch": lambda y, x: y.transpose(0, 1),
     "aten.mean.* more than the last two": lambda y, x: y.mean(1),
@@ -54,7 +57,7 @@ REFUSED = {
         y, 2, return_indices=True
     )[1],
     "aten.relu_.* has a view": write_under_a_view,
-    "must return one tensor": lambda y, x: (y, x),
+    "must return only tensors": lambda y, x: (y, 3),
     "torch.export cannot trace": lambda y, x: y if y.sum() > 0 else x,
 }
 
@@ -63,6 +66,21 @@ REFUSED = {
 def test_other_operators_are_refused_by_name(message):
     with pytest.raises(ValueError, match=message):
         integer.prepare(nn.Sequential(Calls(REFUSED[message])), APOT, torch.ones(1, 2, 3, 3))
+
+
+def test_one_error_lists_every_operator_at_fault():
+    model = nn.Sequential(
+        *(nn.Upsample(scale_factor=2, mode="bilinear"), nn.GroupNorm(1, 2), nn.ReLU()),
+        Calls(lambda y, x: y.reshape(-1, 6).relu().cumsum(1).view(-1, 2, 6, 6).sort()[0] / x),
+        nn.GroupNorm(1, 2),
+    )
+    with pytest.raises(ValueError, match="no integer form") as error:
+        integer.prepare(model, APOT, torch.ones(1, 2, 3, 3))
+    assert [line.partition(":")[0] for line in str(error.value).splitlines()[1:-1]] == [
+        "- aten.upsample_bilinear2d in '0'",
+        "- aten.group_norm in '1', '4'",
+        *(f"- aten.{name} in '3'" for name in ("reshape", "cumsum", "sort", "div")),
+    ]
 
 
 FUNCTIONS = {

@@ -86,14 +86,16 @@ class Stage(nn.Module):
         source = self.sources.get(position)
         if source is None or (units := units_of(source.quantizer)) is None:
             return None
-        return units._replace(scale=units.scale[source.channels.to(units.scale.device)])
+        channels = source.channels.to(units.scale.device)
+        shift = None if units.shift is None else units.shift[channels]
+        return units._replace(
+            scale=units.scale[channels], shift=shift, axis=self.axis - len(self.shape)
+        )
 
     def _restored(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """The inputs times their scales."""
-        return [
-            x if units is None else x * along(units.scale.to(x), self.axis, self.shape)
-            for x, units in zip(inputs, map(self.input_units, range(len(inputs))), strict=True)
-        ]
+        """The inputs in the model's own units."""
+        pairs = zip(inputs, map(self.input_units, range(len(inputs))), strict=True)
+        return [x if units is None else units.undo(x) for x, units in pairs]
 
     def _input_scales(self, position: int) -> Tensor:
         return _scales(self.input_units(position))
@@ -108,6 +110,11 @@ class Stage(nn.Module):
 def _scales(units: Equalization | None) -> Tensor:
     """What the channels are divided by, in float64 on the CPU. A single 1 if they are even."""
     return (torch.ones(1, device="cpu") if units is None else units.scale.cpu()).double()
+
+
+def shifts_of(units: Equalization | None) -> Tensor:
+    shift = None if units is None else units.shift
+    return (torch.zeros(1, device="cpu") if shift is None else shift.cpu()).double()
 
 
 class Accumulating(Stage):
@@ -166,7 +173,8 @@ class Accumulating(Stage):
         (bias, step), scales = self._rescaling(step), self._channel_scales()
         if not torch.cat([bias, step]).isfinite().all():
             raise ValueError(f"{self.name!r} has a bias or a BatchNorm that is not finite")
-        ends = scales.new_tensor(self.clamp) / scales[:, None]
+        shifts = shifts_of(units_of(self.quantizer))
+        ends = (scales.new_tensor(self.clamp) - shifts[:, None]) / scales[:, None]
         return Requantizer.of(bias, step.cpu() / scales, ends, out)
 
     def _rescaling(self, step: Tensor) -> tuple[Tensor, Tensor]:
@@ -184,10 +192,12 @@ class Accumulating(Stage):
         else:
             shift = in_float64(self._bias().detach())
             gain = torch.ones_like(shift)
-        if (own := self.constants) is None:
-            return gain, shift
-        own = in_float64(own).to(gain.device)
-        return gain * own[0], shift * own[0] + own[1]
+        if (own := self.constants) is not None:
+            own = in_float64(own).to(gain.device)
+            gain, shift = gain * own[0], shift * own[0] + own[1]
+        if (units := units_of(self.quantizer)) is not None and units.shift is not None:
+            shift = shift - shifts_of(units).to(shift.device)
+        return gain, shift
 
     def _bias(self) -> Tensor:
         return torch.zeros(1, device="cpu")

@@ -9,7 +9,7 @@ from torch import Tensor
 from nuq_observers.integer import operators
 from nuq_observers.integer.operators import Requantizer
 from nuq_observers.integer.operators.accumulators import MAX_LEVEL
-from nuq_observers.integer.stages.base import Place, Stage, Tables
+from nuq_observers.integer.stages.base import Place, Stage, Tables, shifts_of
 from nuq_observers.integer.stages.calls import Call, evaluate, in_one_step, on_levels, passes_scales
 from nuq_observers.integer.tables import Table
 
@@ -60,9 +60,10 @@ class Function(Stage):
             scales.split(self.lengths) if len(scales) > 1 < len(tables) else [scales] * len(given)
         )
         mapped = []
-        for call, table, before, after in zip(self.calls, tables, given, parts, strict=True):
-            values = on_levels(self.name, call, before[:, None] * table.values())
-            rows = out.encode(values / after[:, None]).long()
+        for position, (call, table, own) in enumerate(zip(self.calls, tables, parts, strict=True)):
+            shifts = shifts_of(self.input_units(position))
+            levels = given[position][:, None] * table.values() + shifts[:, None]
+            rows = out.encode(on_levels(self.name, call, levels) / own[:, None]).long()
             mapped.append(rows[0].clone() if (rows == rows[0]).all() else rows)
         return operators.Lookup(*place, tuple(mapped), self.axis, len(out.integers))
 

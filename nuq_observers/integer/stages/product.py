@@ -38,6 +38,11 @@ class Product(Accumulating):
     def channels(self, numbers: Tensor) -> Tensor | None:
         return None if self.weight_quantizer.normalize else numbers
 
+    def mean_sums(self, x: Tensor) -> Tensor:
+        """Of each channel, with the bias, and less a BatchNorm's mean."""
+        mean = self._float_sums([x])[0].movedim(self.axis + 1, 0).flatten(1).float().mean(1)
+        return mean if self.norm is None else mean - self.norm.running_mean
+
     def _padded(self, x: Tensor) -> Tensor:
         return padded(x, self.windows, self.shape, 0) if self.pads else x
 
@@ -51,7 +56,9 @@ class Product(Accumulating):
 
     def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.windows:
-            return self.layer._conv_forward(self._padded(x), weight.view_as(self.layer.weight), bias)
+            return self.layer._conv_forward(
+                self._padded(x), weight.view_as(self.layer.weight), bias
+            )
         return F.linear(x, weight, bias)
 
     def _float_sums(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor | float | None]:

@@ -26,7 +26,6 @@ _TAME = {
     *("neg", "relu", "sigmoid", "sub", "tanh"),
 }
 FILLS = {"zeros_like": 0, "ones_like": 1, "full_like": None}
-FLAT = {"hardswish": (-4, math.inf), "hardsigmoid": (-4, 4), "silu": (-16, math.inf), "sigmoid": (-16, 16)}
 
 
 def is_elementwise(kind: str) -> bool:
@@ -58,9 +57,6 @@ def elementwise(build: Builder, op: Op) -> Value:
     if (clamp := _clamp(kind, args)) and (stage := build.open_stage(node)) is not None:
         stage.clamp = clamp
         return args[0]
-    import os
-    if kind in FLAT and os.environ.get("FLAT") and (stage := build.open_stage(node)) is not None:
-        stage.clamp = FLAT[kind]
     if len({value.tensor for value in op.values}) > 1:
         return _of_two(build, op)
     x = op.values[0]
@@ -178,7 +174,9 @@ def cat(build: Builder, op: Op) -> Value:
         raise UnsupportedError("it joins along the batch, or joins a constant")
     inputs = [Value(part.tensor) for part in parts]
     if op.kind == "stack":
-        inputs = [build.reshaped(op.node, x, (*shape[:axis], 1, *shape[axis + 1 :])) for x in inputs]
+        inputs = [
+            build.reshaped(op.node, x, (*shape[:axis], 1, *shape[axis + 1 :])) for x in inputs
+        ]
     lengths, calls = [build.shapes[x.tensor][axis] for x in inputs], [x.call for x in parts]
     stage = stages.Function(build.place(op.node, *inputs), calls, axis, lengths)
     stage.has_axis = len(parts) > 1

@@ -111,10 +111,11 @@ class Builder:
 
     def open_stage(self, node: fx.Node, position: int = 0) -> Any:
         """The stage of the node's input, if nothing else uses that and it has no clamp yet."""
-        if (source := node.args[position]) not in self.open:
+        source: Any = node.args[position]
+        if source not in self.open:
             return None
-        users = [user for user in source.users if user.users or nodes.writes(user)]  # type: ignore[union-attr]
-        return self.stage_of(self.values[source].tensor) if users == [node] else None  # type: ignore[index]
+        users = [u for u in source.users if u.users or nodes.writes(u) or u.op == "output"]
+        return self.stage_of(self.values[source].tensor) if users == [node] else None
 
     def unpadded(self, x: Value, dims: int) -> Padding:
         """What a window over the last dimensions can read in place of `x`, and its widths there."""

@@ -82,8 +82,8 @@ class Gated(nn.Module):
         self.stem[1].weight.data *= sizes.view(-1, 1, 1, 1)
         self.stem[1].bias.data *= sizes
         self.up.weight.data /= sizes.view(-1, 1, 1, 1)
-        self.mix.weight.data[:, 4:] /= 30
-        self.head.weight.data *= 4
+        self.mix.weight.data[:, 4:] /= 15
+        self.head.weight.data *= 2
 
     def forward(self, x):
         x = self.stem((x - self.mean) / (1 + self.mean))
@@ -91,7 +91,7 @@ class Gated(nn.Module):
         x = self.mix(torch.cat([self.slopes(self.up(x * self.excite(x))), 30 * near], 1))
         left, right = x.chunk(2, 1)
         x = F.max_pool2d(F.pad(left + right.mean(3, keepdim=True), (1, 1, 2, 0)), 2)
-        return self.head(x.flatten(1)).softmax(1)
+        return (4 * self.head(x.flatten(1)).tanh()).softmax(1)
 
 
 NETWORKS = Residual, Branches, Sequence, Gated

@@ -67,4 +67,5 @@ def _run(model: Any, inputs: list[Tensor], visit: Callable[[Product, Tensor], No
         stack.callback(model.train, model.training)
         for stage in _layers(model.eval()):
             stack.enter_context(stage.register_forward_pre_hook(hook))
-        model.in_floats(inputs)
+        model.training = True  # Its float form, with every module at rest.
+        model(*inputs)

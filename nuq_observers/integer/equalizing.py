@@ -58,6 +58,8 @@ def plan(network: Network, defaults: set[int]) -> None:
         defaults: the tensors whose codebook the user has left open.
     """
     for tensor, stage in network.numbered():
+        if isinstance(stage, Softmax) and tensor in defaults:
+            stage.free_table()
         if stage.moves_codes or isinstance(stage, Softmax):
             continue
         for axis in [stage.axis] if stage.has_axis else range(len(stage.shape)):
@@ -71,7 +73,7 @@ def plan(network: Network, defaults: set[int]) -> None:
             if is_open and stage.shape[axis] > 1 and _connect(stage, axis, readers):
                 break
         if _joins(stage) and not has_layer and tensor in defaults:
-            stage.merge_levels()
+            stage.free_table()
         if _joins(stage):
             stage.parts = _parts(network, stage)
 

@@ -15,7 +15,7 @@ from nuq_observers._support.devices import float64_home
 from nuq_observers.calibrate.pipeline import quantize_model
 from nuq_observers.integer import biases, equalizing
 from nuq_observers.integer.operators import Shape
-from nuq_observers.integer.stages import Accumulating, Function, Move, Product, Stage
+from nuq_observers.integer.stages import Accumulating, Move, Product, Stage
 from nuq_observers.integer.stages.base import units_of
 from nuq_observers.integer.stages.network import Network
 from nuq_observers.integer.tables import Table, check_batches, encode_input, one_or_all, step_in_use
@@ -85,10 +85,10 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
             self._recipe.keep(inputs)
         quantizers = _quantizers(self)
         if self.training or not quantizers or any(map(is_switched_off, quantizers)):
-            ys = self.in_floats(inputs)
+            ys = self._in_floats(inputs)
         else:
             needs_floats = torch.is_grad_enabled() or any(map(qat.is_calibrating, quantizers))
-            floats = self.in_floats(inputs) if needs_floats else None
+            floats = self._in_floats(inputs) if needs_floats else None
             ys = [table.decode(codes).to(x.dtype) for codes, table in self._in_codes(inputs)]
             if floats is not None:
                 ys = [y + (own - own.detach()) for y, own in zip(ys, floats, strict=True)]
@@ -140,7 +140,7 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
                 biases.correct(self, inputs, means)
         recipe.batches, recipe.nbytes = [], 0
 
-    def in_floats(self, inputs: list[Tensor]) -> list[Tensor]:
+    def _in_floats(self, inputs: list[Tensor]) -> list[Tensor]:
         network, readers = network_of(self), equalizing.readers_of(self.stages)
         numbers, padded = {stage: tensor for tensor, stage in network.numbered()}, _padded(network)
 
@@ -152,7 +152,7 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
             y = equalizing.rounded(quantizer, readers[quantizer], x, stage.parts if stage else ())
             if is_switched_off(quantizer):
                 return y, None
-            if (tensor in padded or _merges(stage)) and x.numel():
+            if (tensor in padded or (stage is not None and stage.has_table)) and x.numel():
                 with torch.no_grad():
                     table, units = _tables(self, qat.last_grid)(tensor), units_of(quantizer)
                     exact = table.decode(table.encode(x if units is None else units.apply(x)))
@@ -205,7 +205,7 @@ def tables_of(model: PreparedModel) -> list[Table]:
 
 
 def _tables(model: PreparedModel, grid_of: Callable[[Any], Any]) -> Callable[[int], Table]:
-    """Gives each tensor's. That is its quantizer's, unless padding or a join needs other levels."""
+    """Gives each tensor's. That is its quantizer's, unless padding or the stage needs others."""
     network = network_of(model)
     padded = _padded(network)
 
@@ -218,7 +218,7 @@ def _tables(model: PreparedModel, grid_of: Callable[[Any], Any]) -> Callable[[in
         else:
             with naming(stage.name):
                 own = Table.of(*grid_of(stage.quantizer)[:2])
-            own = stage.merged(list(map(table, stage.inputs)), own) if _merges(stage) else own
+            own = stage.table(list(map(table, stage.inputs)), own) if stage.has_table else own
         return own.with_zero() if tensor in padded else own
 
     return table
@@ -227,10 +227,6 @@ def _tables(model: PreparedModel, grid_of: Callable[[Any], Any]) -> Callable[[in
 def _padded(network: Network) -> set[int]:
     owners = network.owners()
     return {owners[t] for t, stage in network.numbered() if isinstance(stage, Move) and stage.pads}
-
-
-def _merges(stage: Any) -> bool:
-    return isinstance(stage, Function) and stage.merges
 
 
 def require_rounding(model: PreparedModel) -> None:

@@ -131,18 +131,18 @@ def test_a_table_with_8_bits_gets_rows_only_for_a_large_gain():
         prepared, chip = quantized(model, x, nuq.qconfig(WIDE))
         table = graph_of(chip).operators[1].tables[0]
         assert table.dim() == dims and chip(x).equal(prepared(x))
-        assert relative_error(chip(x), model(x)) < 0.05
+        assert relative_error(chip(x), model(x)) < 2e-3
 
 
 def test_sums_and_products_take_in_scales():
     def gated(x):
-        return (x + F.avg_pool2d(x, 3, 1, 1)) * (x[:, 1:2] / 8).sigmoid()
+        return (x + F.avg_pool2d(x, 3, 1, 1)) * (x.mean((2, 3), keepdim=True) / 8).sigmoid()
 
     torch.manual_seed(0)
     model, x = Uneven(gated, [conv(groups=8)], SIZES**1.5).eval(), torch.randn(128, 3, 4, 4)
     prepared, chip = quantized(model, x, nuq.qconfig(WIDE))
     assert any(getattr(op, "factors", ()) for op in graph_of(chip).operators)
-    assert chip(x).equal(prepared(x)) and relative_error(chip(x), model(x)) < 0.05
+    assert chip(x).equal(prepared(x)) and relative_error(chip(x), model(x)) < 2e-3
 
 
 def test_a_narrow_sum_takes_scales():

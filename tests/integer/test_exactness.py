@@ -163,7 +163,7 @@ def test_the_bias_makes_up_for_a_channel_that_rests_between_two_levels(norm):
 
 def test_8_bits_are_uniform_unless_the_tails_are_long():
     def first(x):
-        model = nn.Sequential(nn.Tanhshrink(), nn.Linear(1, 1))
+        model = nn.Sequential(nn.Linear(8, 4, bias=False), nn.Linear(4, 1))
         prepared = integer.prepare_qat(model, nuq.qconfig(UNIFORM), x)
         average = AveragedModel(prepared, use_buffers=True)
         for size in (1, 1.1):
@@ -172,8 +172,8 @@ def test_8_bits_are_uniform_unless_the_tails_are_long():
         tables = [simulation.tables_of(each.eval())[1] for each in (prepared, average.module)]
         return [bool((table.integers.diff() == 1).all()) for table in tables]
 
-    x = torch.randn(2**15, 1)
-    assert first(100 * x) == [True, True] and first(x**3) == [False, False]
+    x = torch.randn(2**13, 8)
+    assert first(x) == [True, True] and first(x * torch.randn(2**13, 1).exp()) == [False, False]
 
 
 def test_which_tensor_gets_which_width():

@@ -28,7 +28,7 @@ class Net(nn.Module):
         return self.function(*inputs, *self.layers)
 
 
-def quantized(model, *inputs, qconfig=W8, is_qat=False, tolerance=0.03):
+def quantized(model, *inputs, qconfig=W8, is_qat=False, tolerance=1e-3):
     """Checks each output of the three forms of the prepared model, and of the chip."""
     expected = pytree.tree_leaves(model(*inputs))
     if is_qat:
@@ -88,7 +88,7 @@ def test_padding_before_a_window_costs_nothing():
 def test_padding_is_an_exact_zero_where_the_fit_has_none():
     model = Net(lambda x, a: a(F.pad(x.sigmoid() + 1, (1, 0), "constant")), nn.Linear(7, 3))
     model.layers[0].weight.data[:, 0] = 10  # A Linear takes in no padding.
-    quantized(model, batch(), qconfig=nuq.qconfig(WIDE, nuq.OptimalObserver.with_args(bits=5)))
+    quantized(model, batch(), qconfig=nuq.qconfig(WIDE, nuq.OptimalObserver.with_args(bits=6)))
 
 
 def test_constants_fold_along_any_dimension():
@@ -131,7 +131,8 @@ def test_transposed_convolutions_and_slopes(is_qat):
 @pytest.mark.parametrize("size", [0.3, 6])
 def test_softmax(size):
     model = Net(lambda x: (x.softmax(1), x.softmax(-1)))
-    quantized(model, size * batch(), tolerance=0.04)
+    chip = quantized(model, x := size * batch())[1]
+    assert chip(100 * x)[0].max() > 1.1 * model(x)[0].max().clamp(max=0.9)
 
 
 def test_several_inputs_and_outputs(tmp_path):
@@ -157,7 +158,7 @@ def test_a_layer_reads_the_small_part_of_a_join(is_qat):
 
     model = Net(joined, conv(), nn.Conv2d(7, 4, 1, bias=False))
     model.layers[1].weight.data /= torch.tensor([1e3] * 4 + [0.2] + [1e3] * 2).view(-1, 1, 1)
-    quantized(model, batch(), is_qat=is_qat, tolerance=0.1)
+    quantized(model, batch(), is_qat=is_qat, tolerance=0.03)
 
 
 def test_a_join_with_scales_has_one_table_for_each_part():
@@ -176,4 +177,4 @@ def test_boxes_do_not_erase_the_scores_beside_them():
 
     model, x = Net(head, conv()), batch()
     chip = quantized(model, x)[1]
-    assert relative_error(chip(x)[:, 2:], model(x)[:, 2:]) < 0.03
+    assert relative_error(chip(x)[:, 2:], model(x)[:, 2:]) < 1e-3

@@ -82,6 +82,17 @@ class Stage(nn.Module):
         """
         return None
 
+    def free_table(self) -> None:
+        """Lets it choose its output's levels, if it knows better ones than a quantizer would."""
+
+    @property
+    def has_table(self) -> bool:
+        return bool(getattr(self, "chooses_table", False))
+
+    def table(self, tables: Tables, own: Table) -> Table:
+        """If it `has_table`, that of its output. `own` is its quantizer's."""
+        raise NotImplementedError
+
     def input_units(self, position: int = 0) -> Equalization | None:
         source = self.sources.get(position)
         if source is None or (units := units_of(source.quantizer)) is None:

@@ -1,5 +1,6 @@
 """The stage of elementwise functions and of `cat`."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,12 @@ from torch import Tensor
 
 from nuq_observers.integer import operators
 from nuq_observers.integer.operators import Requantizer
-from nuq_observers.integer.operators.accumulators import MAX_LEVEL
 from nuq_observers.integer.stages.base import Place, Stage, Tables, shifts_of
 from nuq_observers.integer.stages.calls import Call, evaluate, in_one_step, on_levels, passes_scales
 from nuq_observers.integer.tables import Table
 
-_CROWD = 16  # With more of an input's levels on one code, it has lost half of its 8 bits.
+_FEW = 16  # An input with fewer codes has lost half of its 8 bits.
+_STEPS = 2**15 - 1
 
 
 class Function(Stage):
@@ -53,7 +54,7 @@ class Function(Stage):
             values = on_levels(self.name, self.calls[0], tables[0].values())
             every, ratios = out.values()[None, [0, -1]], scales / given[0]
             ends = ratios[:, None] * every
-            integers, step = in_one_step([values.clamp(ends.min(), ends.max())])
+            integers, step = in_one_step([values.clamp(ends.min(), ends.max())], _STEPS)
             requantizer = Requantizer.of(torch.zeros_like(ratios), step / ratios, every, out)
             return operators.Sum(*place, tuple(integers), self.axis, requantizer)
         parts = (
@@ -67,32 +68,31 @@ class Function(Stage):
             mapped.append(rows[0].clone() if (rows == rows[0]).all() else rows)
         return operators.Lookup(*place, tuple(mapped), self.axis, len(out.integers))
 
-    # A join whose parts can have no scales
+    def free_table(self) -> None:
+        self.register_buffer("chooses_table", torch.ones(1, device="cpu"))
 
-    def merge_levels(self) -> None:
-        """Lets `merged` replace its quantizer's table."""
-        self.register_buffer("is_merging", torch.ones(1, device="cpu"))
-
-    @property
-    def merges(self) -> bool:
-        return bool(getattr(self, "is_merging", False))
-
-    def merged(self, tables: Tables, own: Table) -> Table:
+    def table(self, tables: Tables, own: Table) -> Table:
         """`own`, or if that would erase a small input, an equal share of each input's levels."""
         low, high = own.values()[[0, -1]]
         pairs = zip(self.calls, tables, strict=True)
         values = [on_levels(self.name, c, table.values()).clamp(low, high) for c, table in pairs]
-        integers, step = in_one_step(values, MAX_LEVEL // 2 - 1)
-        integers = [each.unique() for each in integers]
-        crowds = ((own.encode(each * step).bincount().max(), len(each)) for each in integers)
-        if all(crowd <= min(_CROWD, count // 2 + 1) for crowd, count in crowds):
+        if not any(map(functools.partial(_erases, own), values, tables)):
             return own
+        integers, step = in_one_step(values, _STEPS)
         union = torch.cat(integers).unique()
         ranks = torch.linspace(0, len(union) - 1, len(own.integers), device="cpu").round().long()
         return Table(union[ranks].unique(), float(step.float())).with_zero()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if hasattr(self, "is_merging") and any(key.startswith(prefix) for key in state_dict):
+        if hasattr(self, "chooses_table") and any(key.startswith(prefix) for key in state_dict):
             # A state of release 0.2 keeps its codes.
-            state_dict.setdefault(prefix + "is_merging", torch.zeros(1, device="cpu"))
+            state_dict.setdefault(prefix + "chooses_table", torch.zeros(1, device="cpu"))
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _erases(own: Table, values: Tensor, source: Table) -> bool:
+    """Whether the values span few codes. If they are merged already, a part of them may."""
+    codes = own.encode(values.unique()).long()
+    is_merged = source.integers.abs().max() == _STEPS
+    is_crowded = codes.bincount().max() > _FEW
+    return len(codes) > 1 and bool(codes[-1] - codes[0] < _FEW or (is_merged and is_crowded))

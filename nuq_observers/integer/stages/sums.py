@@ -118,6 +118,13 @@ class Softmax(Accumulating):
     def _float_sums(self, inputs: Sequence[Tensor]) -> Sums:
         return inputs[0].softmax(self.axis + 1), None
 
+    def free_table(self) -> None:
+        self.chooses_table = True
+
+    def table(self, tables: Tables, own: Table) -> Table:
+        """From 0 to 1, as a prediction may be surer than any that calibration saw."""
+        return Table(torch.arange(256, device="cpu"), 2.0**-8)
+
     def operator(self, tables: Tables, out: Table) -> operators.Operator:
         integers, step = tables[0]
         if step < _NAT_STEP and integers[-1] - integers[0] > _POWERS:

@@ -120,8 +120,8 @@ def _affine(build: Builder, op: Op) -> Value | None:
     constant = constant.detach().cpu().double()
     constant = constant.view((1,) * (len(shape) + 1 - constant.dim()) + constant.shape)
     for dim in range(constant.dim()):
-        first = constant.narrow(dim, 0, 1)
-        constant = first if (constant == first).all() else constant
+        one = constant.narrow(dim, 0, 1)
+        constant = one if (constant == one).all() else constant
     if len(constant) > 1:
         raise UnsupportedError("its constant differs between the samples of a batch")
 
@@ -130,7 +130,8 @@ def _affine(build: Builder, op: Op) -> Value | None:
         return getattr(torch.ops.aten, op.kind)(*pair, *op.args[2:], **op.kwargs)[0]
 
     varied = [dim for dim, size in enumerate(constant.shape[1:]) if size > 1]
-    first, last = (varied[0], varied[-1]) if varied else (stage.axis if stage else 0,) * 2
+    varied = varied or [stage.axis if stage else 0]
+    first, last = varied[0], varied[-1]
     # Constants that vary along several dimensions have one, as a reshape joins those.
     joined = *shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]
     if stage is None or joined != shape or (stage.has_axis and stage.axis != first):

@@ -143,7 +143,7 @@ def _visit(build: Builder, node: fx.Node) -> Any:
             return _stand_in(build, node)
         if is_value(args[0]) and args[1] != 0:  # Of pooling.
             raise UnsupportedError("its indices are used")
-        return args[0] if is_value(args[0]) else args[0][args[1]]
+        return args[0] if is_value(args[0]) else operator.getitem(*op.args)
     schema = getattr(node.target, "_schema", None)
     if schema is None or not schema.name.startswith("aten::"):
         raise UnsupportedError("")

@@ -48,28 +48,45 @@ class Stop:
     layer: nn.Module
     calls: list[tuple[Call, Call]]
     units: Equalization | None
+    rounds_input: bool
     packed: dict[str, PackedWeight] = dataclasses.field(default_factory=dict)
 
 
 def stops(
-    space: Workspace, activations: dict[str, Any], order: list[str], batches: list[Numbered]
+    space: Workspace,
+    activations: dict[str, Any],
+    order: list[str],
+    batches: list[Numbered],
+    refit: Callable[[str, list[Tensor]], None],
 ) -> Generator[Stop, None, None]:
     """Each layer in `order` that the batches reach. Close it if you leave early.
 
     Args:
         activations: the input quantizer of each layer, and of each operand of a product.
+        refit: may change a layer's quantizer, from the inputs that this is about to round.
     """
     model, pending = space.model, dict.fromkeys(order)
-    folded = {n: own.equalization for n, own in activations.items() if activation.is_folded(own)}
-    activations = {name: activation.in_float_units(own) for name, own in activations.items()}
+
+    def rounded(name: str, layer: nn.Module, args: Any, kwargs: Any) -> Any:
+        return hooks.map_inputs(layer, activation.in_float_units(activations[name]), args, kwargs)
 
     def stop_here(name: str, layer: nn.Module, args: Any, kwargs: Any) -> Any:
         runner = _Runner.current()
-        if runner.quantized and name in activations:
-            args, kwargs = hooks.map_inputs(layer, activations[name], args, kwargs)
         if name in pending and inputs.fits(layer, x := hooks.first_input(layer, args, kwargs)):
-            runner.wait(name, Call(x, args, kwargs))
-        return args, kwargs
+            return runner.wait(name, Call(x, args, kwargs))[1:]
+        is_rounded = runner.quantized and name in activations
+        return rounded(name, layer, args, kwargs) if is_rounded else None
+
+    def stop_at(name: str) -> Stop:
+        layer, own = model.get_submodule(name), activations.get(name)
+        if own is not None:
+            waiting = [runner for _, runner in pairs if runner.layer == name]
+            refit(name, [runner.call.x for runner in waiting])
+            for runner in waiting:
+                args, kwargs = rounded(name, layer, *runner.call[1:])
+                runner.call = Call(hooks.first_input(layer, args, kwargs), args, kwargs)
+        units = own.equalization if own is not None and activation.is_folded(own) else None
+        return Stop(name, layer, _calls(name, pairs), units, own is not None)
 
     with contextlib.ExitStack() as exits:
         for name in {*order, *activations}:
@@ -89,8 +106,7 @@ def stops(
             if reached.isdisjoint(pending):
                 break
             name = next(name for name in pending if name in reached)
-            stop = Stop(name, model.get_submodule(name), _calls(name, pairs), folded.get(name))
-            yield stop
+            yield (stop := stop_at(name))
             del pending[name]
             stop.calls.clear()
             if pending:
@@ -141,7 +157,7 @@ class _Runner:
         self._modes, self._function_modes = _Modes(), list[Any]()
         own, device = with_own_attributes(space.model, keepers, {}), space.device
 
-        def run() -> None:
+        def run(_: None) -> None:
             run_batch(own, *batch, device)
 
         # Threads would do, but each would start a thread pool of its own.
@@ -154,13 +170,13 @@ class _Runner:
 
         return getcurrent().runner
 
-    def wait(self, layer: str, call: Call) -> None:
-        """Called from inside the model. Returns when the runner is next advanced."""
+    def wait(self, layer: str, call: Call) -> Call:
+        """Called from inside the model. Returns `self.call` when the runner is next advanced."""
         self.layer, self.call = layer, call
-        self._coroutine.parent.switch()
+        return self._coroutine.parent.switch()
 
     def advance(self) -> None:
-        self._enter(self._coroutine.switch)
+        self._enter(functools.partial(self._coroutine.switch, self.call))
         self._space.trim()
 
     def stop(self) -> None:

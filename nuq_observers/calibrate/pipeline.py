@@ -12,12 +12,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from nuq_observers._support import checks, memory, ranks
 from nuq_observers._support.tracing import statistics_mode
-from nuq_observers.calibrate import curvature, driver, reconstruction
+from nuq_observers.calibrate import curvature, driver, reconstruction, refitting
 from nuq_observers.calibrate.outputs import NoGradientError
 from nuq_observers.calibrate.recipe import KEYWORDS, NO_BACKWARD_PASS, Recipe
 from nuq_observers.calibrate.solver import Solver
@@ -219,7 +219,8 @@ class _Run:
                     space.run(prepared, batch)
                     bar.update(batch[0] - bar.n)  # Without its padding, a batch may be several.
         if survey is not None:
-            if kept and not self.sink.layers.keys() >= set(survey.order()):
+            # A job that resumes with all its layers done still has to refit their inputs.
+            if kept and (self._activations or not self.sink.layers.keys() >= set(survey.order())):
                 self._solve(survey.order(), kept)
             self.no_gptq = survey.without_gptq(set(self.sink.layers))
 
@@ -231,7 +232,14 @@ class _Run:
             batches = reconstruction.for_gptq(batches)
         products.lay_out(space.model, products.require_found(self.prepared))
         solver = Solver(self.recipe, curvatures, norms.gains(space.model))
-        with contextlib.closing(driver.stops(space, activations, order, batches)) as stops:
+
+        def refit(name: str, seen: list[Tensor]) -> None:
+            layer = self.prepared.get_submodule(name)
+            of_weight: Any = config.observer_of(self.chosen[name].weight())
+            with naming(name), statistics_mode():
+                refitting.refit(layer, of_weight.bits, activations[name], seen, source)
+
+        with contextlib.closing(driver.stops(space, activations, order, batches, refit)) as stops:
             for stop in self._bar(stops, "GPTQ", len(order)):
                 if stop.name in self.sink.layers:
                     stop.packed = self.sink.read(stop.name)

@@ -82,12 +82,14 @@ class Solver:
         both = [(plain.x, quantized.x) for plain, quantized in stop.calls]
         if self.scales_columns or not self._has_hessian_for(stop.name, kind, both, basis.rotation):
             self._hessian = None  # Two must never be held at once.
-            moments = _moments(kind, layer, both, shape, weight.device, stop.units)
+            matrix = weight_view(layer, weight).to_matrix(weight)
+            # A transformer's norms restore the signal's power, and a few huge tokens would set it.
+            kept = matrix if stop.rounds_input and not kind.is_dense else None
+            moments = _moments(kind, layer, both, shape, weight.device, stop.units, kept)
             if self.scales_columns and kind.is_dense:
-                matrix = weight_view(layer, weight).to_matrix(weight)
                 basis = Basis(basis.rotation, column_scale(matrix, moments.own[0].diagonal()))
             self._hessian = moments.hessian(basis)
-            del moments
+            del moments, matrix, kept
         assert self._hessian is not None
         curvature = self.curvatures.pop(stop.name, None)
         known = self._hessian, basis, curvature, self.gains.get(stop.name)
@@ -173,6 +175,7 @@ class _Moments(NamedTuple):
     own: Tensor
     drift: Tensor
     samples: int
+    powers: Tensor | None
 
     def hessian(self, basis: Basis) -> Hessian:
         """It takes the tensors over."""
@@ -181,7 +184,7 @@ class _Moments(NamedTuple):
                 for part in side.split(math.ceil(side.shape[1] / 8), 1):
                     part.copy_(basis.inputs(part))
         drift = self.drift if self.drift.any() else None
-        return Hessian(self.own, drift, self.samples, basis.rotation)
+        return Hessian(self.own, drift, self.samples, basis.rotation, self.powers)
 
 
 def _moments(
@@ -191,7 +194,9 @@ def _moments(
     shape: tuple[int, int],
     device: torch.device,
     units: Equalization | None = None,
+    matrix: Tensor | None = None,
 ) -> _Moments:
+    """With the layer's `matrix`, it also measures the powers of its outputs."""
     groups, columns = shape
     count = sum(kind.sample_count(layer, x) for _, x in both)
     ends = (end for _, x in both for end in inputs.ordinary_part(x).aminmax())
@@ -209,8 +214,10 @@ def _moments(
 
     moments = torch.zeros(groups, columns, columns, dtype=torch.float32, device=device)
     drift, samples = torch.zeros_like(moments), 0
+    matrix = None if matrix is None else matrix.float().unflatten(0, (groups, -1))
+    powers = moments.new_zeros(0 if matrix is None else matrix.shape[:2])
     for plain, quantized in both:
-        own = rows(quantized)
+        exact = own = rows(quantized)
         moments.baddbmm_(own.mT, own)
         samples += own.shape[1]
         if plain is not quantized and plain.shape == quantized.shape:
@@ -218,6 +225,10 @@ def _moments(
             # A router may have sent the two models different tokens, which cannot be compared.
             if 0 < difference.norm() < own.norm():
                 drift.baddbmm_(difference.mT, own)
-    for square in (moments, drift):
-        ranks.add_up(square)
-    return _Moments(moments, drift, sum(ranks.gather("samples", samples)))
+                exact = own if matrix is None else difference.add_(own)
+        if matrix is not None:
+            powers += (exact @ matrix.mT).square_().sum(1)
+    for sums in (moments, drift, powers):
+        ranks.add_up(sums)
+    samples = sum(ranks.gather("samples", samples))
+    return _Moments(moments, drift, samples, None if matrix is None else powers)

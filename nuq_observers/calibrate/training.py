@@ -150,7 +150,7 @@ class _Student:
             if isinstance(module, ActivationQuantizer) and module.scale is not None:
                 path, _, child = name.rpartition(".")
                 owner = model.get_submodule(path)
-                tuned = tunables.Activation(source, owner, rounded.get(path))
+                tuned = tunables.Activation(source, owner, rounded.get(path), self.is_block)
                 members.children(owner)[child] = tuned
                 yield tuned
             if not isinstance(module, PackedLayer):

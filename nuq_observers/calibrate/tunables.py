@@ -206,6 +206,9 @@ class Activation(Tunable):
     The scale of a channel moves too where that costs nothing: where the quantizer undoes it, or
     the rows of a depthwise weight can.
 
+    In a block nothing moves once GPTQ has fitted the weight to this rounding. A straight-through
+    gradient does not see a channel's common values slide off their levels.
+
     Args:
         weight: that of `layer`, which holds the quantizer.
     """
@@ -214,7 +217,9 @@ class Activation(Tunable):
     layer: Any
     weight: Any
 
-    def __init__(self, stored: ActivationQuantizer, layer: Any, weight: Weight | None) -> None:
+    def __init__(
+        self, stored: ActivationQuantizer, layer: Any, weight: Weight | None, is_block: bool
+    ) -> None:
         super().__init__()
         vars(self).update(stored=stored, layer=layer, weight=weight)
         format, own = activation.format_of(stored), members.buffers(stored)
@@ -230,8 +235,10 @@ class Activation(Tunable):
         qat.adopt(self.rounding, own["levels"].clone(), own["scale"].clone(), None)
         self.units = units = copy.deepcopy(stored.equalization)
         self.log_channels = None
-        if units is not None:
-            self.first = self.weight.leaf.detach().clone() if self._adds_shift_back else None
+        self.first = self.weight.leaf.detach().clone() if self._adds_shift_back else None
+        if is_block and weight is not None and GPTQ in weight.stored.history.steps:
+            self.requires_grad_(False)
+        elif units is not None:
             is_depthwise = kind_of(layer).input_groups(layer) == len(units.scale)
             if not units.is_folded or (is_depthwise and weight and weight.has_free_rows):
                 self.log_channels = nn.Parameter(torch.zeros_like(units.scale))

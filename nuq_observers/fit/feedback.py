@@ -20,6 +20,9 @@ _DAMPING = 0.01
 _RESCUE = 1e-6  # Of the largest energy: about the rounding error of sums in float32.
 _RESTORED = 0.3
 _DRIFT_SHARE = 0.75
+# Least squares shrinks an output by the noise in it, and over many layers the signal would fade.
+# So it gets back this part of its power, in logarithms, within these gains.
+_POWER_SHARE, _GAINS = 0.75, (0.8, 1.25)
 _ROUNDS = 2
 # A row tries as many scales as it has room for among this many columns, within these octaves.
 _SEARCHED, _MOST_STARTS, _OCTAVES = 1024, 48, (-0.3, 0.7)
@@ -33,12 +36,19 @@ class Hessian:
             damped in place.
         drift: the sum of ``(x - q)^T q``, where x is the float model's input.
         rotation: how many neighbouring columns a rotation has mixed.
+        powers: of a convolution whose input is rounded, the sum of each row's squared outputs on x.
     """
 
     def __init__(
-        self, moments: Tensor, drift: Tensor | None, samples: int, rotation: int = 1
+        self,
+        moments: Tensor,
+        drift: Tensor | None,
+        samples: int,
+        rotation: int = 1,
+        powers: Tensor | None = None,
     ) -> None:
         diagonal = moments.diagonal(0, 1, 2)
+        self.powers, self.undamped = powers, diagonal.clone()
         self.order = diagonal.argsort(dim=-1, descending=True, stable=True)
         # With few samples the correlations are mostly chance, and count for less.
         scarcity = diagonal.shape[-1] / max(samples, 1)
@@ -46,7 +56,9 @@ class Hessian:
         # any error, so those below half the energy of their neighbours get a part of it back.
         mixed = diagonal.unflatten(1, (-1, rotation)).mean(2).repeat_interleave(rotation, 1)
         least = diagonal + _RESTORED * (mixed - 2 * diagonal)
-        diagonal.copy_(damped(diagonal, scarcity / 4).maximum(least))
+        # Neighbouring pixels are rounded alike, so it takes many more of them to average that out.
+        more = scarcity / 4 if powers is None else 2 * scarcity
+        diagonal.copy_(damped(diagonal, more).maximum(least))
         self.in_given_order, self.drift = moments, drift
         groups = torch.arange(len(moments), device=moments.device)[:, None, None]
         self.matrix = moments[groups, self.order[..., None], self.order[:, None]]
@@ -79,7 +91,13 @@ class Hessian:
         missing = self.arrange(weight @ self.drift)
         for factor, upper in ((self.factor.mT, False), (self.factor, True)):
             missing = torch.linalg.solve_triangular(factor, missing, upper=upper, left=False)
-        return weight + self.drift_share * self.restore(missing)
+        weight = weight + self.drift_share * self.restore(missing)
+        if self.powers is None:
+            return weight
+        damping = self.in_given_order.diagonal(0, 1, 2) - self.undamped
+        powers = ((weight @ self.in_given_order - weight * damping[:, None]) * weight).sum(2)
+        gains = ((self.powers / powers) ** (_POWER_SHARE / 2)).nan_to_num(1, 1, 1).clamp(*_GAINS)
+        return weight * gains[..., None]
 
     def arrange(self, matrix: Tensor) -> Tensor:
         return matrix.gather(2, self.order[:, None].expand_as(matrix))

@@ -132,8 +132,12 @@ def columns(layer: Any, vector: Tensor) -> Tensor:
 
 
 def channel_sizes(layer: Any, rows_have_scales: bool) -> Tensor:
-    """How large the weights on each input channel are, beside the others under the same scale."""
     weight = Weights(layer).fetch(layer.weight) if layer.weight.is_meta else layer.weight.detach()
+    return sizes_of(layer, weight, rows_have_scales)
+
+
+def sizes_of(layer: Any, weight: Tensor, rows_have_scales: bool) -> Tensor:
+    """How large the weights on each input channel are, beside the others under the same scale."""
     squares = weight_view(layer, weight).to_matrix(weight).float()
     squares = (squares / squares.abs().max()).square()
     if rows_have_scales:

@@ -124,3 +124,17 @@ def test_the_report_tells_why_it_did_not_run():
     model.blocks[1] = model.blocks[0]
     record = nuq.report(model, best(model, QCONFIG, batches))[0]
     assert "does not run once" in record["left_out"]["reconstruction"]
+
+
+def test_a_block_keeps_the_rounding_that_gptq_has_fitted_its_weights_to():
+    model, x = nn.Sequential(Inverted()).eval(), torch.randn(16, 6, 5, 5)
+    converted = nuq.quantize_model(model, QCONFIG, [x], progress=False)
+    start, teacher = copy.deepcopy(converted), Workspace(model)
+    with torch.no_grad():
+        student = training._Student(converted, teacher, True)
+        student.learn(training.Lessons(teacher, [(1, x)], nn.functional.mse_loss), (1, x), 1.0)
+        student.store()
+    old, new = (m[0].depthwise for m in (start, converted))
+    assert not old.weight.equal(new.weight)
+    y = model[0].wide(x).relu()
+    torch.testing.assert_close(new.activation_post_process(y), old.activation_post_process(y))

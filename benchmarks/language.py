@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import nuq_observers as nuq
 from nuq_observers.adapters.hf import evaluation
 from nuq_observers.adapters.hf.evaluation import WINDOW, Quality
-from nuq_observers.cli import paths
+from nuq_observers.adapters.hf.text import special_tokens
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 # As bitsandbytes rounds, but with 16-bit scales, so that it takes the same 4.25 bits a weight.
@@ -34,14 +34,19 @@ def load_model(name: str | Path = MODEL) -> nn.Module:
 
 def read_windows(path: Path, count: int | None, model_name: str = MODEL) -> Tensor:
     try:
-        return windows(paths.read_text(path), count, model_name)
+        return windows(path.read_text("utf-8-sig"), count, model_name)
     except (OSError, ValueError) as error:
         raise SystemExit(error) from None
 
 
 def windows(text: str, count: int | None, model_name: str = MODEL) -> Tensor:
     """`count` windows of tokens, or with None all."""
-    every = evaluation.windows(AutoTokenizer.from_pretrained(model_name), text)
+    tokenizer = AutoTokenizer.from_pretrained(model_name)
+    start = torch.tensor(special_tokens(tokenizer)[0], dtype=torch.int64)
+    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    room = WINDOW - len(start)
+    rows = torch.tensor(ids[: len(ids) // room * room], dtype=torch.int64).view(-1, room)
+    every = torch.cat([start.expand(len(rows), -1), rows], 1)
     return every if count is None else spread(every, count)
 
 
@@ -57,7 +62,7 @@ def spread(every: Tensor, count: int) -> Tensor:
         raise SystemExit(
             f"the text has {len(every)} windows of {WINDOW} tokens, and {count} are needed"
         )
-    return evaluation.spread(every, count)
+    return every[:: len(every) // count][:count]
 
 
 def quality(model: nn.Module, quantized: nn.Module, tokens: Tensor) -> Quality:

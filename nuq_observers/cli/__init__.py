@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from nuq_observers.cli import arguments
 
@@ -25,7 +26,7 @@ _FLAGS = {
     r", use smaller batches, or pass error_feedback=False": "",
     r"(?<= )memory_budget\b": "--memory",
     r"(?<= )device='(.*?)'": r"--device \1",
-    r"its calibration batches": "its calibration text (--text, --tokens)",
+    r"its calibration batches": "its calibration text (--text, --tokens, --window)",
     r"its layers or their qconfig": "its format (--bits, --format)",
     r"its rotate or column_scales": "its required steps",
     r'nuq\.gguf\.preset\("(\w+)"\), and without [\w, ]+': r"--format \1",
@@ -65,6 +66,8 @@ def _main(argv: Sequence[str] | None) -> int:
     options = None
     try:
         options = arguments.parse(argv)
+        if not getattr(options, "quiet", True):  # Importing transformers takes seconds.
+            print(f"Opening {options.model}, and planning the work.", file=sys.stderr)
         with warnings.catch_warnings(), _interruptible(), contextlib.redirect_stdout(sys.stderr):
             warnings.showwarning = _show_warning
             # Each command imports what it needs, so `check` works without the extras.
@@ -74,7 +77,8 @@ def _main(argv: Sequence[str] | None) -> int:
         print(text, file=_Lossy(sys.stdout, BrokenPipeError))  # `head` may have seen enough.
         return _FAILED if result.get("ok") is False else 0
     except KeyboardInterrupt:
-        _say("interrupted", "nothing was written under the final name")
+        resumes = ". The same command resumes" * (getattr(options, "command", "") == "quantize")
+        _say("interrupted", f"nothing was written under the final name{resumes}")
         return _INTERRUPTED
     except Exception as error:
         if options is not None and options.debug:
@@ -88,7 +92,7 @@ def _say(kind: str, message: object) -> None:
     line = " ".join(str(message).split())
     for keywords, flags in _FLAGS.items():
         line = re.sub(keywords, flags, line)
-    print(f"nuq: {kind}: {line}", file=sys.stderr)
+    tqdm.write(f"nuq: {kind}: {line}", sys.stderr)  # It keeps clear of the bar.
 
 
 def _show_warning(message: object, *place: Any, **more: Any) -> None:

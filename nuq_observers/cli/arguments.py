@@ -1,6 +1,8 @@
 """The commands' arguments and help."""
 
 import argparse
+import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,12 +13,14 @@ from nuq_observers.targets.gguf import blocks
 
 FORMATS = blocks.PRESETS
 GGUF_BITS = " or ".join(", ".join(map(str, blocks.FOR_BITS)).rsplit(", ", 1))  # "4, 5 or 8"
+TOKENS, LEAST_WINDOWS = 8192, 4
 _MODEL = "HuggingFaceTB/SmolLM2-135M"
 _SAVED = "a GGUF file, a transformers folder, or a file from nuq.save"
 _EXAMPLES = {
     "quantize": [
         f"{_MODEL} --out model.gguf",
-        f"{_MODEL} --out model.gguf --format q4_0 --text notes.txt",
+        f"{_MODEL} --out model.gguf --format q4_0 --text notes.txt chats.jsonl",
+        f"{_MODEL} --out model.gguf --dry-run",
         "./float --out ./packed --bits 3",
     ],
     "evaluate": [f"{_MODEL} model.gguf --text test.txt", "./float ./packed --json"],
@@ -36,13 +40,23 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    try:
+        return _parser("+").parse_args(argv)
+    except UsageError as error:
+        with contextlib.suppress(UsageError):  # In `--text FILE MODEL`, the model is no text.
+            return _parser(1).parse_args(argv)
+        raise error
+
+
+def _parser(files: int | str) -> _Parser:
     firsts = [f"{name} {lines[0]}" for name, lines in _EXAMPLES.items()]
     parser = _Parser("nuq", **_help("Quantizes language models.", firsts))
     parser.add_argument("--version", action="version", version=nuq_observers.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    quantize, evaluate = (functools.partial(add, files=files) for add in (_quantize, _evaluate))
     for name, add, summary in (
-        ("quantize", _quantize, "quantize a model into a GGUF file or a transformers folder"),
-        ("evaluate", _evaluate, "measure KL, perplexity and top-1 agreement against float"),
+        ("quantize", quantize, "quantize a model into a GGUF file or a transformers folder"),
+        ("evaluate", evaluate, "measure KL, perplexity and top-1 agreement against float"),
         ("inspect", _inspect, "list a saved model's layers, bits and sizes"),
         ("export", _export, "turn a saved model into GGUF, without rounding it again"),
         ("check", None, "print versions, and compare each kernel with the reference"),
@@ -54,7 +68,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             add(command.add_argument)
         command.add_argument("--json", action="store_true", help="print the result as JSON")
         command.add_argument("--debug", action="store_true", help="show an error's traceback")
-    return parser.parse_args(argv)
+    return parser
 
 
 def _help(description: str, examples: list[str]) -> dict[str, Any]:
@@ -69,7 +83,7 @@ def _help(description: str, examples: list[str]) -> dict[str, Any]:
 Add = Callable[..., object]
 
 
-def _quantize(add: Add) -> None:
+def _quantize(add: Add, files: int | str) -> None:
     add("model", help="a name on the Hugging Face hub, or a folder")
     add("--out", type=Path, required=True, metavar="PATH", help="a .gguf file, or else a folder")
     bits = f"2 to 8, or for GGUF {GGUF_BITS} (default: 4)"
@@ -81,14 +95,15 @@ def _quantize(add: Add) -> None:
         "--format for an embedding that is not tied to it; float beside fitted levels)"
     )
     add("--embedding", type=str.lower, choices=("float", *FORMATS), metavar="FORMAT", help=ends)
-    _text(add, "calibrate")
+    _text(add, "calibrate", files)
+    add("--dry-run", action="store_true", help="print the recipe, size, time and memory, and stop")
     _force(add)
 
 
-def _evaluate(add: Add) -> None:
+def _evaluate(add: Add, files: int | str) -> None:
     add("model", help="the float model: a name on the Hugging Face hub, or a folder")
     add("quantized", type=Path, help=_SAVED)
-    _text(add, "evaluate")
+    _text(add, "evaluate", files)
 
 
 def _inspect(add: Add) -> None:
@@ -106,12 +121,17 @@ def _export(add: Add) -> None:
     _force(add)
 
 
-def _text(add: Add, purpose: str) -> None:
+def _text(add: Add, purpose: str, files: int | str) -> None:
     """And the other options of the commands that run a model."""
-    text = f"plain UTF-8 text to {purpose} on (default: the model writes its own)"
-    add("--text", type=Path, metavar="FILE", help=text)
-    tokens = f"how many to {purpose} on (default: %(default)s)"
-    add("--tokens", type=_between(int, 512, 2**22), default=8192, metavar="N", help=tokens)
+    text = (
+        f'what to {purpose} on: plain UTF-8 files, or .jsonl files with "text" or "messages" '
+        "(default: the model writes its own)"
+    )
+    add("--text", type=Path, nargs=files, action="extend", default=[], metavar="FILE", help=text)
+    tokens = f"how many to {purpose} on (default: {TOKENS}, and at least {LEAST_WINDOWS} windows)"
+    add("--tokens", type=_between(int, 512, 2**22), metavar="N", help=tokens)
+    window = "the tokens of one sequence (default: 256, if the model takes that many)"
+    add("--window", type=_between(int, 16, 2**20), metavar="N", help=window)
     add("--device", help="such as cpu or cuda:1 (default: cuda if there is one)")
     memory = "what the work may take on that device (default: three quarters of what is free)"
     add("--memory", type=_between(float, 0.01, 2**20), metavar="GIB", help=memory)

@@ -7,7 +7,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,7 @@ import nuq_observers as nuq
 from nuq_observers import hf as hf  # Without it, transformers cannot load our folders.
 from nuq_observers._support import checks, extras, memory
 from nuq_observers.adapters.hf import sources
+from nuq_observers.adapters.hf.sampling import ROOM, Request
 from nuq_observers.cli import paths
 from nuq_observers.storage import files
 
@@ -25,6 +26,10 @@ with extras.required("transformers"):
 
 # In memory, each weight takes four bytes, and as many again go to gradients and Hessians.
 _BYTES_PER_WEIGHT, _LEAST_WORK = 8, 2 << 30
+_INSTRUCTIONS = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16"),
+}
 
 
 class Source:
@@ -74,14 +79,15 @@ class Source:
         return sources.load(AutoModelForCausalLM, self.name, **self.options, **options)
 
     @contextlib.contextmanager
-    def opened(self, place: "Place", scratch: Path | None = None) -> Iterator[Any]:
-        """In float32 if it fits. Otherwise it stays on the disk, in its own dtype."""
-        if place.fits(self):
-            yield self.load(dtype=torch.float32, device_map={"": place.device})
+    def opened(self, way: "Way", scratch: Path | None = None) -> Iterator[Any]:
+        options = {"dtype": way.dtype or "auto"}
+        if not way.streams:
+            yield self.load(**options, device_map={"": way.device})
             return
+        options |= self.options
         with (
             files.scratch_in(scratch or Path(tempfile.gettempdir())) as folder,
-            sources.on_disk(AutoModelForCausalLM, self.name, folder, **self.options) as model,
+            sources.on_disk(AutoModelForCausalLM, self.name, folder, **options) as model,
         ):
             yield model
 
@@ -118,6 +124,23 @@ class Source:
             raise
 
 
+class Way(NamedTuple):
+    """How a float model runs.
+
+    Attributes:
+        dtype: None is that of its files.
+        streams: whether it stays on the disk, and comes to `device` one block at a time.
+    """
+
+    device: torch.device
+    dtype: torch.dtype | None
+    streams: bool
+
+    @property
+    def widest(self) -> torch.dtype:
+        return self.dtype or torch.float32
+
+
 class Place:
     """The device that does the work, and the bytes that it may take."""
 
@@ -130,8 +153,24 @@ class Place:
     def fits(self, source: Source) -> bool:
         return _BYTES_PER_WEIGHT * source.skeleton.num_parameters() + _LEAST_WORK <= self.budget
 
+    def for_sampling(
+        self, source: Source, tokenizer: Any, tokens: int, window: int
+    ) -> tuple[Request, Way]:
+        """In the model's own dtype, unless this CPU would have to emulate that."""
+        request = Request(tokens, window, tokenizer, self.device, min(ROOM, self.budget // 4))
+        features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+        is_native = any(map(features.get, _INSTRUCTIONS.get(source.dtype, ())))
+        is_slow = self.device.type == "cpu" and not is_native
+        way = Way(
+            self.device, torch.float32 if is_slow and self.fits(source) else source.dtype, False
+        )
+        config, dtype = source.config.get_text_config(), way.widest
+        cache = request.rows(config, dtype) * request.row_bytes(config, dtype)
+        need = cache + source.skeleton.num_parameters() * dtype.itemsize
+        return request, way._replace(streams=need > self.budget)
 
-def load_saved(path: Path, model: Any, trusts: bool = False) -> Any:
+
+def load_saved(path: Path, model: Any, trusts: bool = False, streams: bool = False) -> Any:
     """A saved model of any kind. `model` gives the architecture that a single file lacks."""
     if path.is_dir():
         return Source(str(path), trusts, is_float=False).load()
@@ -140,4 +179,4 @@ def load_saved(path: Path, model: Any, trusts: bool = False) -> Any:
     with extras.required("gguf"):
         from nuq_observers.targets.gguf import reading
 
-    return reading.load(model, path)
+    return reading.load(model, path, streams)

@@ -1,12 +1,13 @@
 """The files that a user names."""
 
+import contextlib
 import itertools
 import json
 import os
 import re
 from pathlib import Path
 
-from nuq_observers.storage import files
+from nuq_observers.storage import files, shards
 
 _GGUF_MAGIC = b"GGUF"
 _WEIGHTS = r"model\.safetensors(\.index\.json)?|(model-\d{5}-of|packed|float)-\d{5}\.safetensors"
@@ -15,22 +16,6 @@ _SETTINGS = (
     r"(generation_config|special_tokens_map|added_tokens|tokenizer|chat_template)\.json"
     r"|(chat_template|additional_chat_templates/.*)\.jinja"
 )
-
-
-def read_text(path: Path, limit: int = -1) -> str:
-    """Its first `limit` characters."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(limit)
-    except OSError as error:
-        raise OSError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: save it as that") from error
-    if "\0" in text:
-        raise ValueError(f"{path} holds NUL bytes, as UTF-16 does: save it as UTF-8 text")
-    if not text.strip():
-        raise ValueError(f"{path} holds no text")
-    return text
 
 
 def is_gguf(path: Path) -> bool:
@@ -76,6 +61,19 @@ def earlier_model(folder: Path) -> dict[str, str | None]:
             names = (name + ".old" * count for count in itertools.count(1))
             stale[name] = next(own for own in names if not os.path.lexists(folder / own))
     return stale
+
+
+def clear_unfinished(folder: Path, out: Path) -> None:
+    """Removes only what the command put there. The job goes late, so a part is still resumable."""
+    ours = rf"{_WEIGHTS}|(generation_)?config\.json"
+    names = [path.name for path in folder.iterdir() if re.fullmatch(ours, path.name)]
+    for code in folder.glob("*.py"):  # A model's own code is in the output too.
+        if (out / code.name).is_file() and (out / code.name).read_bytes() == code.read_bytes():
+            names.append(code.name)
+    for name in (*names, shards.JOB, shards.TEXT):
+        (folder / name).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # Someone has put files of their own into it.
+        folder.rmdir()
 
 
 def size_of(path: Path) -> int:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +27,12 @@ from nuq_observers.observers.base import settings_of
 from nuq_observers.storage import checkpoint, files, loading
 
 JOB = ".nuq-job.safetensors"  # It exists for as long as the folder is unfinished.
-REQUIRED = "rotate or column_scales"
+TEXT = ".nuq-text.safetensors"  # What the model sampled.
+BATCHES, REQUIRED = "calibration batches", "rotate or column_scales"
 MODULES, SETTINGS = "modules", "settings"  # Version 1 has neither.
 _JOB_VERSION = 2
 _PART_KEY = checkpoint.MANIFEST_KEY + "_part"
-_BATCHES = "number of batches within memory_budget"
+_ADMITTED = "number of batches within memory_budget"
 
 
 def unfinished_job(folder: Path, streams: bool = True) -> dict[str, Any] | None:
@@ -48,7 +49,7 @@ def unfinished_job(folder: Path, streams: bool = True) -> dict[str, Any] | None:
             if job["version"] == 1:
                 inputs |= _recorded(_recipe_of_version_1(inputs, streams))
             own = {key: job[key] for key in ("version", "memory_budget")}
-            return own | {"inputs": inputs, "run": job.get("run")}
+            return own | {"inputs": inputs, "run": job.get("run"), "device": job.get("device")}
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"cannot write to {folder}: it is a file")
     if folder.exists() and any(not entry.name.startswith(".nuq-") for entry in folder.iterdir()):
@@ -56,6 +57,36 @@ def unfinished_job(folder: Path, streams: bool = True) -> dict[str, Any] | None:
             f"cannot write to {folder}: it is not empty, and holds no unfinished run to resume"
         )
     return None
+
+
+def kept_text(folder: Path, inputs: dict[str, str], sample: Callable[[], Any]) -> Any:
+    """The batches that an earlier run with these `inputs` sampled. Otherwise new ones."""
+    earlier, batches = unfinished_job(folder), collections.defaultdict[str, Any](dict)
+    # All ranks look before the first one writes.
+    if all(ranks.gather("the sampled text", (path := folder / TEXT).exists())):
+        with loading.open_shard(path) as file, loading.reading(path):
+            before = json.loads(file.metadata()[_PART_KEY])
+            for name in before["tensors"]:
+                number, _, key = name.partition(".")
+                batches[number][key] = file.get_tensor(name).clone()
+        _require_same(folder, [key for key in inputs if inputs[key] != before.get(key)])
+        return list(batches.values())
+    if earlier and earlier["version"] > 1:  # It had other text, so sampling would be in vain.
+        _require_same(folder, [BATCHES])
+    sampled = ranks.gather("the sampled text", sample())[0]  # Devices may round differently.
+    if ranks.place()[0] == 0 and not earlier:
+        folder.mkdir(exist_ok=True)
+        tensors = {f"{n}.{key}": t for n, batch in enumerate(sampled) for key, t in batch.items()}
+        files.write(path, tensors, {_PART_KEY: json.dumps(inputs | {"tensors": list(tensors)})})
+    return sampled
+
+
+def _require_same(folder: Path, changed: list[str], hint: str = "") -> None:
+    if changed:
+        raise ValueError(
+            f"cannot resume in {folder}: the unfinished run there differs in its "
+            f"{' and its '.join(changed)}.{hint} Repeat that run, or delete {folder} to start over."
+        )
 
 
 def digest(items: Iterable[Any]) -> str:
@@ -78,14 +109,15 @@ class ShardSink(Sink):
 
     Args:
         inputs: by name, whatever must be the same for a run to resume.
+        report: gets the share of the weights that is done.
 
     Attributes:
         stored: the file and the size of each tensor that has been written.
     """
 
-    def __init__(self, folder: Path, inputs: dict[str, Any], job: Job) -> None:
+    def __init__(self, folder: Path, inputs: dict[str, Any], job: Job, report: Any = None) -> None:
         super().__init__()
-        self.folder, self.inputs, self.job = folder, inputs, job
+        self.folder, self.inputs, self.job, self.report = folder, inputs, job, report
         self.stored: dict[str, tuple[str, int]] = {}
         self._members: dict[str, list[str]] = {}
         self._file_of: dict[str, str] = {}
@@ -94,11 +126,12 @@ class ShardSink(Sink):
 
     def begin(self, prepared: nn.Module, chosen: dict[str, Any], batches: int) -> None:
         self._model = prepared
+        self._sizes = {name: weight_count(prepared.get_submodule(name)) for name in chosen}
         recipe, budget = self.job.recipe, self.job.memory_budget
         inputs = self.inputs | _recorded(recipe)
         inputs |= {
             "layers or their qconfig": digest((n, _settings(own)) for n, own in chosen.items()),
-            _BATCHES: ranks.gather("the number of batches", batches),
+            _ADMITTED: ranks.gather("the number of batches", batches),
         }
         if products := self.job.rules.products():
             described = ((str(entry), own and _settings(own)) for entry, own in products.items())
@@ -112,7 +145,8 @@ class ShardSink(Sink):
         if earlier is None and ranks.place()[0] == 0:
             self.folder.mkdir(parents=True, exist_ok=True)
             job = {"version": _JOB_VERSION, "inputs": inputs, "memory_budget": budget}
-            files.write(self.folder / JOB, {}, {_PART_KEY: json.dumps(job | {"run": self._run})})
+            job |= {"device": self.job.device and str(self.job.device), "run": self._run}
+            files.write(self.folder / JOB, {}, {_PART_KEY: json.dumps(job)})
 
     def put(self, name: str, weights: dict[str, PackedWeight]) -> None:
         while self._in_memory:
@@ -126,6 +160,8 @@ class ShardSink(Sink):
             manifest |= {"activations": {}, "aliases": {}, "run": self._run}
             self.write(file, _tensors(own), {_PART_KEY: json.dumps(manifest)})
             self._in_memory = [weight for layer in own.values() for weight in layer.values()]
+        if self.report is not None:
+            self.report(sum(map(self._sizes.__getitem__, self.layers)) / sum(self._sizes.values()))
 
     def read(self, name: str) -> dict[str, PackedWeight]:
         if name not in self._last_read:
@@ -172,14 +208,8 @@ class ShardSink(Sink):
         old, new = before[SETTINGS], inputs[SETTINGS]
         changed = [f"setting {key}" for key in old | new if old.get(key) != new.get(key)]
         changed += [key for key in inputs if key != SETTINGS and inputs[key] != before.get(key)]
-        if changed:
-            budget = earlier["memory_budget"]
-            hint = f" It had {memory.gib(budget)}." if changed == [_BATCHES] and budget else ""
-            raise ValueError(
-                f"cannot resume in {self.folder}: the unfinished run there differs in its "
-                f"{' and its '.join(changed)}.{hint} Repeat that run, or delete {self.folder} "
-                "to start over."
-            )
+        budget = changed == [_ADMITTED] and earlier["memory_budget"]
+        _require_same(self.folder, changed, f" It had {memory.gib(budget)}." if budget else "")
         self._job_run = earlier["run"]  # None in version 1, whose blocks name no run either.
         for file in self._members:
             if (self.folder / file).exists():
@@ -209,6 +239,10 @@ class ShardSink(Sink):
             raise ValueError(f"{error}. Delete it, and its block is quantized again.") from error
 
 
+def weight_count(layer: nn.Module) -> int:
+    return sum(getattr(layer, key).numel() for key in weight_names(layer))
+
+
 def _tensors(layers: dict[str, dict[str, PackedWeight]]) -> dict[str, Tensor]:
     return {
         part: tensor
@@ -232,5 +266,5 @@ def _recipe_of_version_1(inputs: dict[str, Any], streams: bool) -> Recipe:
     error_feedback, rotate = inputs["error_feedback or rotate"]
     column_scales, name = inputs["column_scales or recipe"]
     steps = {"error_feedback": error_feedback, "rotate": rotate, "column_scales": column_scales}
-    has_data = inputs["calibration batches"] != digest(())
+    has_data = inputs[BATCHES] != digest(())
     return Recipe.resolve(name, has_data=has_data, streams=streams, **steps)

@@ -144,6 +144,16 @@ def test_text_batches_are_windows_from_all_over_the_text(tokenizer):
     assert max(gaps) < 600 and all(batch["attention_mask"].all() for batch in batches)
 
 
+@pytest.mark.parametrize("form", ["".join, list])
+def test_a_long_text_is_sampled_to_its_end(tokenizer, form):
+    """It is ten times as long as what is tokenized."""
+    lines = [f"{number} " * 40 for number in range(1000, 4300)]
+    rows = torch.cat(
+        [b["input_ids"] for b in nuq.hf.text_batches(tokenizer, form(lines), tokens=256, window=8)]
+    )
+    assert rows.shape == (32, 8) and rows[:, 3].float().histc(4, 1000, 4300).min() >= 6
+
+
 def test_text_batches_from_many_strings(tokenizer):
     with pytest.warns(UserWarning, match="only 12 of the 100 tokens"):
         batches = nuq.hf.text_batches(tokenizer, ["3 4 5", " ", "6 7 8 9 10"], tokens=100)

@@ -1,6 +1,7 @@
 """The command `nuq`."""
 
 import html.parser
+import itertools
 import json
 import math
 import os
@@ -10,10 +11,12 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import pytest
 import safetensors.torch
+import scipy.stats
 import tiny
 import torch
 import transformers
@@ -23,8 +26,9 @@ from helpers import assert_same_bits, optimal, run_python
 import nuq_observers as nuq
 from nuq_observers import cli
 from nuq_observers._kernels import abi, cpu, cuda
-from nuq_observers.adapters.hf import evaluation
+from nuq_observers.adapters.hf import evaluation, sampling
 from nuq_observers.calibrate import pipeline, solver
+from nuq_observers.cli import progress, timing
 from nuq_observers.cli.models import load_saved
 from nuq_observers.storage import shards
 from nuq_observers.storage.files import write
@@ -56,14 +60,16 @@ def run(capsys):
 
 @pytest.fixture
 def fails(capsys):
-    def failing(cause, *arguments, code=1):
+    def failing(cause, *arguments, code=1, leaves=()):
         capsys.readouterr()
         before = files()
+        if arguments[:1] in (("quantize",), ("evaluate",)):
+            arguments = *arguments, "--quiet"
         assert cli.main(list(map(str, arguments))) == code
         output = capsys.readouterr()
         (line,) = output.err.splitlines()
         assert line.startswith("nuq: error: ") and cause in line and not output.out
-        assert files() == before
+        assert {p: data for p, data in files().items() if p.parts[0] not in leaves} == before
 
     return failing
 
@@ -91,7 +97,7 @@ def test_quantizing_to_gguf_beats_plain_rounding(run):
     text, model = Path("text.txt").read_text("utf-8"), model.float()
     batches = nuq.hf.text_batches(writers.tokenizer(), text, tokens=10240, window=256)
     held_out = [batch["input_ids"] for batch in batches[1::5]]
-    quality = evaluation.compare(model, load_saved(Path("x.gguf"), model), held_out, False)
+    quality = evaluation.compare(model, load_saved(Path("x.gguf"), model), held_out)
     assert quality.kl == pytest.approx(result["kl"], rel=0.01)
 
 
@@ -158,8 +164,13 @@ assert [cli.main(command.split()) for command in ["check", *sys.argv[2:]]] == [0
     assert run_python(code, package, *commands).stderr.count(f"`pip install {package}`") == 3
 
 
-def test_an_interrupted_run_resumes(run, monkeypatch, capsys):
-    command = "quantize", "float", "--out", "x.gguf", *map(str, SHORT), "--memory", "1"
+@pytest.mark.parametrize(
+    "options",
+    [(*SHORT, "--memory", 1), ("--tokens", 512, "--window", 16)],
+    ids=["text, block by block", "sampled, in memory"],
+)
+def test_an_interrupted_run_resumes(options, run, fails, monkeypatch):
+    command = "quantize", "float", "--out", "x.gguf", *map(str, options)
     run(*command)
     expected, put, names = Path("x.gguf").read_bytes(), shards.ShardSink.put, []
     Path("x.gguf").unlink()
@@ -172,6 +183,14 @@ def test_an_interrupted_run_resumes(run, monkeypatch, capsys):
 
     monkeypatch.setattr(shards.ShardSink, "put", counting)
     assert cli.main(command) == 130 and not Path("x.gguf").exists()
+    monkeypatch.setattr(sampling.Request, "sample", lambda *_, **__: pytest.fail("it sampled"))
+    Path("other.txt").write_text(writers.TEXT[:-20_000:-1], "utf-8")
+    fails("its calibration text", *command, "--window", 32)
+    fails("its calibration text", *command, "--text", "other.txt")
+    fails("its calibration text", *command[:4], *options[4:], "--tokens", 2048)
+    fails("its format", *command, "--bits", 8)
+    # With less memory free, a new run would go block by block.
+    monkeypatch.setattr("nuq_observers._support.memory.default_budget", lambda device: 2**30)
     run(*command)
     assert len(names) == 10 + 7 and Path("x.gguf").read_bytes() == expected
     assert not list(Path().glob(".*"))
@@ -186,6 +205,63 @@ def test_a_run_that_is_interrupted_after_its_last_block_repeats_none(run, monkey
     monkeypatch.setattr(pipeline.Sink, "put", lambda *_: pytest.fail("a layer was quantized again"))
     monkeypatch.setattr("nuq_observers.cli.quantize._pack_ends", lambda *_: None)
     assert run(*command, "--json")["kl"] < 0.05
+
+
+def test_a_users_file_in_the_unfinished_folder_stays(run, fails, monkeypatch):
+    command, compare = ("quantize", "float", "--out", "x.gguf", *SHORT), evaluation.compare
+    mine = Path(".x.gguf.unfinished/notes.py")
+    monkeypatch.setattr(evaluation, "compare", lambda *own: mine.touch() or compare(*own))
+    run(*command)
+    assert list(mine.parent.iterdir()) == [mine]
+    fails("is not empty", *command, "--force")
+
+
+def test_the_plan_comes_first_and_a_dry_run_needs_no_weights(run, capsys, monkeypatch):
+    command = "quantize", "float", "--out", "packed", "--format", "q4_0", "--tokens", "512"
+    capsys.readouterr()
+    assert cli.main([*command, "--text", "text.txt", "--json"]) == 0
+    actual, said = json.loads((output := capsys.readouterr()).out), output.err
+    assert re.match(r"(?s)Opening float.*\nRecipe .*\nSize .*\nMemory .*\nTime .* left", said)
+    assert not re.search(r"(layer|batch)/s", said)  # The library's bars stay away.
+    Path("float/model.safetensors").unlink()
+    monkeypatch.setattr(timing, "_TRIVIAL", 0)
+    before, plans = files(), []
+    for tick in (100, 300):  # Two machines, on which anything takes this long.
+        clock = SimpleNamespace(perf_counter=itertools.count(0, tick).__next__)
+        monkeypatch.setattr(timing, "time", clock)
+        plans.append(plan := run(*command, "--force", "--dry-run", "--json"))
+    assert files() == before and plan["float_bytes"] == actual["float_bytes"]
+    stored = safetensors.torch.load_file("packed/model.safetensors").values()
+    assert plan["bytes"] == pytest.approx(sum(tensor.nbytes for tensor in stored), rel=0.04)
+    assert plan["recipe"] == [row["step"] for row in actual["steps"] if not row["reason"]]
+    fast, slow = (own["stages"] for own in plans)
+    assert len(fast) == 4 and all(fast.values())
+    assert slow == pytest.approx({stage: 3 * own for stage, own in fast.items()}, abs=0.5)
+
+
+def test_the_time_left_follows_the_pace(monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    bar = progress.Progress({"First": 100, "Second": 7})
+    bar.begin("First")
+    assert bar.left() == 107
+    for percent in range(40, 71):  # It resumes at 40%, and is three times as slow as expected.
+        clock[0] += 3
+        bar.report(percent / 100)
+    assert bar.left() == pytest.approx(90 + 7, rel=0.1)
+    clock[0] += 1000
+    assert bar.left() > 7 + 30
+
+
+def test_evaluating_block_by_block_gives_the_same_figures(run):
+    nuq.gguf.export(writers.model(), writers.tokenizer(), "x.gguf")  # No type has a preset.
+    command = "evaluate", "float", "x.gguf", *SHORT, "--window", 64, "--json"
+    whole, streamed = run(*command), run(*command, "--memory", 1)
+    assert whole.pop("text") == streamed.pop("text") and whole["tokens"] == 16 * 63
+    assert streamed == pytest.approx(whole, rel=1e-5)
+    model = load_saved(Path("x.gguf"), writers.model(), streams=True)
+    tiny.logits(model)
+    assert sum(p.numel() for p in model.model.layers.parameters()) == 4 * 64  # Only the norms.
 
 
 def test_a_run_of_release_0_2_resumes(run, monkeypatch):
@@ -269,9 +345,11 @@ def test_the_measures_are_those_of_torch_and_transformers():
         (p.mode == q.mode).float().mean().item(),
         4 * 31,
     )
-    assert quality == pytest.approx(expected, rel=1e-5)
+    assert quality[:-1] == pytest.approx(expected, rel=1e-5)
+    by_window = torch.distributions.kl_divergence(p, q).mean(1)
+    assert quality.kl_standard_error == pytest.approx(scipy.stats.sem(by_window), rel=1e-3)
+    assert evaluation.compare(first, second, [ids[:1], ids[:, :1]]).kl_standard_error is None
     assert evaluation.compare(first, first, [ids])[::3] == (0, 1)
-    assert (evaluation.windows(writers.tokenizer(), writers.TEXT)[:, 0] == 1).all()
 
 
 def test_nothing_is_replaced_unasked(run, fails):
@@ -301,7 +379,7 @@ def test_a_failed_save_keeps_the_old_folder(run, fails, monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(transformers.PreTrainedTokenizerBase, "save_pretrained", full)
-    fails("No space left", *command, "--bits", 2)
+    fails("No space left", *command, "--bits", 2, leaves=[".packed.unfinished"])
 
 
 def test_force_replaces_only_the_earlier_model(run):
@@ -397,6 +475,8 @@ def test_mistakes_get_one_line(fails):
     quantize("has 5 bits", "--bits", 4, "--format", "q5_0", code=2)
     quantize("invalid choice", "--format", "q4_k_m", code=2)
     quantize("--tokens: must be from", "--tokens", "many", code=2)
+    quantize("takes 512 tokens at most", "--window", 513, code=2)
+    quantize("needs --tokens 2048", "--window", 512, "--tokens", 1024, code=2)
     quantize("--device gpu", "--device", "gpu")
     quantize("does not exist", "--out", "absent/x.gguf")
     quantize("is no folder", model="./absent")

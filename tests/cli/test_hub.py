@@ -214,6 +214,7 @@ def test_remote_code_of_a_revision(memory, run):
         options = *options, "--trust-remote-code"
         run("quantize", NAME, "--out", "packed", "--bits", "8", *options)
         assert Path("packed/own.py").read_text() == Path("v2/own.py").read_text()
+        assert not list(Path().glob(".*"))
         assert run("evaluate", NAME, "packed", *options)["kl"] < 1e-3
     finally:
         for module in fnmatch.filter(list(sys.modules), "transformers_modules*"):

@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.adapters.hf import options as configs
 from nuq_observers.adapters.hf import sources
 from nuq_observers.adapters.hf.quantizer import contents
+from nuq_observers.adapters.hf.sampling import sample_batches
 from nuq_observers.calibrate.pipeline import Job
 from nuq_observers.calibrate.recipe import Recipe
 from nuq_observers.model.batches import each_batch
@@ -52,10 +54,10 @@ def quantize_to_folder(
 ) -> None:
     """Writes a quantized folder for `from_pretrained`, holding one block in memory at a time.
 
-    After an interruption, the same call resumes, and gives the same files. The batches are divided
-    among the ranks inside `nuq.merge_across`, or under torchrun if there is no process group yet.
-    Every rank then makes the same call. Arguments that are not listed here are those of
-    `nuq.quantize_model`.
+    After an interruption, the same call resumes with the text that it sampled, and gives the same
+    files. The batches are divided among the ranks inside `nuq.merge_across`, or under torchrun if
+    there is no process group yet. Every rank then makes the same call. Arguments that are not
+    listed here are those of `nuq.quantize_model`.
 
     Args:
         model: a name on the hub, a folder of safetensors files, or a model, which may be offloaded.
@@ -84,14 +86,38 @@ def quantize_to_folder(
         steps["prefers_columns"] = getattr(config, "column_scales", False)
         job.rules = Rules.of(configs.rules_of(config, model), skip)
         job.progress = progress and ranks.place()[0] == 0
+        if configs.needs_sampling(model, calibration, name):
+            # A job of version 1 kept no text, so the same must be sampled again.
+            is_old = earlier and earlier["version"] == 1
+            own: Any = {"generator": torch.Generator().manual_seed(0)} if is_old else {}
+            own |= {"progress": job.progress, "device": None if is_old else job.device}
+            calibration = own_text(model, folder, functools.partial(sample_batches, **own))
         job.recipe, data = configs.resolve(model, calibration, name, device, job.progress, **steps)
         fill_folder(model, folder, job, data)
 
 
+def own_text(model: Any, folder: Path, sample: Callable[[Any], Any], *request: Any) -> Any:
+    """The batches of `sample(model)`, which `folder` keeps for a run with the same `request`."""
+    # A glance at the weights, whatever their dtype. The job compares all of them for its blocks.
+    values = _values(model, offload.Weights(model))
+    glance = (value.flatten()[:64].bfloat16() for value in values)
+    inputs = {"float model": shards.digest(glance), shards.BATCHES: shards.digest(request)}
+    return shards.kept_text(folder, inputs, lambda: sample(model))
+
+
 def fill_folder(
-    model: Any, folder: Path, job: Job, calibration: Any, stays_resumable: bool = False
+    model: Any,
+    folder: Path,
+    job: Job,
+    calibration: Any,
+    stays_resumable: bool = False,
+    report: Callable[[float], object] | None = None,
 ) -> None:
-    """With `stays_resumable`, the same call again finds all blocks done."""
+    """With `stays_resumable`, the same call again finds all blocks done.
+
+    Args:
+        report: gets the share of the weights that is done.
+    """
     earlier, (rank, count) = shards.unfinished_job(folder) or {}, ranks.place()
     budget = job.memory_budget or earlier.get("memory_budget") or memory.default_budget(job.device)
     job = dataclasses.replace(job, memory_budget=budget)
@@ -104,7 +130,7 @@ def fill_folder(
             raise ValueError(f"{count} ranks need as many calibration batches, got {len(batches)}")
         inputs = {
             "float model": shards.digest(_values(model, source)),
-            "calibration batches": shards.digest(batches or ()),
+            shards.BATCHES: shards.digest(batches or ()),
             "number of ranks": count,
             shards.MODULES: shards.digest(map(_constants, model.modules())),
             shards.SETTINGS: _settings(model.config.to_json_string(use_diff=False)),
@@ -112,12 +138,13 @@ def fill_folder(
         own = inputs, job.recipe
         if any(other != own for other in ranks.gather("the job", own)):
             raise ValueError("every rank must pass the same model and the same batches")
-        sink = shards.ShardSink(folder, inputs, job)
+        sink = shards.ShardSink(folder, inputs, job, report)
         plan = job.plan(model, batches and batches[rank::count], sink)
         if rank == 0:
             _finish(model, plan, source, sink)
             if not stays_resumable:
                 (folder / shards.JOB).unlink()
+                (folder / shards.TEXT).unlink(missing_ok=True)
         ranks.gather("the end", None)
 
 

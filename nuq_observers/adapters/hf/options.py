@@ -117,6 +117,11 @@ def _heads(model: Any) -> list[str]:
     return [name for name, module in model.named_modules() if module is head]
 
 
+def needs_sampling(model: Any, calibration: Any, name: str | None) -> bool:
+    is_asked = isinstance(calibration, str) and calibration == SAMPLED
+    return is_asked or (calibration is None and name == "best" and can_write(model))
+
+
 def resolve(
     model: Any,
     calibration: Any,
@@ -126,8 +131,7 @@ def resolve(
     **steps: Any,
 ) -> tuple[Recipe, Any]:
     """The recipe and its batches. The best one samples text, if it has none and the model can."""
-    is_asked = isinstance(calibration, str) and calibration == SAMPLED
-    samples = is_asked or (calibration is None and name == "best" and can_write(model))
+    samples = needs_sampling(model, calibration, name)
     has_data = samples or calibration is not None
     recipe = Recipe.resolve(name, has_data=has_data, streams=streams(model, device), **steps)
     return recipe, sample_batches(model, progress=progress) if samples else calibration

@@ -1,6 +1,10 @@
 """Calibration batches from text that the model writes itself."""
 
+import collections
+import dataclasses
 import math
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,12 +13,14 @@ from torch import Tensor
 from tqdm import tqdm
 
 from nuq_observers._support import checks
-from nuq_observers.adapters.hf.text import as_batches
-from nuq_observers.nn import offload
-from nuq_observers.nn.replicas import copy_sharing, unwrapped
+from nuq_observers.adapters.hf import sources
+from nuq_observers.adapters.hf.text import as_batches, chat
+from nuq_observers.nn.replicas import unwrapped
 
-_ROWS = 40  # Windows that are written side by side.
+# Windows are written side by side: this many rows or tokens at least, and more if there is room.
+_ROWS, _TOKENS, ROOM = 40, 40 * 256, 4 << 30
 _SEED_TOKENS = 8
+_MARK = "NUQMESSAGE"
 
 
 def sample_batches(
@@ -24,6 +30,8 @@ def sample_batches(
     generator: torch.Generator | None = None,
     window: int = 256,
     progress: bool = True,
+    tokenizer: Any = None,
+    device: torch.device | str | None = None,
 ) -> list[dict[str, Tensor]]:
     """Makes calibration batches from text that `model` samples at temperature 1.
 
@@ -37,23 +45,17 @@ def sample_batches(
         generator: the source of randomness. None gives the same text on every call.
         window: the length of a sequence, if the model allows that many tokens.
         progress: shows a progress bar.
+        tokenizer: if it has a chat template, conversations take the place of the windows that
+            begin with the start token. The model writes both sides.
+        device: runs the model on this device, one block at a time if it is elsewhere.
     """
     checks.integer("tokens", tokens, 2)
     checks.integer("window", window, 2)
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
-    model = unwrapped(model)
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's wrapper.
-    writer = _Writer(model, generator or torch.Generator().manual_seed(0))
-    config = writer.model.config.get_text_config()
-    window = min(window, tokens, getattr(config, "max_position_embeddings", None) or window)
-    count, rows = math.ceil(tokens / window), []
-    with tqdm(None, "Sampling", count * window, unit="token", disable=not progress) as writer.bar:
-        for done in range(0, count, _ROWS):
-            rows.append(writer.windows(min(_ROWS, count - done), window))
-    columns = {key: as_batches(torch.cat([row[key] for row in rows])) for key in rows[0]}
-    batches = (dict(zip(columns, own, strict=True)) for own in zip(*columns.values(), strict=True))
-    return [batch | {"attention_mask": torch.ones_like(batch["input_ids"])} for batch in batches]
+    request = Request(tokens, window, tokenizer, None if device is None else checks.device(device))
+    with tqdm(None, "Sampling", 100, unit="%", disable=not progress) as bar:
+        return request.sample(model, generator or 0, lambda s: bar.update(int(100 * s) - bar.n))
 
 
 def can_write(model: Any) -> bool:
@@ -61,26 +63,128 @@ def can_write(model: Any) -> bool:
     return is_model and model.can_generate() and model.main_input_name == "input_ids"
 
 
-class _Writer:
-    """It also serves as the logits processor, which makes a greedy search sample."""
+def cache_width(config: Any) -> int:
+    """The keys that one block keeps for a token. It keeps as many values."""
+    heads = getattr(config, "num_attention_heads", None) or 1
+    each = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
+    return int(each * (getattr(config, "num_key_value_heads", None) or heads))
 
-    bar: Any
 
-    def __init__(self, model: Any, generator: torch.Generator) -> None:
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """As for `sample_batches`. `room` is the bytes that the windows of one batch may take."""
+
+    tokens: int
+    window: int
+    tokenizer: Any = None
+    device: torch.device | None = None
+    room: int = ROOM
+
+    def row_bytes(self, config: Any, dtype: torch.dtype) -> int:
+        """The cache of one window, and the copies of one token's logits."""
+        cache = 2 * getattr(config, "num_hidden_layers", 1) * cache_width(config) * self.window
+        return int(cache * dtype.itemsize + 16 * config.vocab_size)
+
+    def rows(self, config: Any, dtype: torch.dtype) -> int:
+        least = min(_ROWS, math.ceil(_TOKENS / self.window))
+        most = max(least, self.room // self.row_bytes(config, dtype))
+        return min(most, math.ceil(self.tokens / self.window))
+
+    def sample(
+        self, model: Any, seed: torch.Generator | int, report: Callable[[float], object]
+    ) -> list[dict[str, Tensor]]:
+        """`report` gets the share that is done."""
+        model = unwrapped(model)
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's.
         if not can_write(model):
             raise TypeError(
                 f"{type(model).__name__} cannot generate text from text: load it with a language "
                 "modelling head, or calibrate on batches of your own, as from text_batches"
             )
-        self.model = copy_sharing(model, [*model.parameters(), *model.buffers()]).eval()
-        self.generator, own = generator, model.generation_config
-        self.device = offload.Weights(self.model).home(next(self.model.parameters()))
-        self.first_token, self.banned = own.bos_token_id, []
-        if model.config.is_encoder_decoder:  # After its end, it writes only padding.
-            ends = (ids for ids in (own.eos_token_id, own.pad_token_id) if ids is not None)
-            self.banned = [int(i) for ids in ends for i in torch.tensor(ids).view(-1)]
+        config = model.config.get_text_config()
+        longest = getattr(config, "max_position_embeddings", None) or self.window
+        window = min(self.window, self.tokens, longest)
+        count = math.ceil(self.tokens / window)
+        step = dataclasses.replace(self, window=window).rows(config, model.dtype)
+        with sources.running(model, self.device) as (own, device):
+            if isinstance(seed, int):  # A GPU would wait for the host's random numbers.
+                seed = torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(seed)
+            writer = _Writer(own, device, seed, lambda done: report(done / (count * window)))
+            if self.tokenizer is not None and self.tokenizer.chat_template:
+                writer.turns = _turns(self.tokenizer, writer.ends, window)
+            rows = [writer.windows(min(step, count - i), window) for i in range(0, count, step)]
+        report(1.0)
+        columns = {key: as_batches(torch.cat([row[key] for row in rows])) for key in rows[0]}
+        parts = zip(*columns.values(), strict=True)
+        batches = (dict(zip(columns, part, strict=True)) for part in parts)
+        return [own | {"attention_mask": torch.ones_like(own["input_ids"])} for own in batches]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Turns:
+    """The tokens that a chat template puts around messages.
+
+    Attributes:
+        after: what follows the user's message, and what follows the assistant's.
+        ends: the tokens by which the model ends a message.
+        longest: the most tokens in a user's message, so that the window has room for an answer.
+    """
+
+    opening: list[int]
+    after: tuple[list[int], list[int]]
+    ends: set[int]
+    longest: int
+
+
+def _turns(tokenizer: Any, ends: list[int], window: int) -> _Turns | None:
+    messages = [{"role": role, "content": _MARK} for role in ("user", "assistant", "user")]
+    try:
+        parts = chat(tokenizer, messages, add_generation_prompt=True).split(_MARK)
+        if len(parts) != 4 or not all(parts[2:]):
+            raise ValueError("the model's chat template does not set its messages apart")
+    except ValueError as error:
+        warnings.warn(f"no conversations are sampled, because {error}.", stacklevel=4)
+        return None
+    opening, _, to_user, to_assistant = tokenizer(parts, add_special_tokens=False)["input_ids"]
+    if len(opening) > 2 * (kept := max(window // 8, 1)):  # A system prompt could fill the window.
+        opening = opening[:kept] + opening[-kept:]
+    marks = {to_user[0], to_assistant[0]} & tokenizer.added_tokens_decoder.keys()
+    return _Turns(opening, (to_assistant, to_user), {*ends, *marks}, window // 4)
+
+
+class _Conversation:
+    """Few models are trained to write what stands between messages, so that is dictated."""
+
+    def __init__(self, turns: _Turns) -> None:
+        self.turns, self.dictated = turns, collections.deque(turns.opening)
+        self.is_answer, self.length = False, 0
+
+    def next_token(self, proposed: int) -> int:
+        if not self.dictated:
+            is_long = not self.is_answer and self.length >= self.turns.longest
+            if proposed not in self.turns.ends and not is_long:
+                self.length += 1
+                return proposed
+            self.dictated.extend(self.turns.after[self.is_answer])
+            self.is_answer, self.length = not self.is_answer, 0
+        return self.dictated.popleft()
+
+
+class _Writer:
+    """It also serves as the logits processor, which makes a greedy search sample."""
+
+    def __init__(
+        self, model: Any, device: torch.device, generator: torch.Generator, report: Any
+    ) -> None:
+        self.model, self.device, self.generator, self.report = model, device, generator, report
+        own, self.done = model.generation_config, 0
+        self.first_token, self.ends = own.bos_token_id, _listed(own.eos_token_id)
+        # After its end, an encoder-decoder model writes only padding.
+        self.banned = (self.ends + _listed(own.pad_token_id)) * model.config.is_encoder_decoder
+        self.turns: _Turns | None = None
+        self.conversations: list[_Conversation] = []  # They take every second row.
         starts = {key: getattr(own, key) for key in ("bos_token_id", "decoder_start_token_id")}
-        self.model.generation_config = transformers.GenerationConfig(**starts, use_cache=True)
+        model.generation_config = transformers.GenerationConfig(**starts, use_cache=True)
 
     def windows(self, count: int, length: int) -> dict[str, Tensor]:
         if self.model.config.is_encoder_decoder:
@@ -90,15 +194,27 @@ class _Writer:
         first = self._random(count, 1)
         if self.first_token is not None:
             first[1::2] = self.first_token
-        return {"input_ids": self._continued(first, length)}
+        if self.turns is not None:
+            self.conversations = [_Conversation(self.turns) for _ in range(count // 2)]
+        return {"input_ids": self._continued(self._dictated(first), length)}
 
     def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
         if logits.isnan().any():
             raise ValueError("the model's logits hold NaN, so it cannot write text")
-        self.bar.update(len(logits))
+        self.done += len(logits)
+        self.report(self.done)
         logits[:, self.banned] = -math.inf
         noise = torch.empty(logits.shape, device=self.generator.device)
-        return logits - noise.exponential_(generator=self.generator).log().to(logits.device)
+        logits = logits - noise.exponential_(generator=self.generator).log().to(logits.device)
+        if self.conversations:
+            logits.scatter_(1, self._dictated(logits.argmax(1, keepdim=True)), math.inf)
+        return logits
+
+    def _dictated(self, column: Tensor) -> Tensor:
+        ids = column.tolist()
+        for row, conversation in zip(ids[1::2], self.conversations, strict=False):
+            row[0] = conversation.next_token(row[0])
+        return column.new_tensor(ids)
 
     def _random(self, *shape: int) -> Tensor:
         size, generator = self.model.config.get_text_config().vocab_size, self.generator
@@ -109,3 +225,7 @@ class _Writer:
         mask, processors = torch.ones_like(ids), transformers.LogitsProcessorList([self])
         options = {"attention_mask": mask, "max_length": length, "logits_processor": processors}
         return self.model.generate(ids, **options).cpu()
+
+
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return [] if ids is None else torch.tensor(ids).view(-1).tolist()

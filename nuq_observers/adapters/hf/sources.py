@@ -1,4 +1,4 @@
-"""Opens a model by its name or folder. Weights come from safetensors only, and all of them must."""
+"""Opens a model by its name or folder, and runs it. All weights must come from safetensors."""
 
 import contextlib
 import json
@@ -9,13 +9,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError
 from transformers.utils.versions import require_version
 
 from nuq_observers._support import extras
+from nuq_observers.model.workspace import Workspace, blocks
 from nuq_observers.nn.names import list_names
+from nuq_observers.nn.packed import all_packed_weights
+from nuq_observers.nn.replicas import copy_sharing
 from nuq_observers.storage.files import AnyPath
 from nuq_observers.storage.loading import INDEX, open_shard, reading, shards_of
 
@@ -92,6 +96,43 @@ def on_disk(cls: Any, name: AnyPath, scratch: Path, **options: Any) -> Iterator[
     finally:
         logger.removeFilter(_is_error)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def running(model: Any, device: torch.device | None) -> Iterator[tuple[Any, torch.device]]:
+    """A copy in `eval()` that borrows the weights, and the device of its inputs.
+
+    Weights that are on the disk, or not on `device`, come one block at a time.
+    """
+    if all(parameter.device == device for parameter in model.parameters()):
+        device = None
+    if device is not None and all_packed_weights(model):
+        yield _visiting(model, device), device
+        return
+    space = Workspace(model, device)
+    assert space.device is not None
+    with space.loading(space.model):
+        yield space.model, space.device
+
+
+def _visiting(model: Any, device: torch.device) -> Any:
+    """Codes are buffers, which a `Workspace` would move all at once."""
+    stand_ins = {id(p): torch.nn.Parameter(p.data, False) for p in model.parameters()}
+    model = copy_sharing(model, model.buffers(), stand_ins).eval()
+
+    def enter(block: Any, args: Any) -> None:
+        block.to(device)
+
+    def leave(block: Any, args: Any, output: Any) -> None:
+        block.cpu()
+
+    inside = {module for block in blocks(model).values() for module in block.modules()}
+    for module in (module for module in model.modules() if module not in inside):
+        module._apply(lambda tensor: tensor.to(device), recurse=False)
+    for block in blocks(model).values():
+        block.register_forward_pre_hook(enter, prepend=True)
+        block.register_forward_hook(leave)
+    return model
 
 
 def _fetch(name: AnyPath, file: str, revision: str | None, is_needed: bool = False) -> Path | None:

@@ -64,8 +64,11 @@ def _read(path: files.AnyPath) -> tuple[dict[str, Stored], dict[str, Any]]:
     return {name: Stored(*parts) for name, parts in tensors.items()}, fields
 
 
-def load(model: Model, path: files.AnyPath) -> Model:
-    """A float32 model with the file's weights. `model` gives the architecture, and is unchanged."""
+def load(model: Model, path: files.AnyPath, streams: bool = False) -> Model:
+    """A float32 model with the file's weights. `model` gives the architecture, and is unchanged.
+
+    With `streams`, a block's Linear whose type has no preset is decoded anew for each call.
+    """
     layout = Layout(model.config)
     stored, fields = _read(path)
     _require_same_settings(path, fields, stored, layout)
@@ -79,11 +82,15 @@ def load(model: Model, path: files.AnyPath) -> Model:
             raise ValueError(
                 f"{path} has no {key} of the shape {tuple(old.shape)}: it holds another model"
             )
+        layer, _, attribute = name.rpartition(".")
         if key not in read:
             order = layout.row_order(key, len(old))
-            read[key] = _weight(stored[key], order.argsort() if torch.is_tensor(order) else order)
-            read[key] = read[key].to("cpu" if old.is_meta else old.device)
-        layer, _, attribute = name.rpartition(".")
+            rows = order.argsort() if torch.is_tensor(order) else order
+            is_inner = old.dim() == 2 and key not in (EMBEDDING, HEAD)
+            if streams and is_inner and stored[key].type.name.lower() not in TYPES:
+                read[key] = _decode_for_calls(result.get_submodule(layer), stored[key], rows)
+            else:
+                read[key] = _weight(stored[key], rows).to("cpu" if old.is_meta else old.device)
         if isinstance(read[key], PackedWeight):
             plan.layers[layer] = LayerPlan({attribute: read[key]})
         else:
@@ -111,6 +118,20 @@ def _require_same_settings(
             raise ValueError(
                 f"{key} is {theirs} in {path}, and {own} in the model: it holds another one"
             )
+
+
+def _decode_for_calls(layer: nn.Module, stored: Stored, rows: Any) -> Tensor:
+    """Returns what the layer holds between calls."""
+
+    def decode(layer: Any, args: Any) -> None:
+        layer.weight.data = stored.values(rows).to(layer.weight)
+
+    def forget(layer: Any, args: Any, output: Any) -> None:
+        layer.weight.data = layer.weight.new_empty(0)
+
+    layer.register_forward_pre_hook(decode)
+    layer.register_forward_hook(forget)
+    return torch.empty(0, device="cpu")
 
 
 def _weight(stored: Stored, rows: Any) -> Tensor | PackedWeight:

@@ -1,14 +1,17 @@
 """Calibration on the model's own text, and the recipe through transformers."""
 
 import json
+import re
 
 import pytest
 import tiny
 import torch
 import transformers
+import writers
 from helpers import assert_same_bits, relative_error, snapshot
 
 import nuq_observers as nuq
+from nuq_observers.storage import shards
 
 
 def sampled(model, **options):
@@ -40,6 +43,32 @@ def test_tokens_follow_the_models_own_distribution():
         shares = model(tokens).logits[:, :-1].log_softmax(-1)
     surprise, entropy = -shares.gather(2, tokens[:, 1:, None]), -(shares.exp() * shares).sum(-1)
     assert abs(surprise.mean() - entropy.mean()) < 0.1 and entropy.mean() < 3
+
+
+def test_a_chat_model_writes_both_sides_of_conversations():
+    model, tokenizer = writers.model(), writers.tokenizer("gpt-2")
+    bias = torch.zeros(writers.SIZE).index_fill(0, torch.tensor([0, 1]), -99)
+    bias[tokenizer.eos_token_id] = 4  # It ends a message every ten tokens or so.
+    model.lm_head.bias = torch.nn.Parameter(bias)
+    tokenizer.chat_template += "{% if add_generation_prompt %}<s>assistant: {% endif %}"
+    rows = ids(sampled(model, tokens=512, window=64, tokenizer=tokenizer))
+    for text in tokenizer.batch_decode(rows[1::2]):
+        *whole, _ = text.split("</s>")
+        roles = [re.fullmatch(r"(?s)<s>(\w+): .*", message)[1] for message in whole]
+        assert roles and roles == (["user", "assistant"] * 9)[: len(roles)]
+    assert "<s>assistant: " in text and len(set(map(str, rows[1::2]))) == 4
+    plain = ids(sampled(model, tokens=512, window=64))
+    assert rows[::2].equal(plain[::2])
+    tokenizer.chat_template = "{{ raise_exception('No.') }}"
+    with pytest.warns(UserWarning, match="no conversations .* No"):
+        assert ids(sampled(model, tokens=512, window=64, tokenizer=tokenizer)).equal(plain)
+
+
+def test_all_windows_are_written_side_by_side():
+    model, sizes = tiny.model(), []
+    model.lm_head.register_forward_hook(lambda layer, args, out: sizes.append(len(out)))
+    sampled(model, tokens=800, window=4)
+    assert sizes == [200] * 3
 
 
 def test_an_encoder_decoder_and_a_short_context():
@@ -89,11 +118,16 @@ def test_the_config_samples_and_the_folder_reloads(tmp_path):
     assert saved.keys() == {"bits", "group_size", "skip", "quant_method", "column_scales"}
 
 
-def test_block_by_block_it_samples_and_scales_columns_alike(tmp_path):
+def test_block_by_block_it_samples_and_scales_columns_alike(tmp_path, monkeypatch):
     source = tiny.saved(tmp_path / "float", max_position_embeddings=16, num_hidden_layers=1)
     config = nuq.hf.NuqConfig(4, 32, recipe="best")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(shards.ShardSink, "begin", lambda *_: 1 / 0)
+        nuq.hf.quantize_to_folder(source, tmp_path / "packed", config, progress=False)
+    monkeypatch.setattr("nuq_observers.adapters.hf.folders.sample_batches", lambda *_, **__: 1 / 0)
     with pytest.warns(UserWarning, match="does without output_aware"):
         nuq.hf.quantize_to_folder(source, tmp_path / "packed", config, progress=False)
+    assert not list(tmp_path.glob("packed/.*"))
     model = tiny.Auto.from_pretrained(source)
     options = {"skip": "lm_head", "rotate": True, "column_scales": True, "progress": False}
     qconfig = nuq.qconfig(nuq.OptimalObserver.with_args(group_size=32))

@@ -134,9 +134,11 @@ def main() -> None:
     parser.add_argument(
         "--steps", type=int, nargs=2, default=(940, 300), help="in float, and of fine-tuning"
     )
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--threads", type=int, default=timing.THREADS)
     parser.add_argument("--exactness", action="store_true", help="of APoT at 4 bits, on one seed")
     arguments = parser.parse_args()
-    timing.set_up()
+    timing.set_up(threads=arguments.threads)
     (training, test), results = fashion.load(arguments.data), defaultdict(list)
 
     def trained(model: nn.Module, rate: float, steps: int, seed: int) -> nn.Module:
@@ -155,14 +157,15 @@ def main() -> None:
         plain = fashion.accuracy(fine_tuned(copy.deepcopy(model)), test)  # It trains just as long.
         for bits in WIDTHS:
             results["float32", bits].append(plain)
-            for name, prepare in METHODS.items():
+            for name in arguments.methods:
                 # In eval(), ours gives the integer model's very codes.
-                result = fashion.accuracy(fine_tuned(prepare(model, bits, training[0][:1])), test)
+                prepared = METHODS[name](model, bits, training[0][:1])
+                result = fashion.accuracy(fine_tuned(prepared), test)
                 results[name, bits].append(result)
                 print(f"seed {seed}, {bits} bits, {name}: {result:.2f}", file=sys.stderr)
     rows = (
         [name, *(timing.spread(results[name, bits]) for bits in WIDTHS)]
-        for name in ("float32", *METHODS)
+        for name in ("float32", *arguments.methods)
     )
     return timing.print_table(["Test accuracy, %", *(f"W{n}A{n}" for n in WIDTHS)], rows)
 

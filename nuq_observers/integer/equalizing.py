@@ -57,6 +57,7 @@ def plan(network: Network, defaults: set[int]) -> None:
     Args:
         defaults: the tensors whose codebook the user has left open.
     """
+    keeps_sums_plain = not has_inner_curves(network)
     for tensor, stage in network.numbered():
         if isinstance(stage, Softmax) and tensor in defaults:
             stage.free_table()
@@ -70,12 +71,33 @@ def plan(network: Network, defaults: set[int]) -> None:
             # A join has one scale for each part, and so gains nothing from more.
             gains = not (_joins(stage) or all(_joins(r.stage) for r in readers))
             is_open = has_layer or (gains and _has_channels(stage))
+            if keeps_sums_plain and stage.quantizer.activation_post_process.bits >= _WIDE:
+                is_open &= not any(map(_adds, [stage, *(reader.stage for reader in readers)]))
             if is_open and stage.shape[axis] > 1 and _connect(stage, axis, readers):
                 break
         if _joins(stage) and not has_layer and tensor in defaults:
             stage.free_table()
         if _joins(stage):
             stage.parts = _parts(network, stage)
+
+
+def has_inner_curves(network: Network) -> bool:
+    """Whether a layer follows a function such as hardswish, which no channel's scale can pass.
+
+    Without one, free scales keep 8 uniform bits accurate, and those suit every runtime's kernels.
+    """
+    curved = set[int]()
+    for tensor, stage in network.numbered():
+        follows = not curved.isdisjoint(stage.inputs)
+        if follows and isinstance(stage, Product):
+            return True
+        if follows or not all(map(passes_scales, getattr(stage, "calls", ()))):
+            curved.add(tensor)
+    return False
+
+
+def _adds(stage: Any) -> bool:
+    return type(stage) is Sum and len(stage.inputs) > 1
 
 
 def _joins(stage: Any) -> bool:
@@ -122,7 +144,7 @@ def _connect(stage: Any, axis: int, readers: list[_Reader]) -> bool:
             gain = min(gain, _GAIN_FOR_ROWS if reader.needs_rows(position) else _GAIN_FOR_TIME)
         elif hasattr(reader, "calls") and not passes_scales(reader.calls[position]):
             return False
-        elif type(reader) is Sum and len(reader.inputs) > 1:
+        elif _adds(reader):
             gain = min(gain, _GAIN_FOR_TIME)
         settled = reader.axis if reader.has_axis else axes.get(reader)
         for own in range(numbers.dim()) if settled is None else [settled]:

@@ -27,6 +27,7 @@ from nuq_observers.model.rules import Place, Rules
 from nuq_observers.nn.names import list_names
 from nuq_observers.nn.replicas import unwrapped
 from nuq_observers.observers.base import quantizer_of, settings_of
+from nuq_observers.observers.fixed import FixedLevelsObserver
 
 Example = Tensor | Sequence[Tensor]
 _LEVEL_BITS = 8
@@ -41,7 +42,7 @@ def prepare(
     """Prepares a copy for post-training quantization: run batches through it, then `convert`.
 
     A layer's QConfig applies to its weight and its input. The model's input and output, sums, and
-    other tensors that no weight multiplies get 8 uniform bits.
+    other tensors that no weight multiplies get 8 bits.
 
     Args:
         model: a float model that takes tensors. It may return tuples, lists and dicts of tensors.
@@ -195,13 +196,14 @@ def _default(network: Network, tensor: int, qconfigs: Iterable[Any]) -> Any:
     logits = {owners[stage.inputs[0]] for stage in network.stages if isinstance(stage, Softmax)}
     clip = "max" if tensor in logits or _ends(network, tensor) else "mse"
     momentums = (quantizer_of(o).spec.momentum for o in map(_observer, qconfigs) if o)
+    options = {"clip": clip, "momentum": next(momentums, None)}
+    if not equalizing.has_inner_curves(network):
+        levels = torch.arange(256, device="cpu")
+        return FixedLevelsObserver.with_args(levels=levels, offset=True, **options)
     layers = (s for s in network.stages if isinstance(s, Product) and owners[s.inputs[0]] == tensor)
-    return WideObserver.with_args(
-        of_function=isinstance(network.stage_of(tensor), Function),
-        terms=max((stage.layer.weight[0].numel() for stage in layers), default=0),
-        clip=clip,
-        momentum=next(momentums, None),
-    )
+    terms = max((stage.layer.weight[0].numel() for stage in layers), default=0)
+    of_function = isinstance(network.stage_of(tensor), Function)
+    return WideObserver.with_args(of_function=of_function, terms=terms, **options)
 
 
 def _named(rules: Rules, names: list[str], is_sum: bool) -> list[Entry]:

@@ -1,4 +1,4 @@
-"""The observer of the tensors that get 8 bits by default."""
+"""The observer of the tensors that get 8 bits by default, in a network with inner curves."""
 
 from typing import Any
 

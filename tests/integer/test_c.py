@@ -138,7 +138,7 @@ def test_uneven_channels_after_a_layer_a_table_and_an_average(tmp_path):
     integer.convert(prepared, progress=False).save(tmp_path / "chip")
     model, x = integer.IntegerModel.load(tmp_path / "chip"), 2 * x
     evened = [stage.quantizer.equalization is not None for stage in prepared.stages]
-    assert evened == [True, False, True, False, True, False] and model(x).equal(prepared(x))
+    assert evened == [True] * 5 + [False] and model(x).equal(prepared(x))
     model.export_c(tmp_path)
     assert_runs(model, x, build(tmp_path))
 

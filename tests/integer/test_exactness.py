@@ -162,9 +162,9 @@ def test_the_bias_makes_up_for_a_channel_that_rests_between_two_levels(norm):
     torch.testing.assert_close(chip(x), model(x), atol=0.1, rtol=0)
 
 
-def test_8_bits_are_uniform_unless_the_tails_are_long():
-    def first(x):
-        model = nn.Sequential(nn.Linear(8, 4, bias=False), nn.Linear(4, 1))
+def test_8_bits_are_uniform_unless_the_tails_are_long_and_a_layer_follows_a_curve():
+    def first(x, between):
+        model = nn.Sequential(nn.Linear(8, 4, bias=False), between, nn.Linear(4, 1), nn.Tanh())
         prepared = integer.prepare_qat(model, nuq.qconfig(UNIFORM), x)
         average = AveragedModel(prepared, use_buffers=True)
         for size in (1, 1.1):
@@ -174,7 +174,9 @@ def test_8_bits_are_uniform_unless_the_tails_are_long():
         return [bool((table.integers.diff() == 1).all()) for table in tables]
 
     x = torch.randn(2**13, 8)
-    assert first(x) == [True, True] and first(x * torch.randn(2**13, 1).exp()) == [False, False]
+    tailed = x * torch.randn(2**13, 1).exp()
+    assert first(x, nn.Hardswish()) == first(tailed, nn.LeakyReLU()) == [True, True]
+    assert first(tailed, nn.Hardswish()) == [False, False]
 
 
 def test_which_tensor_gets_which_width():

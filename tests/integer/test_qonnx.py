@@ -18,7 +18,6 @@ import nuq_observers as nuq
 from nuq_observers import integer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
-cases = pytest.mark.parametrize("case", chips.CASES, ids=chips.label)
 NO_SOFTMAX = tuple(kind for kind in graphs.KINDS if kind != "softmax")
 
 
@@ -76,8 +75,15 @@ def assert_same_codes(model, codes, folder, target):
         assert result.equal(own.to(result))
 
 
-@cases
-@pytest.mark.parametrize("target", ["finn", "hls4ml"])
+@pytest.mark.parametrize(
+    ("case", "target"),
+    [
+        pytest.param(case, target, id=f"{target}-{chips.label(case)}")
+        for case in chips.CASES
+        for target in ("finn", "hls4ml")
+        if target == "finn" or case[0] is not chips.Gated  # It ends in a softmax.
+    ],
+)
 def test_a_network_gives_the_same_codes(case, target, tmp_path):
     model, count = chips.converted(case)[2], 40 if target == "finn" else 8
     assert_same_codes(model, [model.encode(chips.hard_inputs(case[0], count))], tmp_path, target)

@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 
 from nuq_observers.integer.tables import LEAST_STEP
 
-_SUM_STEPS = 2**14  # The largest input of a sum becomes this, so that the sum of two has 17 bits.
+WIDEST = 2**15 - 1  # Of the integers that the C's fast kernels take.
 
 
 class Call(NamedTuple):
@@ -55,6 +55,6 @@ def on_levels(name: str, call: Call, levels: Tensor) -> Tensor:
     return values
 
 
-def in_one_step(values: list[Tensor], steps: int = _SUM_STEPS) -> tuple[list[Tensor], Tensor]:
+def in_one_step(values: list[Tensor], steps: int) -> tuple[list[Tensor], Tensor]:
     step = (torch.cat(values).abs().max() / steps).clamp(min=LEAST_STEP)
     return [(each / step).round().long() for each in values], step

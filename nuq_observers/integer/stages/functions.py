@@ -10,11 +10,17 @@ from torch import Tensor
 from nuq_observers.integer import operators
 from nuq_observers.integer.operators import Requantizer
 from nuq_observers.integer.stages.base import Place, Stage, Tables, shifts_of
-from nuq_observers.integer.stages.calls import Call, evaluate, in_one_step, on_levels, passes_scales
+from nuq_observers.integer.stages.calls import (
+    WIDEST,
+    Call,
+    evaluate,
+    in_one_step,
+    on_levels,
+    passes_scales,
+)
 from nuq_observers.integer.tables import Table
 
 _FEW = 16  # An input with fewer codes has lost half of its 8 bits.
-_STEPS = 2**15 - 1
 
 
 class Function(Stage):
@@ -54,7 +60,7 @@ class Function(Stage):
             values = on_levels(self.name, self.calls[0], tables[0].values())
             every, ratios = out.values()[None, [0, -1]], scales / given[0]
             ends = ratios[:, None] * every
-            integers, step = in_one_step([values.clamp(ends.min(), ends.max())], _STEPS)
+            integers, step = in_one_step([values.clamp(ends.min(), ends.max())], WIDEST)
             requantizer = Requantizer.of(torch.zeros_like(ratios), step / ratios, every, out)
             return operators.Sum(*place, tuple(integers), self.axis, requantizer)
         parts = (
@@ -78,7 +84,7 @@ class Function(Stage):
         values = [on_levels(self.name, c, table.values()).clamp(low, high) for c, table in pairs]
         if not any(map(functools.partial(_erases, own), values, tables)):
             return own
-        integers, step = in_one_step(values, _STEPS)
+        integers, step = in_one_step(values, WIDEST)
         union = torch.cat(integers).unique()
         ranks = torch.linspace(0, len(union) - 1, len(own.integers), device="cpu").round().long()
         return Table(union[ranks].unique(), float(step.float())).with_zero()
@@ -93,6 +99,6 @@ class Function(Stage):
 def _erases(own: Table, values: Tensor, source: Table) -> bool:
     """Whether the values span few codes. If they are merged already, a part of them may."""
     codes = own.encode(values.unique()).long()
-    is_merged = source.integers.abs().max() == _STEPS
+    is_merged = source.integers.abs().max() == WIDEST
     is_crowded = codes.bincount().max() > _FEW
     return len(codes) > 1 and bool(codes[-1] - codes[0] < _FEW or (is_merged and is_crowded))

@@ -12,12 +12,13 @@ from nuq_observers.integer import operators
 from nuq_observers.integer.operators.accumulators import SOFTMAX_ONE, pooled
 from nuq_observers.integer.operators.base import look_up
 from nuq_observers.integer.stages.base import Accumulating, Place, Tables
-from nuq_observers.integer.stages.calls import Call, evaluate, in_one_step, on_levels
+from nuq_observers.integer.stages.calls import WIDEST, Call, evaluate, in_one_step, on_levels
 from nuq_observers.integer.tables import LEAST_STEP, Table
 
+_SUM_STEPS = 2**14  # The largest input of a sum becomes this, so that the sum of two has 17 bits.
 # The largest integer that is multiplied, and the largest term with a factor. Sums then have 24
 # bits at most, which a float32 holds too.
-_OPERAND, _TERM, _FACTOR = 2**11 - 1, 2**21, 2**15 - 1
+_OPERAND, _TERM = 2**11 - 1, 2**21
 # A softmax's exponents are coarsened to this step, if its table would be longer than this.
 _NAT_STEP, _POWERS = 1 / 64, 512
 
@@ -66,7 +67,11 @@ class Sum(OfCalls):
     def operator(self, tables: Tables, out: Table) -> operators.Operator:
         if len(tables) > 1 and any(map(self.input_units, range(len(tables)))):
             return self._with_factors(*self._operands(tables), out)
-        integers, step = in_one_step(self._values(tables))
+        steps = _SUM_STEPS
+        if len(tables) == 1:  # A multiple of the input's integers leaves them exact.
+            top = int(tables[0].integers.abs().max())
+            steps = WIDEST // top * top or WIDEST
+        integers, step = in_one_step(self._values(tables), steps)
         return operators.Sum(*self._common(integers, step * self._input_scales(0), out))
 
     def _with_factors(
@@ -74,9 +79,9 @@ class Sum(OfCalls):
     ) -> operators.Operator:
         """The factors bring the inputs' steps to one for each channel."""
         own = torch.stack([step.expand(self.shape[self.axis]) for step in steps])
-        tops = torch.stack([each.abs().max() for each in integers]).clamp(min=_TERM / _FACTOR)
+        tops = torch.stack([each.abs().max() for each in integers]).clamp(min=_TERM / WIDEST)
         step = ((own.abs() * tops[:, None]).amax(0) / _TERM).clamp(min=LEAST_STEP)
-        factors = (own / step).round().long().clamp(-_FACTOR, _FACTOR)
+        factors = (own / step).round().long().clamp(-WIDEST, WIDEST)
         return operators.Sum(*self._common(integers, step, out), tuple(map(torch.clone, factors)))
 
 

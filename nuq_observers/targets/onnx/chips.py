@@ -24,8 +24,8 @@ from nuq_observers.targets.onnx.writer import FLOAT, INT8, INT32, Writer
 _IR_VERSION = 10
 _SIGNED_LIMIT = 64  # Without VNNI, x86 saturates on wider signed weights, but not on unsigned ones.
 _UNEVEN = (
-    "a tensor's levels are not evenly spaced: leave the activation observer out, which gives "
-    "8 uniform bits"
+    "a tensor's levels are not evenly spaced. Leave the activation observer out. If the model has "
+    "functions such as hardswish, export the result of quantize_model instead"
 )
 _TOO_WIDE = "the weight's levels are integers beyond 127: use APoT of up to 5 bits, or level_bits=7"
 

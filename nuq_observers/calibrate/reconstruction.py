@@ -27,7 +27,6 @@ from nuq_observers.nn.packed import all_packed_weights
 
 _PASSES, _LEAST_STEPS, _MOST_STEPS = 8, 128, 512
 _PROBES = 3
-_MOMENTS = 3  # What an error in a feature map's mean or deviation counts, beside its own size.
 # How much each place and each channel of an output counts. They broadcast to its shape.
 Shares = tuple[Tensor, Tensor]
 
@@ -179,17 +178,9 @@ class _BlockLessons(training.Lessons):
 
 
 def _weighted_error(output: Any, expected: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-    """The squared error alone would shrink a noisy map, which costs the later blocks more."""
     target, places, channels = expected
-    both = [y.where(target.isfinite(), 0).float() for y in (floats_in(output)[0], target)]
-    loss = ((both[0] - both[1]).square() * places * channels).mean()
-    if target.dim() < 4:
-        return loss
-    maps = [y.flatten(2) for y in both]
-    means = [y.mean(2, keepdim=True) for y in maps]
-    lengths = [(y - mean).norm(dim=2, keepdim=True) for y, mean in zip(maps, means, strict=True)]
-    moved = (means[0] - means[1]).square() + (lengths[0] - lengths[1]).square() / maps[0].shape[2]
-    return loss + _MOMENTS * (moved * channels.flatten(2)).mean()
+    error = (floats_in(output)[0] - target).where(target.isfinite(), 0).float()
+    return (error.square() * places * channels).mean()
 
 
 class _Reached(BaseException):

@@ -125,12 +125,18 @@ def _readers(network: Network, tensor: int, numbers: Tensor | None) -> Iterator[
         yield _Reader(None, 0, None)
     for own, stage in network.numbered():
         for position in (i for i, other in enumerate(stage.inputs) if other == tensor):
-            met = None if numbers is None else stage.channels(numbers)
+            met = None if numbers is None or _is_tied(network, stage) else stage.channels(numbers)
             if isinstance(stage, Move):
                 for reader in _readers(network, own, met):
                     yield reader._replace(is_padded=reader.is_padded or stage.pads)
             else:
                 yield _Reader(stage, position, met)
+
+
+def _is_tied(network: Network, stage: Stage) -> bool:
+    """The uses of one weight share its codes, so it cannot take in the scales of each input."""
+    weights = [own.layer.weight for own in network.stages if isinstance(own, Product)]
+    return isinstance(stage, Product) and sum(own is stage.layer.weight for own in weights) > 1
 
 
 def _connect(stage: Any, axis: int, readers: list[_Reader]) -> bool:

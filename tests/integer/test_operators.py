@@ -168,6 +168,17 @@ def test_a_join_with_scales_has_one_table_for_each_part():
     assert [table.dim() for table in join.tables] == [1, 1]
 
 
+@pytest.mark.parametrize("is_qat", [False, True])
+def test_a_layer_that_runs_twice_keeps_one_weight(is_qat):
+    model = Net(lambda x, a, b, head: (head(a(x)), head(b(x))), conv(), conv(), conv())
+    for layer, last in zip(model.layers[:2], (1, -1), strict=True):
+        sizes = torch.logspace(-last, last, 4)
+        layer.weight.data *= sizes.view(-1, 1, 1, 1)
+        layer.bias.data *= sizes
+    operators = graph_of(quantized(model, batch(), is_qat=is_qat)[1]).operators
+    assert operators[1].weights.equal(operators[3].weights)
+
+
 def test_boxes_do_not_erase_the_scores_beside_them():
     def head(x, layer):
         def level(y):

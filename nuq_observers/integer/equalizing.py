@@ -26,7 +26,7 @@ from nuq_observers.integer.stages import (
     Sum,
 )
 from nuq_observers.integer.stages.base import units_of
-from nuq_observers.integer.stages.calls import passes_scales
+from nuq_observers.integer.stages.calls import is_straight, passes_scales
 from nuq_observers.integer.stages.network import Network
 from nuq_observers.model import config
 from nuq_observers.model.equalizing import rows_have_scales
@@ -91,7 +91,7 @@ def has_inner_curves(network: Network) -> bool:
         follows = not curved.isdisjoint(stage.inputs)
         if follows and isinstance(stage, Product):
             return True
-        if follows or not all(map(passes_scales, getattr(stage, "calls", ()))):
+        if follows or not all(map(is_straight, getattr(stage, "calls", ()))):
             curved.add(tensor)
     return False
 

@@ -179,6 +179,17 @@ def test_8_bits_are_uniform_unless_the_tails_are_long_and_a_layer_follows_a_curv
     assert first(tailed, nn.Hardswish()) == [False, False]
 
 
+def test_constants_are_no_curve():
+    class Normalized(nn.Module):
+        def forward(self, x):
+            return (1 - x / 255 - 0.13) * torch.tensor(3.0)
+
+    x = torch.randn(2**13, 8) * torch.randn(2**13, 1).exp() * 255
+    model = nn.Sequential(Normalized(), nn.Linear(8, 4), nn.ReLU(), nn.Linear(4, 1))
+    (prepared := integer.prepare_qat(model, nuq.qconfig(UNIFORM), x))(x)
+    assert all((own.integers.diff() == 1).all() for own in simulation.tables_of(prepared.eval()))
+
+
 def test_which_tensor_gets_which_width():
     model, x = chips.network(chips.Residual), chips.samples(chips.Residual, 16)
     expected = {"stem.0": 4, "depthwise": 4, "pointwise.0": 8, "add": 8, "head.0": 4, "head.2": 8}

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 from nuq_observers.integer.tables import LEAST_STEP
 
 WIDEST = 2**15 - 1  # Of the integers that the C's fast kernels take.
+_HOMOGENEOUS = "relu", "leaky_relu", "neg", "abs", "mul"
 
 
 class Call(NamedTuple):
@@ -43,8 +44,17 @@ def passes_scales(call: Call) -> bool:
     """Whether ``f(s * x)`` is ``s * f(x)`` for every positive s."""
     if not call.name:
         return True
-    inner, names = list(call.inner()), ("relu", "leaky_relu", "neg", "abs", "mul")
-    return call.name in names and len(inner) == 1 and passes_scales(inner[0])
+    inner = list(call.inner())
+    return call.name in _HOMOGENEOUS and len(inner) == 1 and passes_scales(inner[0])
+
+
+def is_straight(call: Call) -> bool:
+    """Whether it would pass scales but for constants, as those of ``(x - mean) / std``."""
+    if not call.name:
+        return True
+    inner = [own for own in call.inner() if own.name != "full_like"]
+    is_line = call.name in ("add", "sub", "rsub") or (call.name == "div" and call.args[0] in inner)
+    return (is_line or call.name in _HOMOGENEOUS) and len(inner) == 1 and is_straight(inner[0])
 
 
 def on_levels(name: str, call: Call, levels: Tensor) -> Tensor:

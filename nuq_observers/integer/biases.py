@@ -6,6 +6,7 @@ Such an error does not average out in later layers.
 
 import collections
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,14 +16,17 @@ from torch import Tensor
 from nuq_observers._support import ranks
 from nuq_observers.integer.stages import Product
 
-_VALUES = 2**23  # Of the inputs that count. They run as one batch.
+# The samples that count run as one batch. These bound its inputs, and each tensor within.
+_VALUES, _INNER_VALUES = 2**23, 2**26
 
 
-def sample(batches: Sequence[Any], device: torch.device) -> list[Tensor]:
+def sample(model: Any, batches: Sequence[Any]) -> list[Tensor]:
     """Samples from all over the calibration, as one batch for each input."""
     inputs = list(zip(*([b] if isinstance(b, Tensor) else b for b in batches), strict=True))
-    every = 1 + sum(x.numel() for own in inputs for x in own) // _VALUES
-    count = sum(map(len, inputs[0]))
+    count, device = sum(map(len, inputs[0])), next(model.parameters()).device
+    given = sum(x.numel() for own in inputs for x in own)
+    largest = count * max(math.prod(stage.shape) for stage in model.stages)
+    every = 1 + max(given // _VALUES, largest // _INNER_VALUES)
     chosen = (torch.arange(count, device="cpu") % every == 0).split([len(x) for x in inputs[0]])
     return [torch.cat(list(map(Tensor.__getitem__, own, chosen))).to(device) for own in inputs]
 

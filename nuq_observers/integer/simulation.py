@@ -128,7 +128,7 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
         if paths:
             options = {"error_feedback": recipe.error_feedback, "progress": progress}
             packed = quantize_model(plain, Rules(paths=paths), recipe.batches, **options)
-            inputs = biases.sample(recipe.batches, next(self.parameters()).device)
+            inputs = biases.sample(self, recipe.batches)
             with ranks.among_replicas(self):
                 means = biases.means(plain, inputs)
             warm_start.fill(plain, warm_start.plan(packed, plain, sites))

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import nuq_observers as nuq
 from nuq_observers import integer
-from nuq_observers.integer import simulation
+from nuq_observers.integer import biases, simulation
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 cases = pytest.mark.parametrize("case", chips.CASES, ids=chips.label)
@@ -160,6 +160,17 @@ def test_the_bias_makes_up_for_a_channel_that_rests_between_two_levels(norm):
     model = nn.Sequential(layer, norm).eval()
     chip = ptq(model, nuq.qconfig(UNIFORM), x, error_feedback=False)
     torch.testing.assert_close(chip(x), model(x), atol=0.1, rtol=0)
+
+
+def test_the_largest_tensor_bounds_the_batch_that_corrects_the_biases(monkeypatch):
+    monkeypatch.setattr(biases, "_INNER_VALUES", 1000)
+    model, x = nn.Sequential(nn.Linear(2, 100), nn.ReLU(), nn.Linear(100, 2)), torch.randn(64, 2)
+    prepared, lengths = integer.prepare(model, nuq.qconfig(UNIFORM), x, error_feedback=False), []
+    prepared.stages[1].register_forward_pre_hook(lambda _, args: lengths.append(len(args[0])))
+    for batch in x.split(4):
+        prepared(batch)
+    prepared.freeze(progress=False)
+    assert 5 <= max(lengths) <= 10
 
 
 def test_8_bits_are_uniform_unless_the_tails_are_long_and_a_layer_follows_a_curve():

@@ -85,6 +85,11 @@ def test_padding_before_a_window_costs_nothing():
     assert kinds(chip) == ["Product", "MaxPool", "Product", "AveragePool"]
 
 
+def test_a_last_window_on_nothing_but_padding_gives_zero():
+    pool = nn.MaxPool2d(2, ceil_mode=True)
+    quantized(nn.Sequential(conv(), nn.ReLU(), nn.ZeroPad2d((0, 1, 0, 1)), pool), batch())
+
+
 def test_padding_is_an_exact_zero_where_the_fit_has_none():
     model = Net(lambda x, a: a(F.pad(x.sigmoid() + 1, (1, 0), "constant")), nn.Linear(7, 3))
     model.layers[0].weight.data[:, 0] = 10  # A Linear takes in no padding.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from nuq_observers.integer import operators, stages
-from nuq_observers.integer.operators import Window
+from nuq_observers.integer.operators import Shape, Window
 from nuq_observers.integer.tracing import nodes
 from nuq_observers.integer.tracing.builder import Builder, Op, Padding, Value, parameter
 from nuq_observers.integer.tracing.nodes import UnsupportedError
@@ -83,16 +83,22 @@ def average(build: Builder, op: Op) -> Value:
 def maximum(build: Builder, op: Op) -> Value:
     windows = nodes.max_windows(op.kind, build.shapes[op.x.tensor], op.given)
     name, own = build.unique(nodes.name_of(op.node)), build.unpadded(op.x, len(windows))
-    tensor = build.tensor(op.x)
-    if own.fill < 0 or _zeros_never_win(build.stage_of(own.tensor), own, windows):
+    tensor, shape = build.tensor(op.x), nodes.shape_of(op.node)
+    if own.fill < 0 or _zeros_never_win(build, own, windows, shape):
         pairs, tensor = zip(windows, own.widths, strict=True), own.tensor
         windows = tuple(w._replace(padding=w.padding + before) for w, (before, _) in pairs)
-    pool = operators.MaxPool(name, (tensor,), nodes.shape_of(op.node), windows)
+    pool = operators.MaxPool(name, (tensor,), shape, windows)
     return build.add(stages.Move(pool))
 
 
-def _zeros_never_win(stage: Any, padding: Padding, windows: tuple[Window, ...]) -> bool:
-    """Whether every window holds a value of the stage, and none of those is negative."""
-    pairs = zip(windows, padding.widths, strict=True)
-    meets = all(w.dilation == 1 and w.padding + max(widths) < w.size for w, widths in pairs)
+def _zeros_never_win(
+    build: Builder, padding: Padding, windows: tuple[Window, ...], shape: Shape
+) -> bool:
+    """Whether every window holds a value of what was padded, and none of those is negative."""
+    stage, dims = build.stage_of(padding.tensor), len(windows)
+    sizes = build.shapes[padding.tensor][-dims:], shape[-dims:]
+    meets = all(
+        w.dilation == 1 and (count - 1) * w.stride - length < w.padding + before < w.size
+        for w, (before, _), length, count in zip(windows, padding.widths, *sizes, strict=True)
+    )
     return meets and isinstance(stage, stages.Accumulating) and stage.clamp[0] >= 0

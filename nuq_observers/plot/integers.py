@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from nuq_observers import qat
 from nuq_observers.integer import operators, stages
 from nuq_observers.integer.model import IntegerModel, graph_of
 from nuq_observers.integer.operators.base import walk
@@ -80,7 +79,7 @@ class Prepared:
 
 def _of_weight(stage: Any) -> Picture | None:
     try:
-        shipped = qat.shipped(stage.weight_quantizer, stage.layer.weight.flatten(1))
+        shipped = stage.shipped()
     except NoDataError:  # It is fitted when the calibration ends.
         return None
     return pictures.of_packed(weights.rounded(*shipped))

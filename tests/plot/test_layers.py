@@ -161,6 +161,17 @@ def test_integer_models():
     np.testing.assert_allclose(shares_of_codes(after.axes[1]), shares_of_codes(before.axes[1]))
 
 
+def test_a_prepared_integer_models_weight_has_its_inputs_scales():
+    model, x = nn.Sequential(nn.Linear(4, 8, False), nn.Linear(8, 16)), torch.randn(64, 4)
+    model[0].weight.data *= (sizes := torch.logspace(-1, 1, 8))[:, None]
+    model[1].weight.data /= sizes
+    (model := nuq.integer.prepare(model, nuq.qconfig(nuq.APoTObserver, nuq.APoTObserver), x))(x)
+    chip = nuq.integer.convert(model, progress=False)
+    assert model.stages[0].quantizer.equalization is not None
+    drawn = (shares_of_codes(nuq.plot.layers(each).axes[3]) for each in (model, chip))
+    np.testing.assert_allclose(*drawn)
+
+
 @pytest.mark.parametrize("bits", [3, 8])
 def test_a_converted_models_activations_over_their_batches(bits):
     grid = nuq.FixedLevelsObserver.with_args(levels=nuq.levels.uniform(bits))

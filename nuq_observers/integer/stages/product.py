@@ -43,6 +43,11 @@ class Product(Accumulating):
         mean = self._float_sums([x])[0].movedim(self.axis + 1, 0).flatten(1).float().mean(1)
         return mean if self.norm is None else mean - self.norm.running_mean
 
+    def shipped(self) -> tuple[Tensor, Any]:
+        """The matrix that is rounded, and its grid."""
+        matrix = self._folded(self.layer.weight.detach()).flatten(1)
+        return qat.shipped(self.weight_quantizer, matrix)
+
     def _padded(self, x: Tensor) -> Tensor:
         return padded(x, self.windows, self.shape, 0) if self.pads else x
 
@@ -75,8 +80,7 @@ class Product(Accumulating):
 
     def _weight(self) -> tuple[Tensor, Tensor, Tensor]:
         """Its codes as a matrix, their integers, and each channel's step."""
-        matrix = self._folded(self.layer.weight.detach()).flatten(1)
-        matrix, grid = qat.shipped(self.weight_quantizer, matrix)
+        matrix, grid = self.shipped()
         if not matrix.isfinite().all():
             raise ValueError(f"{self.name!r} has a weight that is not finite")
         assert grid.scale is not None

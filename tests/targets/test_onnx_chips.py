@@ -65,6 +65,12 @@ def test_uneven_activations_are_right_and_named_as_slow(tmp_path):
         assert nuq.export_onnx(model, (x,), tmp_path / "m.onnx") < 0.01
 
 
+@pytest.mark.filterwarnings("error:the file is written")
+def test_examples_of_any_float_type_verify_the_file(tmp_path):
+    model, x = converted(nuq.APoTObserver)
+    assert nuq.export_onnx(model, (x.bfloat16(),), tmp_path / "m.onnx") < 0.01
+
+
 def test_what_cannot_be_written_leaves_no_file(tmp_path):
     (model, x), path = converted(nuq.APoTObserver), tmp_path / "m.onnx"
     older, _ = graphs.random_model(0, ["linear"], is_older=True)

@@ -69,6 +69,7 @@ def export_onnx(
 
     if isinstance(model := unwrapped(model), ConvertsElsewhere):
         graph, in_float = _of_integer_model(model, options)
+        args = pytree.tree_map_only(Tensor, Tensor.float, args)  # Its file takes float32.
     else:
         graph, in_float = _of_converted_model(model, args, int8_activations, options)
     with files.replacing_files(target.parent, [target.name]) as partial:

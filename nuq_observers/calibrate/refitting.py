@@ -59,7 +59,7 @@ def refit(
         stiffness = _AFTER_GPTQ * 4.0 ** (spec.bits - weight_bits)
     moves = type(observer).place_levels is OptimalObserver.place_levels
     moves = moves and spec.format.codebook.is_free
-    found = channel_fit.fit(histograms, costs, stiffness, moves)
+    found = channel_fit.fit(histograms, costs, stiffness, moves, next(prepared.parameters()).dtype)
     if found.error < (_GAIN if units is None or units.shift is None else 1):
         device = frozen.levels.device
         if moves:

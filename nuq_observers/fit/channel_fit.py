@@ -54,13 +54,16 @@ class Fit(NamedTuple):
     error: float
 
 
-def fit(seen: Histograms, costs: Tensor | None, stiffness: float, moves_levels: bool) -> Fit:
+def fit(
+    seen: Histograms, costs: Tensor | None, stiffness: float, moves_levels: bool, dtype: torch.dtype
+) -> Fit:
     """Starts from the table, the scales and the shifts that `seen` was made for.
 
     Args:
         costs: of an error in each channel. With None, each counts relative to its channel's size.
         stiffness: the error of the layer's weight, over that of its input. The weight takes the
             scales in, and the present ones suit it best.
+        dtype: that of the values. The shifts are rounded to it before they are subtracted.
     """
     search = _Search(seen, costs, stiffness)
     for _ in range(_ROUNDS if moves_levels else 1):
@@ -72,7 +75,8 @@ def fit(seen: Histograms, costs: Tensor | None, stiffness: float, moves_levels: 
     growth = search.table.abs().max() / seen.table.abs().max()
     search.table = search.table / growth
     search.gain = (seen.scale * search.gain * growth).bfloat16().double() / seen.scale
-    search.offset = search.exact(search.gain[:, None], search.offset[:, None])[:, 0]
+    offset = ((seen.shift + seen.scale * search.offset).to(dtype) - seen.shift) / seen.scale
+    search.offset = search.exact(search.gain[:, None], offset[:, None])[:, 0]
     error = float(search.costs @ search.error() / (search.costs @ search.first))
     parts = search.table, seen.scale * search.gain, seen.shift + seen.scale * search.offset
     table, scale, shift = (part.float() for part in parts)

@@ -18,7 +18,7 @@ def mixed_channels(count):
 
 def quantizers(activation, x):
     """As the observer has fitted it, and after GPTQ."""
-    model, qconfig = nn.Sequential(nn.Linear(8, 64)), nuq.qconfig(WEIGHT, activation)
+    model, qconfig = nn.Sequential(nn.Linear(8, 64, dtype=x.dtype)), nuq.qconfig(WEIGHT, activation)
     options = {"calibration": x.split(512), "progress": False}
     both = (nuq.quantize_model(model, qconfig, error_feedback=f, **options) for f in (False, True))
     return model, *both
@@ -50,6 +50,16 @@ def test_each_channel_gets_to_use_all_levels(observer):
 def test_options_wide_codes_and_few_values_keep_the_observers_fit(activation, count):
     _, *both = quantizers(activation, x := mixed_channels(count))
     assert torch.equal(*(model[0].activation_post_process(x) for model in both))
+
+
+def test_shifts_suit_the_type_that_subtracts_them():
+    """bfloat16 has steps of 1/2 at 100, and what a shift loses there would bias every output."""
+    x = (mixed_channels(2048) + 100 * (torch.arange(8) >= 4)).bfloat16()
+    _, plain, refitted = quantizers(optimal(bits=3), x)
+    old, new = (m[0].activation_post_process for m in (plain, refitted))
+    assert not new.levels.equal(old.levels)
+    shift = new.equalization.shift[4:]
+    assert shift.equal(shift.bfloat16().float())
 
 
 def test_the_signal_does_not_fade_over_many_convolutions():

@@ -53,7 +53,10 @@ def shape_of(node: fx.Node) -> Shape:
 def sample_shape(batch: Any) -> Shape:
     shape = tuple(getattr(batch, "shape", ()))
     if shape[:1] != (BATCH,) or len(shape) < 2 or 0 in shape:
-        raise UnsupportedError("its result is not a batch of samples")
+        raise UnsupportedError(
+            "its result is not a batch of samples, with the batch first and at least one more "
+            "dimension"
+        )
     return shape[1:]
 
 

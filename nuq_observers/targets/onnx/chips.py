@@ -207,7 +207,7 @@ class _Lowering:
         if op.windows:
             weight = self.weight(op, signs, scale, [op.channels, -1, *attributes["kernel_shape"]])
             sums = write("Conv", x, weight, bias, group=op.groups, **attributes)
-            shape = as_planes(op.shape, len(op.windows))
+            shape: Shape = as_planes(op.shape, len(op.windows))
         else:
             weight = self.weight(op, signs, scale, [op.channels, -1])
             sums, shape = write("Gemm", x, weight, bias, transB=1), (op.channels,)

@@ -123,10 +123,9 @@ def _of_converted_model(
     if not options.get("dynamo", True):
         raise ValueError("export_onnx needs the default exporter, not dynamo=False")
     twin, modules = marks.marked(model)
-    refusals, opset = _use_operators(twin, int8_activations), options.get("opset_version")
-    program: Any = torch.onnx.export(
-        twin, args, **options | {"opset_version": opset or NIBBLE_OPSET}
-    )
+    refusals = _use_operators(twin, int8_activations)
+    options = {**options, "opset_version": options.get("opset_version") or NIBBLE_OPSET}
+    program: Any = torch.onnx.export(twin, args, **options)
     reasons = {w: refusals.get(w, own) for w, own in Lowering(program.model, modules).run().items()}
     names = collections.defaultdict(list)
     for name, layer in _packed_layers(twin).items():

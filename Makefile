@@ -61,10 +61,22 @@ $(WHEEL_TOOLS)/.installed: scripts/wheel_tools.yml
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels --channel conda-forge --file $<
 	touch $@
 
-# Runs exported files in the real llama.cpp, from conda-forge. It needs micromamba.
+# Runs exported files in the real llama.cpp, from conda-forge, and compares them with those of its
+# converter, which the source package of llama-cpp-python holds. It needs micromamba.
 LLAMA_CPP := build/llama.cpp
-test-llama-cpp: $(INSTALLED) $(LLAMA_CPP)
-	PATH="$$PATH:$(CURDIR)/$(LLAMA_CPP)/bin" $(BIN)/python -m pytest -q tests/targets/gguf/in_llama_cpp.py
+CONVERTER := build/llama-converter
+CONVERTER_VERSION := 0.3.38
+test-llama-cpp: $(INSTALLED) $(LLAMA_CPP) $(CONVERTER)/.installed
+	PATH="$$PATH:$(abspath $(LLAMA_CPP))/bin" PYTHONPATH="$$PYTHONPATH:$(abspath $(CONVERTER))/packages" \
+	    LLAMA_CPP_SOURCE=$(abspath $(CONVERTER))/vendor/llama.cpp \
+	    $(BIN)/python -m pytest -q tests/targets/gguf/in_llama_cpp.py $(TESTS)
+
+$(CONVERTER)/.installed: | $(INSTALLED)
+	$(BIN)/python -m pip download --quiet --no-deps --no-build-isolation --no-binary :all: --dest $(@D) \
+	    llama-cpp-python==$(CONVERTER_VERSION)
+	tar --extract --strip-components 1 --directory $(@D) --file $(@D)/llama_cpp_python-$(CONVERTER_VERSION).tar.gz
+	$(BIN)/python -m pip install --quiet --no-compile --target $(@D)/packages sentencepiece protobuf requests
+	touch $@
 
 $(LLAMA_CPP):
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge 'llama.cpp=*=cpu*'

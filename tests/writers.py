@@ -30,17 +30,31 @@ _BYTE_LEVEL = {
     "tekken": (_TEKKEN, True, True),
 }
 TOKENIZERS = *_BYTE_LEVEL, "sentencepiece"
+_GEMMA = {"query_pre_attn_scalar": 16, "sliding_window": 24}
+# What llama.cpp can run, where transformers' defaults are not that.
+_SETTINGS = {
+    "mistral": {"sliding_window": None},
+    "qwen3_moe": {"norm_topk_prob": True},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
+    "gemma3_text": _GEMMA,
+    "phi3": {"original_max_position_embeddings": 512},
+}
 
 
 def tokenizer(kind="llama-bpe"):
-    if kind == "sentencepiece":
+    if kind in ("sentencepiece", "phi-3", "gemma"):
         vocabulary, merges = _pieces()
-        made = transformers.LlamaTokenizer(dict(vocabulary), list(merges), legacy=True)
+        cls = transformers.GemmaTokenizer if kind == "gemma" else transformers.LlamaTokenizer
+        more = {"pad_token": "<unk>", "mask_token": "<mask>"} if kind == "gemma" else {}
+        made = cls(dict(vocabulary), list(merges), legacy=True, **_SPECIAL, **more)
         made.add_bos_token = True
     else:
         backend = Tokenizer.from_str(_byte_level(kind))
         made = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **_SPECIAL)
-    made.add_tokens(["<think>"])
+    if kind == "phi-3":
+        ends = [transformers.AddedToken(t, rstrip=True, special=True) for t in ("</s>", "<|end|>")]
+        made.add_tokens([*ends, "<|endoftext|>"], special_tokens=True)
+    made.add_tokens([transformers.AddedToken("<think>", rstrip=kind == "phi-3")])
     made.chat_template = CHAT
     return made
 
@@ -86,11 +100,23 @@ def _train(made, size, more, alphabet):
 def model(architecture="llama", dtype=torch.float32, **more):
     """No two values of a norm or a bias are equal, so that their order shows."""
     sizes = {"vocab_size": SIZE, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-    if architecture == "mistral":
-        sizes["sliding_window"] = None
+    sizes |= _SETTINGS.get(architecture, {})
     made = tiny.model(architecture, dtype, **{"max_position_embeddings": 512} | sizes | more)
     for vector in (p for p in made.parameters() if p.dim() == 1):
         vector.data += 0.3 * torch.randn_like(vector)
+    return made
+
+
+def with_vision():
+    """The larger models of Gemma 3."""
+    tower = {"hidden_size": 24, "intermediate_size": 40, "image_size": 8, "patch_size": 4}
+    tower |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    text = model("gemma3_text", layer_types=["sliding_attention", "full_attention"])
+    config = transformers.Gemma3Config(
+        text_config=text.config, vision_config=tower, mm_tokens_per_image=4
+    )
+    made = tiny.Auto.from_config(config).eval()
+    made.model.language_model.load_state_dict(text.model.state_dict())
     return made
 
 

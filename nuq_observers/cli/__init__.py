@@ -30,6 +30,7 @@ _FLAGS = {
     r"its layers or their qconfig": "its format (--bits, --format)",
     r"its rotate or column_scales": "its required steps",
     r'nuq\.gguf\.preset\("(\w+)"\), and without [\w, ]+': r"--format \1",
+    r"as template=": "as --template",
     r"load it with a language modelling head, .* text_batches": "pass --text",
 }
 

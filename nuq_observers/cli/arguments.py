@@ -95,6 +95,7 @@ def _quantize(add: Add, files: int | str) -> None:
         "--format for an embedding that is not tied to it; float beside fitted levels)"
     )
     add("--embedding", type=str.lower, choices=("float", *FORMATS), metavar="FORMAT", help=ends)
+    _template(add)
     _text(add, "calibrate", files)
     add("--dry-run", action="store_true", help="print the recipe, size, time and memory, and stop")
     _force(add)
@@ -103,6 +104,7 @@ def _quantize(add: Add, files: int | str) -> None:
 def _evaluate(add: Add, files: int | str) -> None:
     add("model", help="the float model: a name on the Hugging Face hub, or a folder")
     add("quantized", type=Path, help=_SAVED)
+    _template(add, "for another tool's file of an architecture that is not built in")
     _text(add, "evaluate", files)
 
 
@@ -117,6 +119,7 @@ def _export(add: Add) -> None:
     add("--out", type=Path, required=True, metavar="FILE", help="the GGUF file")
     base = "the float model's name or folder, for what the saved model lacks"
     add("--base", metavar="MODEL", help=base)
+    _template(add)
     _hub(add)
     _force(add)
 
@@ -137,6 +140,11 @@ def _text(add: Add, purpose: str, files: int | str) -> None:
     add("--memory", type=_between(float, 0.01, 2**20), metavar="GIB", help=memory)
     _hub(add)
     add("--quiet", action="store_true", help="show no progress")
+
+
+def _template(add: Add, purpose: str = "which lets GGUF take any architecture") -> None:
+    origin = "the model as a float GGUF file from llama.cpp's converter"
+    add("--template", type=Path, metavar="FILE", help=f"{origin}, {purpose}")
 
 
 def _hub(add: Add) -> None:

@@ -11,7 +11,7 @@ import torch
 from nuq_observers import hf as hf  # It comes first, to name a missing package.
 from nuq_observers.adapters.hf import evaluation, text
 from nuq_observers.cli import paths, texts
-from nuq_observers.cli.arguments import TOKENS
+from nuq_observers.cli.arguments import TOKENS, UsageError
 from nuq_observers.cli.footprint import Shape
 from nuq_observers.cli.models import Place, Source, Way, load_saved
 from nuq_observers.cli.progress import Progress
@@ -21,7 +21,9 @@ _SEED = 1  # Calibration samples with 0, so this text is new to the quantized mo
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    paths.is_gguf(options.quantized)  # A wrong path fails before anything is downloaded.
+    # A wrong path fails before anything is downloaded.
+    if not paths.is_gguf(options.quantized) and options.template:
+        raise UsageError("--template is for a GGUF file")
     texts.require_files(options.text)
     place = Place(options)
     source = Source(options.model, options.trust_remote_code, revision=options.revision)
@@ -35,7 +37,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         stages["Sampling"] = timer.sampling(request, writing)
     stages["Evaluating"] = timer.evaluating(tokens, torch.float32)
     with (progress := Progress(stages)).shown(options.quiet), source.opened(way) as model:
-        quantized = load_saved(options.quantized, model, options.trust_remote_code, way.streams)
+        trusts = options.trust_remote_code
+        quantized = load_saved(options.quantized, model, trusts, way.streams, options.template)
         quantized = quantized.to("cpu" if way.streams else place.device, torch.float32)
         if not options.text:
             with contextlib.nullcontext(model) if writing == way else source.opened(writing) as own:

@@ -170,7 +170,9 @@ class Place:
         return request, way._replace(streams=need > self.budget)
 
 
-def load_saved(path: Path, model: Any, trusts: bool = False, streams: bool = False) -> Any:
+def load_saved(
+    path: Path, model: Any, trusts: bool = False, streams: bool = False, template: Any = None
+) -> Any:
     """A saved model of any kind. `model` gives the architecture that a single file lacks."""
     if path.is_dir():
         return Source(str(path), trusts, is_float=False).load()
@@ -179,4 +181,4 @@ def load_saved(path: Path, model: Any, trusts: bool = False, streams: bool = Fal
     with extras.required("gguf"):
         from nuq_observers.targets.gguf import reading
 
-    return reading.load(model, path, streams)
+    return reading.load(model, path, streams, template)

@@ -11,13 +11,13 @@ import torch
 
 import nuq_observers as nuq
 from nuq_observers import hf
-from nuq_observers._support import extras, memory
+from nuq_observers._support import memory
 from nuq_observers.adapters.hf import options as configs
 from nuq_observers.adapters.hf import text
 from nuq_observers.adapters.hf.sampling import Request
 from nuq_observers.calibrate.pipeline import Job
 from nuq_observers.calibrate.recipe import Recipe
-from nuq_observers.cli import paths, texts
+from nuq_observers.cli import export, paths, texts
 from nuq_observers.cli.arguments import GGUF_BITS, UsageError
 from nuq_observers.cli.footprint import Shape
 from nuq_observers.cli.models import Place, Source, Way
@@ -53,13 +53,12 @@ class Work:
             options.model, options.trust_remote_code, revision=options.revision
         )
         self.tokenizer = source.tokenizer()
-        if is_gguf:
-            _require_gguf(source.skeleton, self.tokenizer)
         # The free memory may have changed since, and a resumed run must go on as it began.
         is_old, streams = self.earlier.get("version") == 1, not place.fits(source)
         if self.earlier and not place.is_given:
             streams = is_old or self.earlier["device"] is not None
         self.way = Way(place.device, source.dtype if streams else torch.float32, streams)
+        self.template, self.skip = export.for_quantizing(options, source, self.tokenizer, self.way)
         self.job = self._job()
         tokens, self.window = texts.sizes(options, source.config)
         self.tokens = tokens * HELD_OUT // (HELD_OUT - 1)
@@ -123,6 +122,7 @@ class Work:
         if streams:
             barred = {history.OUTPUT_AWARE: _STREAMS, **barred}
         rules = configs.rules_of(hf.NuqConfig(self.options.bits or 4, _GROUP), skeleton, own)
+        rules = export.within(rules, skeleton, self.template, self.skip)
         recipe = Recipe.resolve("best", has_data=True, streams=streams, barred=barred)
         # Release 0.2 asked for its steps by name, and the stored job must match.
         required = tuple(self.earlier.get("inputs", {}).get(shards.REQUIRED, ()))
@@ -220,13 +220,3 @@ def block_type(options: argparse.Namespace, is_gguf: bool) -> str | None:
 
 def _is_tied(model: Any) -> bool:
     return model.get_input_embeddings().weight is model.get_output_embeddings().weight
-
-
-def _require_gguf(model: Any, tokenizer: Any) -> None:
-    with extras.required("gguf"):
-        from nuq_observers.targets.gguf import writing
-
-    try:
-        writing.check(model, tokenizer)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{error}. An --out without .gguf gives a transformers folder.") from error

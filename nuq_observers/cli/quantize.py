@@ -11,7 +11,7 @@ from torch import nn
 
 import nuq_observers as nuq
 from nuq_observers import hf as hf  # It comes first, to name a missing package.
-from nuq_observers.adapters.hf import folders
+from nuq_observers.adapters.hf import folders, splitting
 from nuq_observers.cli import evaluate, paths, planning, texts
 from nuq_observers.cli.arguments import UsageError
 from nuq_observers.cli.models import Source
@@ -28,7 +28,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if out.suffix.lower() in (".safetensors", ".bin", ".pt", ".onnx"):
         raise UsageError(f"--out must name a .gguf file or a folder, and not a {out.suffix} file")
     block_type, unfinished = planning.block_type(options, is_gguf), _beside(out, "unfinished")
-    paths.check_output(out, options.force, options.model, *options.text, is_folder=not is_gguf)
+    inputs = options.model, options.template, *options.text
+    paths.check_output(out, options.force, *inputs, is_folder=not is_gguf)
     texts.require_files(options.text)
     if options.dry_run:
         return Work(options, block_type, is_gguf, unfinished).plan()
@@ -67,7 +68,7 @@ def _quantize(work: Work, progress: Progress) -> dict[str, Any]:
     progress.begin("Writing")
     dtype = _restore_dtype(quantized, source.dtype)
     paths.check_output(options.out, options.force, is_folder=not work.is_gguf)
-    size = _write(quantized, work.tokenizer, options.out, work.is_gguf)
+    size = _write(quantized, work.tokenizer, options.out, work.is_gguf, work.template)
     paths.clear_unfinished(folder, options.out)
     weights = all_packed_weights(quantized)
     return {
@@ -103,15 +104,15 @@ def describe(result: dict[str, Any]) -> str:
     )
 
 
-def _write(model: Any, tokenizer: Any, out: Path, is_gguf: bool) -> int:
+def _write(model: Any, tokenizer: Any, out: Path, is_gguf: bool, template: Any) -> int:
     """Returns the bytes written."""
     if is_gguf:
-        nuq.gguf.export(model, tokenizer, out)
+        nuq.gguf.export(model, tokenizer, out, template=template)
         return paths.size_of(out)
     keys = loading.INDEX, "model.safetensors"
     with files.replacing_files(out, keys, paths.earlier_model(out)) as folder:
         model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+        splitting.as_stored(tokenizer).save_pretrained(folder)
         return paths.size_of(folder)
 
 

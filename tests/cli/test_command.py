@@ -317,7 +317,7 @@ def test_export_takes_from_the_base_what_the_saved_model_lacks(run):
     preset, model = nuq.qconfig(nuq.gguf.preset("q4_0")), tiny.Auto.from_pretrained("base")
     nuq.save(nuq.quantize_model(model, preset, skip=["lm_head"], progress=False), "saved")
     run("export", "saved", "--base", "base", "--out", "x.gguf")
-    assert gguf.GGUFReader("x.gguf").fields["tokenizer.ggml.eot_token_id"].contents() == 7
+    assert gguf.GGUFReader("x.gguf").fields["tokenizer.ggml.eom_token_id"].contents() == 7
 
 
 def test_a_checkpoint_that_does_not_suit_the_model(fails, capsys):
@@ -491,7 +491,8 @@ def test_mistakes_get_one_line(fails):
         Path("bad.txt").write_bytes(content)
         quantize(cause, "--text", "bad.txt")
     quantize("cannot read absent.txt", "--text", "absent.txt")
-    quantize("without .gguf gives", model=writers.saved("mixtral", "mixtral"))
+    quantize("without .gguf gives", model=writers.saved("olmo2", "olmo2"))
+    quantize("as --template", model="olmo2")
     quantize("no multiple of 32", model=writers.saved("narrow", intermediate_size=80))
     writers.model().save_pretrained("bare")
     quantize("tokenizer", model="bare")

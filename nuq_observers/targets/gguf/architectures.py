@@ -1,22 +1,28 @@
-"""What llama.cpp must be told of each architecture, and which variants it can run."""
+"""The architectures that need no template, and where llama.cpp wants each of their tensors."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import gguf
-import torch
 from torch import Tensor
 
-_QKV = "attn_q", "attn_k", "attn_v"
-_ROPE_KEYS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
-_ROPE_KEYS |= {"low_freq_factor", "high_freq_factor"}
-_SETTINGS = (
-    "attention.head_count",
-    "attention.layer_norm_rms_epsilon",
-    "rope.freq_base",
-    "rope.scaling.factor",
+from nuq_observers.targets.gguf.placement import (
+    EMBEDDING,
+    HEAD,
+    Part,
+    Place,
+    Placement,
+    Sources,
+    all_rows,
 )
-_ROPE_DEFAULTS = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+
+_QKV = "attn_q", "attn_k", "attn_v"
+_FUSED_EXPERTS = "ffn_gate_up_exps"
+# The one that transformers has, and the one that the gguf package knows, of each name that differs.
+_RENAMED = {
+    "model.language_model.": "model.",
+    "experts.gate_up_proj": "experts.gate_up_proj.weight",
+    "experts.down_proj": "experts.down_proj.weight",
+}
 
 
 class Architecture(NamedTuple):
@@ -28,6 +34,9 @@ class Architecture(NamedTuple):
             output in the first half with one in the second.
         rope_types: transformers' names for the scalings that it has.
         heads_fill_width: whether all heads together must be as wide as the model.
+        norm_shift: what the model adds to the weights of its norms, and llama.cpp does not.
+        fixed: the settings that it has no key for, with the values that it computes as.
+        window_period: every so many blocks one sees the whole text, and the others a window.
     """
 
     name: str
@@ -35,6 +44,9 @@ class Architecture(NamedTuple):
     interleaves: bool = False
     rope_types: tuple[str, ...] = ("default", "linear", "yarn")
     heads_fill_width: bool = False
+    norm_shift: int = 0
+    fixed: dict[str, tuple[Any, ...]] = {"hidden_act": ("silu", "swish")}  # noqa: RUF012
+    window_period: int | None = None
 
 
 _LLAMA = Architecture(
@@ -43,109 +55,105 @@ _LLAMA = Architecture(
     interleaves=True,
     rope_types=("default", "linear", "yarn", "llama3"),
 )
+_GEMMA: dict[str, tuple[Any, ...]] = {
+    "hidden_activation": ("gelu_pytorch_tanh", "gelu_new"),
+    "use_bidirectional_attention": (None, False),
+    "is_causal": (None, True),
+}
+_GEMMA_2 = Architecture(
+    "gemma2", rope_types=("default",), norm_shift=1, fixed=_GEMMA, window_period=2
+)
 ARCHITECTURES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
+    "mixtral": _LLAMA,
     "qwen2": Architecture("qwen2", _QKV, heads_fill_width=True),
     "qwen3": Architecture("qwen3"),
+    "qwen3_moe": Architecture("qwen3moe", fixed=_LLAMA.fixed | {"norm_topk_prob": (True,)}),
+    "gemma2": _GEMMA_2,
+    "gemma3_text": _GEMMA_2._replace(
+        name="gemma3",
+        rope_types=("default", "linear"),
+        fixed=_GEMMA | {"attn_logit_softcapping": (None,)},
+        window_period=6,
+    ),
+    "phi3": Architecture("phi3", rope_types=("default", "longrope"), heads_fill_width=True),
 }
 
 
+class Unsupported(ValueError):
+    """What a template may get round."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"{reason}. For a model that llama.cpp's converter takes, pass the converter's float "
+            "file as template="
+        )
+
+
+class Names:
+    """GGUF's names for the tensors of a model. An architecture that gguf lacks has none."""
+
+    def __init__(self, architecture: str, blocks: int) -> None:
+        known = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+        self._maps = [gguf.get_tensor_name_map(key, blocks) for key in known]
+
+    def of(self, name: str) -> str | None:
+        for ours, theirs in _RENAMED.items():
+            name = name.replace(ours, theirs)
+        return next((own.get_name(name, (".weight", ".bias")) for own in self._maps), None)
+
+
 class Layout:
-    """A configuration of transformers, as GGUF has it. It refuses what llama.cpp cannot run."""
+    """The tensors of a configuration of transformers, as GGUF has them."""
 
     def __init__(self, config: Any) -> None:
+        self.config = config = config.get_text_config()
         if config.model_type not in ARCHITECTURES:
-            raise ValueError(
+            raise Unsupported(
                 f"the architecture is {config.model_type!r}, and only {', '.join(ARCHITECTURES)} "
-                "are supported in GGUF"
+                "are built in"
             )
-        self.config, self.architecture = config, ARCHITECTURES[config.model_type]
+        self.architecture = ARCHITECTURES[config.model_type]
         width, heads = config.hidden_size, config.num_attention_heads
         self.head_width = getattr(config, "head_dim", None) or width // heads
-        self.rope = {key: v for key, v in config.rope_parameters.items() if v is not None}
-        own = next(k for k, v in gguf.MODEL_ARCH_NAMES.items() if v == self.architecture.name)
-        self._names = gguf.get_tensor_name_map(own, config.num_hidden_layers)
-        for setting in self._unsupported():
-            raise ValueError(f"llama.cpp cannot run a {config.model_type} model with {setting}")
+        self._names = Names(self.architecture.name, config.num_hidden_layers)
 
     def tensor_name(self, name: str) -> str:
         """GGUF's name for one of the model's weights or biases."""
-        found = self._names.get_name(name, try_suffixes=(".weight", ".bias"))
+        if name.endswith("experts.gate_up_proj"):  # Few architectures list it, so go by its kin.
+            down = self.tensor_name(name.replace("gate_up_proj", "down_proj"))
+            return down.replace("ffn_down_exps", _FUSED_EXPERTS)
+        found = HEAD if name == "lm_head.weight" else self._names.of(name)  # Gemma 2 lists none.
         is_bias = found is not None and found.endswith(".bias")
         if found is None or (is_bias and found.split(".")[-2] not in self.architecture.biases):
             raise ValueError(f"llama.cpp's {self.architecture.name} has no place for {name!r}")
         return found
 
-    def row_order(self, tensor_name: str, rows: int) -> Tensor | slice:
-        """The model's row for each of GGUF's."""
-        if not self.architecture.interleaves or tensor_name.split(".")[-2] not in _QKV[:2]:
-            return slice(None)
-        return torch.arange(rows, device="cpu").view(-1, 2, self.head_width // 2).mT.flatten()
+    def placement(self, sources: Sources, has_head: bool) -> Placement:
+        """Without `has_head`, the embedding serves as the head too."""
+        places: dict[str, Place] = {}
+        for name, source in sources.items():
+            key, shape = self.tensor_name(name), source.shape
+            rows, kind = all_rows(source.matrix_shape[0]), key.split(".")[-2]
+            if kind == _FUSED_EXPERTS:
+                shape, halves = (shape[0], shape[1] // 2, shape[2]), rows.view(shape[0], 2, -1)
+                for half, own in zip(("gate", "up"), halves.unbind(1), strict=True):
+                    places[key.replace("gate_up", half)] = Place(
+                        shape, (Part(name, own.flatten()),)
+                    )
+                continue
+            shift = self.architecture.norm_shift * kind.endswith("norm")
+            is_float32 = source.is_vector or kind == "ffn_gate_inp"
+            places[key] = Place(shape, (Part(name, self._order(kind, rows)),), shift, is_float32)
+        if has_head and self.architecture is _GEMMA_2:
+            raise ValueError("llama.cpp cannot run a gemma2 model whose head is not tied")
+        if has_head:
+            return Placement(places, {})
+        head, embedding = places.pop(HEAD), places[EMBEDDING]
+        return Placement(places, {head.parts[0].source: embedding.parts[0].source})
 
-    def own_tensors(self) -> dict[str, Tensor]:
-        """Those that the model has no parameter for."""
-        if self.rope["rope_type"] != "llama3":
-            return {}
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-        scaled = ROPE_INIT_FUNCTIONS["llama3"](self.config)[0].cpu()
-        exponents = torch.arange(0, self.head_width, 2, device="cpu") / self.head_width
-        return {"rope_freqs.weight": (self.rope["rope_theta"] ** -exponents / scaled).float()}
-
-    def describe(self, writer: gguf.GGUFWriter) -> None:
-        writer.add_context_length(self._context_length())
-        self._describe_arithmetic(writer)
-
-    def settings(self) -> dict[str, Any]:
-        """The metadata that changes a model's outputs and does not show in its tensors' shapes."""
-        self._describe_arithmetic(writer := gguf.GGUFWriter(None, self.architecture.name))
-        found = {key: entry.value for key, entry in writer.kv_data[0].items()}
-        keys = (f"{self.architecture.name}.{key}" for key in _SETTINGS)
-        return {key: found.get(key) for key in ("general.architecture", *keys)}
-
-    def _describe_arithmetic(self, writer: gguf.GGUFWriter) -> None:
-        config, rope = self.config, self.rope
-        writer.add_block_count(config.num_hidden_layers)
-        writer.add_embedding_length(config.hidden_size)
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_head_count(config.num_attention_heads)
-        writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_key_length(self.head_width)
-        writer.add_value_length(self.head_width)
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        writer.add_vocab_size(config.vocab_size)
-        writer.add_rope_dimension_count(self.head_width)
-        writer.add_rope_freq_base(rope["rope_theta"])
-        if rope["rope_type"] in ("linear", "yarn"):
-            writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
-            writer.add_rope_scaling_factor(rope["factor"])
-        if rope["rope_type"] == "yarn":
-            writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-
-    def _context_length(self) -> int:
-        longest = self.config.max_position_embeddings
-        window = getattr(self.config, "sliding_window", None) or longest
-        slides = "sliding_attention" in getattr(self.config, "layer_types", ["sliding_attention"])
-        if window >= longest or not slides:
-            return longest
-        warnings.warn(
-            f"llama.cpp has no sliding window for this architecture, so the file's context length "
-            f"is the window's {window} tokens, and not {longest}.",
-            stacklevel=2,
-        )
-        return window
-
-    def _unsupported(self) -> list[str]:
-        config, rope, found = self.config, self.rope, []
-        if config.hidden_act not in ("silu", "swish"):
-            found.append(f"hidden_act={config.hidden_act!r}")
-        is_filled = self.head_width * config.num_attention_heads == config.hidden_size
-        if self.architecture.heads_fill_width and not is_filled:
-            found.append(f"head_dim={self.head_width}")
-        if rope["rope_type"] not in self.architecture.rope_types:
-            found.append(f"rope_type={rope['rope_type']!r}")
-        elif rope["rope_type"] in ("linear", "yarn") and "factor" not in rope:
-            found.append("a RoPE scaling that has no factor")
-        others = {key: value for key, value in rope.items() if key not in _ROPE_KEYS}
-        return found + [f"{key}={v!r}" for key, v in others.items() if _ROPE_DEFAULTS.get(key) != v]
+    def _order(self, kind: str, rows: Tensor) -> Tensor:
+        if self.architecture.interleaves and kind in _QKV[:2]:
+            return rows.view(-1, 2, self.head_width // 2).mT.flatten()
+        return rows

@@ -2,8 +2,7 @@
 
 import collections
 import json
-from collections.abc import Iterator
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import gguf
@@ -15,24 +14,28 @@ from torch import Tensor, nn
 from nuq_observers.formats import FORMATS
 from nuq_observers.model.config import is_quantizer
 from nuq_observers.model.rules import adapters
-from nuq_observers.nn import ActivationQuantizer, offload
+from nuq_observers.nn import ActivationQuantizer
 from nuq_observers.nn.history import tally
-from nuq_observers.nn.names import join
-from nuq_observers.nn.packed import all_packed_weights, packed_weights
+from nuq_observers.nn.packed import all_packed_weights
 from nuq_observers.nn.packed_weight import PackedWeight
-from nuq_observers.nn.replicas import copy_sharing, unwrapped
+from nuq_observers.nn.replicas import unwrapped
 from nuq_observers.storage import files
-from nuq_observers.targets.gguf.architectures import Layout
+from nuq_observers.targets.gguf import description, header
+from nuq_observers.targets.gguf.architectures import Layout, Unsupported
 from nuq_observers.targets.gguf.blocks import BLOCK, PRESETS, TYPES
+from nuq_observers.targets.gguf.placement import EMBEDDING, HEAD, Place, Sources
+from nuq_observers.targets.gguf.settings import Settings
+from nuq_observers.targets.gguf.template import Template, of_origin, require_language_model
 from nuq_observers.targets.gguf.vocabulary import Vocabulary
 
 _FLOATS = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
-STEPS_KEY = "quantize.nuq_observers.steps"
-EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+STEPS_KEY, _ENDS = "quantize.nuq_observers.steps", (EMBEDDING, HEAD)
 
 
 class _Entry(NamedTuple):
-    source: Tensor | PackedWeight
+    """A tensor of the file. It comes from the model, or else these are its bytes."""
+
+    source: Place | np.ndarray
     shape: tuple[int, ...]
     type: Type
 
@@ -43,7 +46,13 @@ class _Bytes(np.ndarray[Any, Any]):
         file.write(self.data)
 
 
-def export(model: nn.Module, tokenizer: Any, path: files.AnyPath) -> None:
+def export(
+    model: nn.Module,
+    tokenizer: Any,
+    path: files.AnyPath,
+    *,
+    template: Template | files.AnyPath | None = None,
+) -> None:
     """Writes a language model as one GGUF file, which appears whole or not at all.
 
     Args:
@@ -51,50 +60,86 @@ def export(model: nn.Module, tokenizer: Any, path: files.AnyPath) -> None:
             so each must have been quantized with a `preset`. Float layers stay float.
         tokenizer: the model's tokenizer. It is stored with its chat template.
         path: the file to write.
+        template: a float file of this model from llama.cpp's converter, for any architecture. It
+            supplies the metadata, the tokenizer and the tensors' layout. A path is matched with the
+            float model at the `name_or_path` of `model`, and a `Template` is matched already.
     """
     files.check_target(path)
-    contents = _Contents(model, tokenizer)
+    used = template.path if isinstance(template, Template) else template
+    if used is not None and Path(used).resolve() == Path(path).resolve():
+        raise ValueError(f"writing {path} would replace the template")
+    contents = _Contents(model, tokenizer, template)
     with files.replacing(path) as partial:
-        writer = gguf.GGUFWriter(partial, contents.layout.architecture.name)
+        writer = gguf.GGUFWriter(partial, contents.metadata.architecture)
         try:
             contents.write(writer)
         finally:
             writer.close()
 
 
-def check(model: nn.Module, tokenizer: Any) -> None:
-    """Refuses a float model that `export` would refuse once it is packed. It reads no weight."""
-    _Contents(model, tokenizer)
-    for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear):
-            _require_whole_blocks(name, layer.in_features)
+def check(model: nn.Module, tokenizer: Any, template: Template | None = None) -> list[str]:
+    """Refuses a float model that `export` would refuse once it is packed. It reads no weight.
+
+    Returns:
+        The modules that must stay float.
+    """
+    sources = Sources(model) if template else _Contents(model, tokenizer, None).sources
+    skip = template.skip if template else sources.others
+    for name, source in sources.items():
+        if source.view and (layer := name.rpartition(".")[0]) not in skip:
+            _require_whole_blocks(layer, source.matrix_shape[1])
+    return skip
+
+
+class _BuiltIn:
+    """What we write ourselves, where there is no template."""
+
+    def __init__(self, sources: Sources, tokenizer: Any) -> None:
+        self.model, layout = sources.model, Layout(sources.model.config)
+        self.architecture, self.settings = layout.architecture.name, Settings(layout)
+        if not type(self.model).__module__.startswith("transformers.models."):
+            raise Unsupported(f"{type(self.model).__name__} has code of its own")
+        description.require_keys(self.model.generation_config)
+        self.vocabulary = Vocabulary(tokenizer, layout.config, self.model.generation_config)
+        ends = [own.value for name, own in sources.items() if layout.tensor_name(name) in _ENDS]
+        self.placement = layout.placement(sources, has_head=ends[0] is not ends[1])
+        self.names = [*self.placement.places, *self.settings.own_tensors()]
+
+    def copied(self, sources: Sources) -> header.Tensors:
+        own = self.settings.own_tensors().items()
+        return {name: (Type.F32, t.shape, t.view(torch.uint8).numpy()) for name, t in own}
+
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        description.describe(writer, self.model, self.vocabulary.strips_as_phi_3)
+        self.settings.describe(writer)
+        self.vocabulary.describe(writer)
 
 
 class _Contents:
-    def __init__(self, model: nn.Module, tokenizer: Any) -> None:
+    def __init__(self, model: nn.Module, tokenizer: Any, template: Any) -> None:
         plain = unwrapped(model) if isinstance(model, nn.Module) else model
         if isinstance(plain, nn.Module) and adapters(plain):
             raise ValueError(
                 "GGUF cannot hold a model with adapters: merge them, as in "
                 "nuq.dequantize(model).merge_and_unload(), and quantize the result"
             )
-        if not hasattr(plain, "lm_head") or not hasattr(plain, "generation_config"):
-            raise TypeError(
-                f"model must be a causal language model of transformers, got {type(plain).__name__}"
+        require_language_model(plain)
+        _require_no_quantizers(plain)
+        self.model, self.sources = plain, Sources(plain)
+        self.metadata: Template | _BuiltIn
+        if template is None:
+            self.metadata = _BuiltIn(self.sources, tokenizer)
+        else:
+            self.metadata = (
+                template if isinstance(template, Template) else of_origin(template, plain)
             )
-        self.layout = Layout(plain.config)
-        if not type(plain).__module__.startswith("transformers.models."):
-            raise TypeError(f"{type(plain).__name__} has code of its own, which llama.cpp lacks")
-        self.vocabulary = Vocabulary(tokenizer, plain.config.vocab_size)
-        self.model = copy_sharing(plain, [*plain.parameters(), *plain.buffers()])
-        offload.retie(self.model)
-        self.entries = {
-            self.layout.tensor_name(name): _entry(name, source)
-            for name, source in _weights(self.model)
-        }
-        if self.entries[HEAD].source is self.entries[EMBEDDING].source:
-            del self.entries[HEAD]
-        self.entries |= {name: _entry(name, t) for name, t in self.layout.own_tensors().items()}
+        copied, placement = self.metadata.copied(self.sources), self.metadata.placement
+        for name, twin in placement.tied.items():
+            if self.sources[name].value is not self.sources[twin].value:
+                raise ValueError(f"the template has one tensor for {name} and {twin}: tie them")
+        entries = {name: _entry(place, self.sources) for name, place in placement.places.items()}
+        entries |= {name: _Entry(data, shape, kind) for name, (kind, shape, data) in copied.items()}
+        self.entries = {name: entries[name] for name in self.metadata.names}
 
     def write(self, writer: gguf.GGUFWriter) -> None:
         for name, entry in self.entries.items():
@@ -105,32 +150,31 @@ class _Contents:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        weights = offload.Weights(self.model, torch.device("cpu"))
-        for name, (source, shape, kind) in self.entries.items():
-            if isinstance(source, PackedWeight):
-                rows = TYPES[kind.name.lower()].to_bytes(source.matrix)
-            elif (values := weights.fetch(source)).is_meta:
-                raise ValueError(f"{name} is on the meta device, and has no values")
-            else:
-                values = values.float() if kind is Type.F32 else values.contiguous()
-                rows = values.reshape(shape[0], -1).view(torch.uint8)
-            rows = rows[self.layout.row_order(name, shape[0])].contiguous()
-            writer.write_tensor_data(rows.numpy().view(_Bytes))
+        for source, _, kind in self.entries.values():
+            data = self._bytes(source, kind) if isinstance(source, Place) else source
+            writer.write_tensor_data(data.view(_Bytes))
+
+    def _bytes(self, place: Place, kind: Type) -> np.ndarray:
+        parts = []
+        for name, rows in place.parts:
+            if isinstance(weight := self.sources[name].value, PackedWeight):
+                parts.append(TYPES[kind.name.lower()].to_bytes(weight.matrix)[rows])
+                continue
+            values = self.sources.matrix(name)[rows]
+            values = values.float() if kind is Type.F32 else values
+            values = values + place.shift if place.shift else values  # Adding 0 would lose -0.
+            parts.append(values.contiguous().view(torch.uint8))
+        return (torch.cat(parts) if parts[1:] else parts[0]).numpy()
 
     def _describe(self, writer: gguf.GGUFWriter) -> None:
-        writer.add_type(gguf.GGUFType.MODEL)
-        if name := PurePath(self.model.name_or_path).name:
-            writer.add_name(name)
-        writer.add_size_label(gguf.size_label(*writer.get_total_parameter_count()))
+        self.metadata.describe(writer)
         blocks = (entry for name, entry in self.entries.items() if name.startswith("blk."))
-        usual = collections.Counter(e.type for e in blocks if len(e.shape) == 2).most_common()[0][0]
+        usual = collections.Counter(e.type for e in blocks if len(e.shape) > 1).most_common()[0][0]
         label = getattr(TYPES.get(usual.name.lower()), "file_type", None) or usual.name
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if label == "F32" else f"MOSTLY_{label}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         if steps := tally(weight.history for weight in all_packed_weights(self.model)):
             writer.add_string(STEPS_KEY, json.dumps(steps))
-        self.layout.describe(writer)
-        self.vocabulary.describe(writer, self.model)
 
 
 def _require_whole_blocks(name: str, columns: int) -> None:
@@ -140,7 +184,7 @@ def _require_whole_blocks(name: str, columns: int) -> None:
         )
 
 
-def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor | PackedWeight]]:
+def _require_no_quantizers(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if is_quantizer(module):
             raise ValueError(f"the model still has an observer at {name!r}: call nuq.convert first")
@@ -149,18 +193,23 @@ def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor | PackedWeight]]:
                 f"GGUF cannot hold the quantized activation {name!r}: quantize weights alone, as "
                 'with nuq.qconfig(nuq.gguf.preset("iq4_nl"))'
             )
-    for name, module in model.named_modules():
-        own = dict(module.named_parameters(recurse=False)) | packed_weights(module)
-        yield from ((join(name, key), weight) for key, weight in own.items())
 
 
-def _entry(name: str, source: Tensor | PackedWeight) -> _Entry:
+def _entry(place: Place, sources: Sources) -> _Entry:
+    kinds = {name: _type(name, sources[name].value, place.is_float32) for name, _ in place.parts}
+    if len(set(kinds.values())) > 1:
+        found = ", ".join(f"{name} is {kind.name}" for name, kind in kinds.items())
+        raise ValueError(f"the template joins layers into one tensor, which has one type: {found}")
+    return _Entry(place, place.shape, kinds[place.parts[0].source])
+
+
+def _type(name: str, source: Tensor | PackedWeight, is_float32: bool) -> Type:
     if isinstance(source, PackedWeight):
-        return _Entry(source, source.view.matrix_shape, Type[_block_type(name, source).upper()])
+        return Type[_block_type(name, source).upper()]
     if source.dtype not in _FLOATS:
         raise TypeError(f"llama.cpp cannot run {name!r} in {source.dtype}: cast it to float32")
     # llama.cpp adds and multiplies by vectors in float32 only, which holds the others exactly.
-    return _Entry(source, source.shape, _FLOATS[source.dtype] if source.dim() > 1 else Type.F32)
+    return Type.F32 if is_float32 else _FLOATS[source.dtype]
 
 
 def _block_type(name: str, weight: PackedWeight) -> str:

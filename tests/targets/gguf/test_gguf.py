@@ -137,7 +137,7 @@ def test_tokenizers(kind, tmp_path):
     assert len(set(own["tokens"])) == writers.SIZE
     kinds = [gguf.TokenType(own["token_type"][i]).name for i in (1, count - 2, count - 1, count)]
     assert kinds == ["CONTROL", "NORMAL", "USER_DEFINED", "UNUSED"]
-    assert [own[f"{key}_token_id"] for key in ("bos", "eos", "eot")] == [1, 2, 7]
+    assert [own[f"{key}_token_id"] for key in ("bos", "eos", "eot", "eom")] == [1, 2, 2, 7]
     assert own["add_bos_token"] == (kind in ("llama-bpe", "tekken", "sentencepiece"))
     assert found["tokenizer.chat_template"] == writers.CHAT
 
@@ -155,13 +155,6 @@ def test_a_sliding_window_limits_the_context(tmp_path):
     with pytest.warns(UserWarning, match="window's 128 tokens"):
         reader = exported(writers.model("mistral", sliding_window=128), tmp_path)
     assert fields(reader)["llama.context_length"] == 128
-
-
-def test_an_added_token_that_takes_its_spaces(tmp_path):
-    tokenizer = writers.tokenizer()
-    tokenizer.add_tokens([transformers.AddedToken("<x>", lstrip=True)])
-    with pytest.warns(UserWarning, match="around '<x>'"):
-        exported(writers.model(), tmp_path, tokenizer)
 
 
 def rope(**more):
@@ -192,7 +185,16 @@ REFUSED = {
     "float64": lambda m: m.double(),
     "meta device": lambda m: m.to("meta"),
     "no multiple of 32": lambda m: quantized(writers.model(intermediate_size=80)),
-    "only llama, mistral, qwen2, qwen3": lambda m: writers.model("mixtral"),
+    "only llama, .* as template=": lambda m: writers.model("olmo2"),
+    "norm_topk_prob=False": lambda m: writers.model("qwen3_moe", norm_topk_prob=False),
+    "no place for .*mlp.gate_proj": lambda m: writers.model("qwen3_moe", mlp_only_layers=[0]),
+    "query_pre_attn_scalar=9": lambda m: writers.model("gemma2", query_pre_attn_scalar=9),
+    "softcapping=None": lambda m: writers.model("gemma2", final_logit_softcapping=None),
+    "head is not tied": lambda m: writers.model("gemma2", tie_word_embeddings=False),
+    "attention=True": lambda m: writers.model("gemma3_text", use_bidirectional_attention=True),
+    "layer_types=": lambda m: writers.model(
+        "gemma3_text", layer_types=["full_attention", "sliding_attention"]
+    ),
     "hidden_act='gelu'": lambda m: writers.model(hidden_act="gelu"),
     "head_dim=32": lambda m: writers.model("qwen2", head_dim=32),
     "no place for .*q_proj.bias": lambda m: writers.model("qwen3", attention_bias=True),

@@ -30,8 +30,8 @@ from nuq_observers.targets.gguf.placement import (
 
 DTYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 _SLAB = 2**22  # Values that are cast at a time.
-# What the converter may do to values: nothing, shift a norm, or work out a state's rate of decay.
-_FUNCTIONS = (lambda x: x), (lambda x: x + 1), (lambda x: -x.exp())
+# These undo what the converter may do to values: shift a norm, or work out a rate of decay.
+_INVERSES = (lambda x: x), (lambda x: x - 1), (lambda x: (-x).log())
 
 
 def match(tensors: Tensors, sources: Sources, names: Names) -> Placement:
@@ -118,11 +118,13 @@ class _Block:
     def _equals(self, name: str, parts: Iterable[Part], shift: int) -> bool:
         theirs = self._values(name).flatten()
         ours = torch.cat([self.sources.matrix(key)[rows, 0] for key, rows in parts])
-        # The converter computes in float32, unless the checkpoint has float16.
-        sums = ours.float() + shift, ours.half() + shift
-        return any(own.to(theirs.dtype).equal(theirs) for own in sums[: 1 + shift]) or (
-            not shift and ours.equal(theirs.to(ours.dtype))
-        )
+        if shift and (ours.half() + shift).to(theirs.dtype).equal(theirs):
+            return True  # The converter computes in float16 if the checkpoint has it.
+        if (ours.float() + shift).to(theirs.dtype).equal(theirs):
+            return True
+        # The model was loaded in a narrower dtype than the checkpoint has for its vectors.
+        rounding = torch.finfo(ours.dtype).eps / 2, shift * torch.finfo().eps
+        return ours.itemsize < 4 and (theirs.float() - shift).allclose(ours.float(), *rounding)
 
     def _as_rows(self, name: str) -> tuple[tuple[Part, ...], int] | None:
         """Each run comes from the source that has the most of the next rows."""
@@ -171,12 +173,15 @@ class _Block:
             if sum(math.prod(self.tensors[name][1]) for name in group) != len(ours):
                 continue
             theirs = torch.cat([self._values(name).flatten() for name in group])
-            for function in _FUNCTIONS[:1] if self.sources[key].view else _FUNCTIONS:
-                own = function(ours.float()).to(theirs.dtype)
-                tolerance = 0 if function is _FUNCTIONS[0] else 1e-3
-                first, second = (np.sort(x.float().numpy()) for x in (own, theirs))
-                if np.allclose(first, second, tolerance, 0):
-                    return group
+            if self.sources[key].view:
+                sides = (side.to(theirs.dtype).to(ours.dtype) for side in (ours, theirs))
+                is_found = np.array_equal(*map(_sorted, sides))
+            else:
+                own, rounding = _sorted(ours), torch.finfo(ours.dtype).eps + 1e-3
+                undone = (_sorted(undo(theirs.float())) for undo in _INVERSES)
+                is_found = any(np.allclose(other, own, rounding, 1e-5) for other in undone)
+            if is_found:
+                return group
         return None
 
     def _values(self, name: str, rows: slice = slice(None)) -> Tensor:
@@ -194,6 +199,10 @@ class _Block:
         step = max(_SLAB // columns, 1)
         slabs = (slice(start, start + step) for start in range(0, math.prod(rows), step))
         return _hashes(self._values(name, slab).to(dtype) for slab in slabs)
+
+
+def _sorted(values: Tensor) -> np.ndarray:
+    return np.sort(values.float().numpy())
 
 
 def _hashes(slabs: Iterator[Tensor]) -> np.ndarray:
@@ -217,7 +226,8 @@ def _positions(theirs: np.ndarray, ours: np.ndarray) -> np.ndarray | None:
     anchors, is_free = np.flatnonzero(found >= 0), counts[ours] > 1
     rest = index[found < 0]
     if len(anchors):
-        sides = anchors[(anchors.searchsorted(rest) + [[-1], [0]]).clip(0, len(anchors) - 1)]
+        after = anchors.searchsorted(rest)
+        sides = anchors[np.stack([after - 1, after]).clip(0, len(anchors) - 1)]
         nearest = abs(sides - rest).argsort(axis=None, kind="stable")
         rows, near = np.tile(rest, 2)[nearest], sides.flatten()[nearest]
         for row, place in zip(rows, found[near] + rows - near, strict=True):

@@ -75,6 +75,8 @@ class Sources(dict[str, Source]):
                 continue
             own = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
             for key, value in (item for item in own if join(path, item[0]) in stored):
+                if not value.is_floating_point():
+                    continue
                 view = weight_view(module, value) if key in weight_names(module) else None
                 self[join(path, key)] = Source(value, view)
             for key, weight in packed_weights(module).items():

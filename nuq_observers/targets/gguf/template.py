@@ -1,8 +1,8 @@
 """A float file from llama.cpp's converter, which gives an export all but its weights."""
 
+import collections
 import re
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,14 @@ from torch import nn
 from nuq_observers._support import checks
 from nuq_observers.adapters.hf import sources as models
 from nuq_observers.nn.kinds import kind_of
-from nuq_observers.nn.names import list_names
+from nuq_observers.nn.names import warn_float
 from nuq_observers.nn.packed import all_packed_weights
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import unwrapped
 from nuq_observers.storage import files, shards
 from nuq_observers.targets.gguf import header, matching, placement
 from nuq_observers.targets.gguf.architectures import ARCHITECTURES, Layout, Names
+from nuq_observers.targets.gguf.blocks import BLOCK
 from nuq_observers.targets.gguf.placement import Sources
 from nuq_observers.targets.gguf.settings import Settings
 
@@ -48,7 +49,7 @@ class Template:
             raise ValueError("a Template takes the float model, and this one has packed layers")
         require_language_model(plain)
         self.path, sources = Path(path).absolute(), Sources(plain)
-        tensors, self._fields = header.read(path)
+        tensors, self._entries = header.read(path)
         self._stamp, self.architecture = _stamp(path), str(self._field("general.architecture"))
         with checks.loading(f"the template {path}"):
             self._require_whole_and_float(tensors)
@@ -64,23 +65,13 @@ class Template:
         self._require_same_settings(plain.config, tensors)
         self.names, kept = list(tensors), self.placement.kept
         self._digests = {name: _digest(sources, name) for name in kept}
-        rearranged = [name.rpartition(".")[0] for name in kept if sources[name].view]
-        # llama.cpp multiplies by packed rows, and convolves with floats only.
-        layers = (name.rpartition(".")[0] for name, own in sources.items() if own.view)
-        others = [name for name in layers if _convolves(plain.get_submodule(name))]
-        self.skip = list(dict.fromkeys([*rearranged, *others, *sources.others]))
+        self.skip = _unpackable(sources, kept) + sources.others
         fused = (own.parts for own in self.placement.places.values() if own.parts[1:])
         groups = (dict.fromkeys(name.rpartition(".")[0] for name, _ in own) for own in fused)
         self.joined = [group for group in dict.fromkeys(map(tuple, groups)) if group[1:]]
-        if rearranged:
-            warnings.warn(
-                f"{path} does not keep the rows of {list_names(rearranged)} whole, so these layers "
-                "must stay float.",
-                stacklevel=2,
-            )
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
-        own = {key: v for key, v in self._fields.items() if not _NOT_COPIED.match(key)}
+        own = {key: v for key, v in self._entries.items() if not _NOT_COPIED.match(key)}
         writer.kv_data[0].update(own)
         writer.add_string(placement.KEY, self.placement.to_json())
 
@@ -107,19 +98,19 @@ class Template:
         return {name: tensors[name] for name in names}
 
     def _field(self, key: str, default: Any = None) -> Any:
-        return self._fields[key].value if key in self._fields else default
+        return self._entries[key].value if key in self._entries else default
 
     def _require_whole_and_float(self, tensors: header.Tensors) -> None:
         if self._field("split.count", 1) > 1:
             raise ValueError("it is one of several parts: join them with llama-gguf-split --merge")
-        if not tensors or "general.architecture" not in self._fields:
+        if not tensors or "general.architecture" not in self._entries:
             raise ValueError("it holds no model")
         for name, (kind, shape, data) in tensors.items():
             if kind not in matching.DTYPES:
                 raise ValueError(f"{name} is {kind.name}: convert with --outtype bf16, f16 or f32")
             if not (shape and data.size):
                 raise ValueError(f"{name} is empty")
-        for key, entry in self._fields.items():
+        for key, entry in self._entries.items():
             if entry.type is gguf.GGUFValueType.ARRAY and not entry.value:
                 raise ValueError(f"{key} is empty")
         if self._field("tokenizer.ggml.add_eos_token") is True:
@@ -147,7 +138,7 @@ class Template:
             settings = Settings(Layout(config))
         except ValueError:  # A newer llama.cpp may have the setting.
             return
-        settings.require_same(self.path, self._fields, tensors)
+        settings.require_same(self.path, self._entries, tensors)
 
 
 def of_origin(path: files.AnyPath, model: Any) -> Template:
@@ -179,9 +170,20 @@ def require_language_model(model: Any) -> None:
         )
 
 
-def _convolves(layer: nn.Module) -> bool:
-    kind = kind_of(layer)
-    return not (kind.is_dense or kind.is_stack or isinstance(layer, nn.Embedding))
+def _unpackable(sources: Sources, kept: tuple[str, ...]) -> list[str]:
+    reasons = collections.defaultdict[str, dict[str, None]](dict)
+    for name, source in (item for item in sources.items() if item[1].view):
+        layer = sources.model.get_submodule(path := name.rpartition(".")[0])
+        kind = kind_of(layer)
+        if name in kept:
+            reasons["the template does not keep their rows whole"][path] = None
+        elif not (kind.is_dense or kind.is_stack or isinstance(layer, nn.Embedding)):
+            reasons["llama.cpp packs only what it multiplies as a matrix"][path] = None
+        elif source.matrix_shape[1] % BLOCK:
+            reasons[f"their columns are no multiple of {BLOCK}"][path] = None
+    for reason, layers in reasons.items():
+        warn_float(list(layers), reason)
+    return list(dict.fromkeys(path for layers in reasons.values() for path in layers))
 
 
 def _digest(sources: Sources, name: str) -> str:

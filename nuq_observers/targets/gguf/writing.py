@@ -85,8 +85,10 @@ def check(model: nn.Module, tokenizer: Any, template: Template | None = None) ->
     """
     sources = Sources(model) if template else _Contents(model, tokenizer, None).sources
     skip = template.skip if template else sources.others
+    ends = sources.model.get_input_embeddings(), sources.model.get_output_embeddings()
     for name, source in sources.items():
-        if source.view and (layer := name.rpartition(".")[0]) not in skip:
+        layer = name.rpartition(".")[0]
+        if source.view and (layer not in skip or sources.model.get_submodule(layer) in ends):
             _require_whole_blocks(layer, source.matrix_shape[1])
     return skip
 

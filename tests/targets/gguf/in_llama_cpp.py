@@ -221,7 +221,7 @@ def test_a_tiny_model(architecture, kind, blocks, embedding, options, tmp_path, 
         np.testing.assert_allclose(header.values(second[name]), header.values(tensor), 1e-6)
 
 
-@pytest.mark.filterwarnings("ignore:.*rows of .* whole", "ignore:these layers stay float")
+@pytest.mark.filterwarnings("ignore:these layers stay float")
 @pytest.mark.parametrize(("architecture", "dtype", "options"), OTHERS)
 def test_a_template(architecture, dtype, options, tmp_path, convert):
     model, folder = saved(writers.model(architecture, **options), "gpt-2", tmp_path)
@@ -238,7 +238,7 @@ def test_the_template_of_qwen_3_5_is_matched(tmp_path, convert):
     """conda-forge's llama.cpp is older than the tensors that the converter joins here."""
     model, folder = saved(writers.model("qwen3_5_text", **_DELTA), "gpt-2", tmp_path)
     theirs = convert(folder, tmp_path / "t.gguf", "f32", "gpt-2", ["--no-mtp"])
-    with pytest.warns(UserWarning, match="linear_attn.out_proj"):
+    with pytest.warns(UserWarning, match="these layers stay float"):
         template = nuq.gguf.Template(theirs, model)
     nuq.gguf.export(model, None, ours := tmp_path / "ours.gguf", template=template)
     assert template.joined and not differences(ours, theirs)
@@ -249,6 +249,27 @@ def test_a_rope_that_the_converter_drops(tmp_path, convert):
     assert_runs_alike(model, writers.tokenizer("gemma"), tmp_path)
     with pytest.raises(ValueError, match="freq_base is 10000"):
         nuq.gguf.Template(convert(folder, tmp_path / "t.gguf"), model)
+
+
+@pytest.mark.filterwarnings("default::UserWarning")
+@pytest.mark.parametrize("memory", [(), ("--memory", 1)], ids=["whole", "block by block"])
+@pytest.mark.parametrize("architecture", ["gemma3", "mixtral", "deepseek_v3"])
+def test_the_command(architecture, memory, tmp_path, convert, capsys):
+    def run(*arguments):
+        shared = "--text", tmp_path / "text", "--tokens", 1024, *memory, "--quiet", "--json"
+        assert cli.main(list(map(str, arguments + shared))) == 0, capsys.readouterr().err
+        return json.loads(capsys.readouterr().out)
+
+    options = {name: own for name, _, own in OTHERS}.get(architecture, {})
+    is_seeing = architecture == "gemma3"
+    model = writers.with_vision() if is_seeing else writers.model(architecture, **options)
+    _, folder = saved(model.bfloat16(), "gemma" if is_seeing else "gpt-2", tmp_path)
+    template = ("--template", convert(folder, tmp_path / "t", "bf16", "gpt-2")) if options else ()
+    (tmp_path / "text").write_text(writers.TEXT[:6000])
+    out = tmp_path / "model.gguf"
+    assert 0 < run("quantize", folder, "--out", out, "--bits", 8, *template)["kl"] < 0.01
+    assert 0 < run("evaluate", folder, out)["kl"] < 0.01
+    llama("completion", "-m", out, "-p", "a", "-n", 2, "-no-cnv")
 
 
 def test_a_file_of_llama_quantize_is_read_with_its_template(tmp_path, convert, capsys):

@@ -171,7 +171,7 @@ def rearranged(model):
 def test_what_the_converter_rearranges_stays_as_it_is():
     original, layer = mixtral(), "model.layers.0.self_attn.o_proj"
     blocks = {"new.block_count": 2, "new.nextn_predict_layers": 1}
-    with pytest.warns(UserWarning, match=f"rows of '{layer}' whole"):
+    with pytest.warns(UserWarning, match=f"'{layer}', because .* rows whole"):
         template = nuq.gguf.Template(written(rearranged(original), Type.F32, **blocks), original)
     assert template.skip == [layer]
     nuq.gguf.export(
@@ -187,6 +187,17 @@ def test_what_the_converter_rearranges_stays_as_it_is():
     model.model.layers[0].post_attention_layernorm.weight.data += 1
     with pytest.raises(ValueError, match=r"post_attention_layernorm.weight has changed"):
         nuq.gguf.export(model, None, "x.gguf", template=template)
+
+
+def test_a_model_in_a_narrower_dtype_than_its_checkpoint_and_one_with_odd_widths():
+    original, blocks = mixtral(), {"new.block_count": 2, "new.nextn_predict_layers": 1}
+    path = written(rearranged(original), Type.F32, **blocks)
+    with pytest.warns(UserWarning, match="rows whole"):
+        found = nuq.gguf.Template(path, original.bfloat16()).placement
+    assert found.places["end"].shift == 1 and len(found.kept) == 2
+    odd = gpt_2(n_inner=40, num_hidden_layers=1)
+    with pytest.warns(UserWarning, match="no multiple of 32"):
+        assert nuq.gguf.Template(written(of_gpt_2(odd)), odd).skip == ["transformer.h.0.mlp.c_proj"]
 
 
 def test_joined_layers_need_one_type():

@@ -174,8 +174,8 @@ class _Block:
                 continue
             theirs = torch.cat([self._values(name).flatten() for name in group])
             if self.sources[key].view:
-                sides = (side.to(theirs.dtype).to(ours.dtype) for side in (ours, theirs))
-                is_found = np.array_equal(*map(_sorted, sides))
+                own, other = (_sorted(x.to(theirs.dtype).to(ours.dtype)) for x in (ours, theirs))
+                is_found = np.array_equal(own, other)
             else:
                 own, rounding = _sorted(ours), torch.finfo(ours.dtype).eps + 1e-3
                 undone = (_sorted(undo(theirs.float())) for undo in _INVERSES)

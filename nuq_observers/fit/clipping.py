@@ -16,6 +16,9 @@ _SHARES = (*(1 - i / 20 for i in range(1, 6)), *(0.75 * 2 ** (-i / 4) for i in r
 # With importances, a larger or a mirrored scale may put the values that matter onto levels.
 _WIDER_SHARES = (1.05, 1.1, 1.16, 1.23, 1.3)
 _MIRRORED_SHARES = (-0.9, -1.0, -1.1, -1.2, -1.3)
+_AT_ONCE = (
+    2**26
+)  # The values that an accelerator rounds in one launch, over all the scales it tries.
 
 
 def block_unit(
@@ -62,8 +65,8 @@ def choose_scale(
     if clip != "mse" or not x.numel():
         return rule.round(scale)
     # The search holds several copies of its values. Scales under a tensor's scale go together.
-    found = []
-    for rows, slab in [(..., blocks)] if rule.dtype is scales.E4M3 else blocks.slabs():
+    found, slabs = [], blocks.slabs() if x.is_cpu else blocks.slabs(_AT_ONCE)
+    for rows, slab in [(..., blocks)] if rule.dtype is scales.E4M3 else slabs:
         tables = levels[rows] if levels.dim() == 2 else levels
         weights = None if importance is None else importance.expand(x.shape)[rows]
         found.append(_search(x[rows], tables, slab, scale[rows], rule, weights, flip))
@@ -90,13 +93,20 @@ def _search(
     if levels.dim() == 2:
         channel = blocks.along_axis(torch.arange(len(levels), device=x.device), start.dim())
         levels = levels[channel.expand(start.shape).flatten()]
-    weighted_rows, scratch = weights * rows, torch.empty_like(rows)
+    shares = _SHARES + (importance is not None) * (_WIDER_SHARES + flip * _MIRRORED_SHARES)
+    at_once = 1 if x.is_cpu else min(max(_AT_ONCE // rows.numel(), 1), len(shares))
+    weighted_rows, scratch = weights * rows, rows.new_empty(at_once, *rows.shape)
 
     def rounded(share: Tensor) -> Tensor:
-        return ops.round_to_grid(rows, levels, share, ROWS, None, False)
+        """For each row of shares, or for the only one."""
+        count = share.numel() // len(rows)
+        tables = levels if levels.dim() == 1 else levels.expand(count, -1, -1).flatten(0, 1)
+        values = rows.expand(count, -1, -1).flatten(0, 1)
+        chosen = ops.round_to_grid(values, tables, share.flatten(), ROWS, None, False)
+        return chosen.view(*share.shape, -1)
 
     def dot(a: Tensor, b: Tensor) -> Tensor:
-        return torch.mul(a, b, out=scratch).sum(1)
+        return torch.mul(a, b, out=scratch[0] if a.dim() == 2 else scratch[: len(a)]).sum(-1)
 
     def refined(share: Tensor) -> tuple[Tensor, Tensor]:
         """The least-squares share for the codes that `share` gives, and the error that it saves."""
@@ -109,11 +119,14 @@ def _search(
         scale = rule.round(start.flatten() * share)
         return scale, dot(rounded(scale / unit).sub_(rows).square_(), weights)
 
-    shares = _SHARES + (importance is not None) * (_WIDER_SHARES + flip * _MIRRORED_SHARES)
     ones = torch.ones_like(unit)
     best, most = refined(ones)
-    for share in shares:
-        candidate, saved = refined(ones * share)
+    for some in unit.new_tensor(shares).split(at_once):
+        candidates, savings = refined(ones * some[:, None])
+        candidate, saved = candidates[0], savings[0]
+        if len(some) > 1:
+            saved, which = savings.nan_to_num(-math.inf, math.inf).max(0)
+            candidate = candidates.gather(0, which[None])[0]
         best, most = torch.where(saved > most, candidate, best), torch.fmax(saved, most)
     (plain, plain_error), (found, error) = stored(ones), stored(refined(refined(best)[0])[0])
     # On two levels the two have different upper scales, so their mixture is rounded again.

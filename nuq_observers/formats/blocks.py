@@ -140,13 +140,13 @@ class Blocks:
             scale = scale[rows]
         return levels[rows] if levels.dim() == 2 and self.axis == 0 else levels, scale
 
-    def slabs(self) -> list[tuple[Any, "Blocks"]]:
+    def slabs(self, size: int = _SLAB_SIZE) -> list[tuple[Any, "Blocks"]]:
         """Indices that cut a large matrix into runs of rows with scales of their own."""
         by_rows = self.axis == 0 or (self.axis is None and self.group_size is not None)
-        if len(self.shape) != 2 or not by_rows or math.prod(self.shape) <= _SLAB_SIZE:
+        if len(self.shape) != 2 or not by_rows or math.prod(self.shape) <= size:
             return [(..., self)]
         count, columns = self.shape
-        step = max(_SLAB_SIZE // columns, 1)
+        step = max(size // columns, 1)
         ends = [*range(0, count, step), count]
         return [
             (slice(first, end), self.granularity.of((end - first, columns)))

@@ -7,9 +7,10 @@ only the block around that layer needs its weights.
 
 import contextlib
 import contextvars
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +18,17 @@ from torch import Tensor, nn
 
 from nuq_observers._support import ranks
 from nuq_observers.model.batches import Numbered, run_batch
+from nuq_observers.model.watchers import unwatched
 from nuq_observers.model.workspace import Workspace
 from nuq_observers.nn import activation, hooks, inputs, members, watching
 from nuq_observers.nn.equalization import Equalization
+from nuq_observers.nn.kinds import kind_of
+from nuq_observers.nn.names import join
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import note_keepers, with_own_attributes
 
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+_KEPT_LAYERS = 8  # Of those that are packed already, this many stay dequantized between two stops.
 
 
 class Call(NamedTuple):
@@ -58,12 +63,15 @@ def stops(
     order: list[str],
     batches: list[Numbered],
     refit: Callable[[str, list[Tensor]], None],
+    solved: Collection[str],
+    read: Callable[[str], dict[str, PackedWeight]],
 ) -> Generator[Stop, None, None]:
     """Each layer in `order` that the batches reach. Close it if you leave early.
 
     Args:
         activations: the input quantizer of each layer, and of each operand of a product.
         refit: may change a layer's quantizer, from the inputs that this is about to round.
+        solved: the layers that are packed already, whose weights `read` gives.
     """
     model, pending = space.model, dict.fromkeys(order)
 
@@ -85,18 +93,28 @@ def stops(
             for runner in waiting:
                 args, kwargs = rounded(name, layer, *runner.call[1:])
                 runner.call = Call(hooks.first_input(layer, args, kwargs), args, kwargs)
-        units = own.equalization if own is not None and activation.is_folded(own) else None
-        return Stop(name, layer, _calls(name, pairs), units, own is not None)
+        return Stop(name, layer, _calls(name, pairs), units_of(own), own is not None)
+
+    @functools.lru_cache(_KEPT_LAYERS)
+    def stand_ins(name: str) -> dict[str, nn.Parameter]:
+        with unwatched():
+            return _stand_ins(
+                model.get_submodule(name), read(name), units_of(activations.get(name))
+            )
 
     with contextlib.ExitStack() as exits:
         for name in {*order, *activations}:
             layer, hook = model.get_submodule(name), functools.partial(stop_here, name)
             exits.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
         exits.enter_context(space.loading(model))
+        for name, layer in model.named_modules():
+            own = name, *(join(name, key) for key in kind_of(layer).inner_layers)
+            for path in filter(solved.__contains__, own):
+                weights = functools.partial(stand_ins, path)
+                exits.enter_context(_swapping(layer, model.get_submodule(path), weights))
         keepers = note_keepers(model)
-        pairs = [
-            [_Runner(space, keepers, b, quantized) for quantized in (False, True)] for b in batches
-        ]
+        shared = space, space.narrowing(), keepers
+        pairs = [[_Runner(*shared, b, quantized) for quantized in (False, True)] for b in batches]
         runners = [runner for pair in pairs for runner in pair]
         exits.enter_context(_stopping(runners))
         for runner in runners:
@@ -106,11 +124,54 @@ def stops(
             if reached.isdisjoint(pending):
                 break
             name = next(name for name in pending if name in reached)
+            stand_ins.cache_clear()
             yield (stop := stop_at(name))
             del pending[name]
             stop.calls.clear()
             if pending:
                 _pass(stop, [runner for runner in runners if runner.layer == name])
+
+
+def units_of(quantizer: Any) -> Equalization | None:
+    """Those that the weight behind an input's quantizer takes in."""
+    is_folded = quantizer is not None and activation.is_folded(quantizer)
+    return quantizer.equalization if is_folded else None
+
+
+def _stand_ins(
+    layer: nn.Module, packed: dict[str, PackedWeight], units: Equalization | None
+) -> dict[str, nn.Parameter]:
+    """The parameters with which the float layer does what the packed one will."""
+    values = {}
+    for key, weight in packed.items():
+        device = members.parameters(layer)[key].device
+        if weight.codes.device != device:  # Only the codes travel.
+            weight = copy.deepcopy(weight).to(device)
+        values[key] = weight.dequantize()
+    if values and units is not None:
+        values = units.stand_ins(layer, values["weight"])
+    return {key: nn.Parameter(value, False) for key, value in values.items()}
+
+
+@contextlib.contextmanager
+def _swapping(caller: nn.Module, layer: nn.Module, weights: Callable[[], Any]) -> Iterator[None]:
+    """While the quantized model is inside `caller`, `layer` has these weights."""
+    parameters, plain = members.parameters(layer), dict[str, Any]()
+
+    def enter(*call: Any) -> None:
+        if _Runner.current().quantized and not plain:
+            plain.update({key: parameters[key] for key in weights()})
+            parameters.update(weights())
+
+    def leave(*call: Any) -> None:
+        parameters.update(plain)
+        plain.clear()
+
+    with caller.register_forward_pre_hook(enter), caller.register_forward_hook(leave, prepend=True):
+        try:
+            yield
+        finally:
+            leave()
 
 
 def _calls(name: str, pairs: list[list["_Runner"]]) -> list[tuple[Call, Call]]:
@@ -124,14 +185,8 @@ def _calls(name: str, pairs: list[list["_Runner"]]) -> list[tuple[Call, Call]]:
 def _pass(stop: Stop, waiting: list["_Runner"]) -> None:
     """Lets the runners go on through a layer, each with its own model's weights."""
     parameters = members.parameters(stop.layer)
-    values = {
-        key: weight.dequantize().to(parameters[key].device)
-        for key, weight in (stop.packed.items() if waiting else ())
-    }
-    if values and stop.units is not None:
-        values = stop.units.stand_ins(stop.layer, values["weight"])
-    plain = {key: parameters[key] for key in values}
-    rounded = {key: nn.Parameter(value, False) for key, value in values.items()}
+    rounded = _stand_ins(stop.layer, stop.packed if waiting else {}, stop.units)
+    plain = {key: parameters[key] for key in rounded}
     for runner in waiting:
         parameters.update(rounded if runner.quantized else plain)
         runner.advance()
@@ -147,11 +202,16 @@ class _Runner:
     """
 
     def __init__(
-        self, space: Workspace, keepers: set[nn.Module], batch: Numbered, quantized: bool
+        self,
+        space: Workspace,
+        products: Any,
+        keepers: set[nn.Module],
+        batch: Numbered,
+        quantized: bool,
     ) -> None:
         from greenlet import greenlet
 
-        self.quantized, self._space = quantized, space
+        self.quantized, self._space, self._products = quantized, space, products
         self.layer: str | None = None
         self.call: Any = None
         self._modes, self._function_modes = _Modes(), list[Any]()
@@ -188,7 +248,7 @@ class _Runner:
         outside = _Modes()
         self._modes.apply()
         try:
-            with self._space.guard, watching.resuming(self._function_modes):
+            with self._products, self._space.guard, watching.resuming(self._function_modes):
                 resume()
         finally:
             self._modes = _Modes()

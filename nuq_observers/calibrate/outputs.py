@@ -4,6 +4,8 @@ The metric "kl" takes an output's last dimension for logits, and "mse" takes it 
 "kl" for an output with `logits` of several classes or tokens, and otherwise "mse".
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 METRICS = None, "kl", "mse"
+_SLAB = 2**19  # Logits that stay in a CPU's cache.
 
 
 class NoGradientError(ValueError):
@@ -42,13 +45,32 @@ def probe(output: Tensor, as_logits: bool, generator: torch.Generator) -> Tensor
 
     For logits, that is the covariance of the gradient under labels that the model samples itself.
     """
-    signs = torch.randint(2, output.shape, generator=generator, dtype=torch.int8, device="cpu")
-    signs = signs.mul_(2).sub_(1).to(output.device)
     if not as_logits:
-        return signs.to(output.dtype)
-    shares = output.float().softmax(-1)
+        return _signs(output.shape, generator, output.device).to(output.dtype)
+    if output.numel() <= _SLAB:
+        return _for_logits(output, _signs(output.shape, generator, output.device))
+    # Products of two signs are uncorrelated too, and far fewer have to be drawn.
+    rows, side = output.reshape(-1, output.shape[-1]), math.isqrt(output.shape[-1] - 1) + 1
+    factors = _signs((len(rows), 2, side), generator, output.device).float()
+    result, step = (
+        torch.empty_like(rows),
+        max(_SLAB // rows.shape[1], 1) if rows.is_cpu else len(rows),
+    )
+    for own, logits, two in zip(*(x.split(step) for x in (result, rows, factors)), strict=True):
+        signs = (two[:, 0, :, None] * two[:, 1, None]).flatten(1)[:, : rows.shape[1]]
+        own.copy_(_for_logits(logits, signs))
+    return result.view(output.shape)
+
+
+def _signs(shape: Sequence[int], generator: torch.Generator, device: torch.device) -> Tensor:
+    signs = torch.randint(2, shape, generator=generator, dtype=torch.int8, device="cpu")
+    return signs.mul_(2).sub_(1).to(device)
+
+
+def _for_logits(logits: Tensor, signs: Tensor) -> Tensor:
+    shares = logits.float().softmax(-1)
     noise = shares.sqrt().mul_(signs)
-    return noise.addcmul_(shares, noise.sum(-1, keepdim=True), value=-1).to(output.dtype)
+    return noise.addcmul_(shares, noise.sum(-1, keepdim=True), value=-1).to(logits.dtype)
 
 
 def distance(actual: Any, expected: Any, metric: str | None) -> Tensor:

@@ -7,8 +7,10 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,13 +19,14 @@ from tqdm import tqdm
 
 from nuq_observers._support import checks, memory, ranks
 from nuq_observers._support.tracing import statistics_mode
-from nuq_observers.calibrate import curvature, driver, reconstruction, refitting
+from nuq_observers.calibrate import ahead, curvature, driver, reconstruction, refitting
 from nuq_observers.calibrate.outputs import NoGradientError
-from nuq_observers.calibrate.recipe import KEYWORDS, NO_BACKWARD_PASS, Recipe
+from nuq_observers.calibrate.recipe import KEYWORDS, Recipe
 from nuq_observers.calibrate.solver import Solver
 from nuq_observers.calibrate.survey import Survey
+from nuq_observers.fit import narrow
 from nuq_observers.model import config, norms, products, sites
-from nuq_observers.model.batches import Numbered
+from nuq_observers.model.batches import Numbered, is_text
 from nuq_observers.model.conversion import (
     folded_units,
     packed_layers,
@@ -33,12 +36,17 @@ from nuq_observers.model.conversion import (
 from nuq_observers.model.plan import LayerPlan, Plan, naming
 from nuq_observers.model.preparation import require_float_model
 from nuq_observers.model.rules import Rules
-from nuq_observers.model.workspace import Workspace, streams
+from nuq_observers.model.shelf import Shelf
+from nuq_observers.model.workspace import Workspace
 from nuq_observers.nn import ActivationQuantizer
 from nuq_observers.nn.fused import refuse_stock_attention
 from nuq_observers.nn.history import COLUMN_SCALES, GPTQ, OUTPUT_AWARE, ROTATION
+from nuq_observers.nn.kinds import kind_of
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import Model, unwrapped
+
+_REACH = 16  # Batches without a length may be endless, so this many are read for each that fits.
+_MOST_NARROW_BITS = 6  # Finer codes would see the rounding to bfloat16.
 
 
 def quantize_model(
@@ -91,8 +99,8 @@ def quantize_model(
     require_float_model(model)
     plain, rules = unwrapped(model), Rules.of(qconfig, skip)
     steps: Any = {"rotate": rotate, "column_scales": column_scales, "output_aware": output_aware}
-    facts: Any = {"has_data": calibration is not None, "streams": streams(plain, device)}
-    resolved = Recipe.resolve(recipe, error_feedback=error_feedback, **facts, **steps)
+    has_data = calibration is not None
+    resolved = Recipe.resolve(recipe, has_data=has_data, error_feedback=error_feedback, **steps)
     job = Job(rules, resolved, memory_budget, progress, device)
     result = job.run(plain, calibration, inplace)
     return model if inplace else result
@@ -121,13 +129,18 @@ class Sink:
 
 @dataclasses.dataclass
 class Job:
-    """Rules, a recipe, and what the work may use. The last three are as for `quantize_model`."""
+    """Rules, a recipe, and what the work may use, as for `quantize_model`.
+
+    Attributes:
+        scratch: the folder for what exceeds the memory. None is the temporary one.
+    """
 
     rules: Rules
     recipe: Recipe
     memory_budget: int | None = None
     progress: bool = True
     device: Any = None
+    scratch: Path | None = None
 
     def __post_init__(self) -> None:
         if self.memory_budget is not None:
@@ -197,41 +210,61 @@ class _Run:
         return plan_activations(self.prepared)
 
     def _calibrate(self, data: Iterable[Any]) -> None:
-        space, prepared, steps = self.space, self.prepared, self.recipe.steps
+        space, prepared = self.space, self.prepared
         batches = space.batches(data)
-        kept: list[Numbered] = []
         if (first := next(batches, None)) is None:
             raise ValueError("the calibration data is all padding: its attention_mask is zero")
-        batches = itertools.chain([first], batches)
-        survey = Survey(space, prepared, first) if GPTQ in steps else None
-        if survey is not None and survey.order():
+        batches, survey = itertools.chain([first], batches), None
+        if GPTQ in self.recipe.steps:
             budget = self.job.memory_budget or memory.default_budget(space.device)
+            survey = Survey(
+                space, prepared, list(filter(self._is_ours, self.layers)), first, budget
+            )
             space.trim = memory.Trimmer(budget // 16)
-            kept, batches = survey.admit(batches, budget, OUTPUT_AWARE in steps)
-        self.kept = kept
-        self.sink.begin(prepared, self.chosen, len(kept))
         # Otherwise GPTQ measures all that the layers need.
-        observes = any(map(config.observer_of, prepared.modules()))
-        if survey is None or survey.reused or observes or products.is_prepared(prepared):
-            count = len(data) if isinstance(data, list | tuple) else None
-            with tqdm(None, "Calibrating", count, unit="batch", disable=self.is_quiet) as bar:
-                for batch in itertools.chain(kept, batches):
+        observes = any(map(config.observer_of, prepared.modules())) or products.is_prepared(
+            prepared
+        )
+        observes = observes or survey is None or bool(survey.left_out)
+        count = len(data) if isinstance(data, list | tuple) else None
+        with tqdm(
+            None, "Calibrating", count, unit="batch", disable=self.is_quiet or not observes
+        ) as bar:
+            numbers = set()  # Without its padding, a batch may be several.
+
+            def observe(batch: Numbered) -> None:
+                if observes:
                     space.run(prepared, batch)
-                    bar.update(batch[0] - bar.n)  # Without its padding, a batch may be several.
+                    numbers.add(batch[0])
+                    bar.update(len(numbers) - bar.n)
+
+            if survey is not None and (survey.order() or survey.ahead):
+                reach = math.inf if observes or isinstance(data, Sized) else _REACH
+                self.kept = survey.admit(batches, observe, reach)
+            self.sink.begin(prepared, self.chosen, len(self.kept))
+            for batch in itertools.chain(self.kept, batches if observes else ()):
+                observe(batch)
         if survey is not None:
             # A job that resumes with all its layers done still has to refit their inputs.
-            if kept and (self._activations or not self.sink.layers.keys() >= set(survey.order())):
-                self._solve(survey.order(), kept)
-            self.no_gptq = survey.without_gptq(set(self.sink.layers))
+            is_done = self.sink.layers.keys() >= {*survey.order(), *survey.ahead}
+            if self.kept and (self._activations or not is_done):
+                self._solve(survey, self.kept)
+            self.no_gptq = survey.without_gptq(self.sink.layers.keys() - self.no_gptq.keys())
 
-    def _solve(self, order: list[str], batches: list[Numbered]) -> None:
-        space, source = self.space, self.space.weights
+    def _solve(self, survey: Survey, batches: list[Numbered]) -> None:
+        space, source, order = self.space, self.space.weights, survey.order()
         activations: Any = {site.path: own for site, own in self._activations.items()}
-        curvatures = self._curvatures(order, batches)
+        may_narrow = self._may_narrow(order) and survey.bears_narrow_products(batches[0])
+        if all(ranks.gather("the precision", may_narrow)):
+            space.dtype = narrow.NARROW
+        curvatures = self._curvatures(survey, batches)
         if self.recipe.reconstructs and activations and curvatures:
             batches = reconstruction.for_gptq(batches)
         products.lay_out(space.model, products.require_found(self.prepared))
-        solver = Solver(self.recipe, curvatures, norms.gains(space.model))
+        gains = norms.gains(space.model)
+        solver = Solver(self.recipe, curvatures, gains, space.dtype, is_text(batches[0]))
+
+        self._solve_ahead(survey, batches, solver, activations)
 
         def refit(name: str, seen: list[Tensor]) -> None:
             layer = self.prepared.get_submodule(name)
@@ -239,7 +272,8 @@ class _Run:
             with naming(name), statistics_mode():
                 refitting.refit(layer, of_weight.bits, activations[name], seen, source)
 
-        with contextlib.closing(driver.stops(space, activations, order, batches, refit)) as stops:
+        known = refit, set(survey.ahead), self.sink.read
+        with contextlib.closing(driver.stops(space, activations, order, batches, *known)) as stops:
             for stop in self._bar(stops, "GPTQ", len(order)):
                 if stop.name in self.sink.layers:
                     stop.packed = self.sink.read(stop.name)
@@ -255,24 +289,67 @@ class _Run:
                 home = {key: source.home(parameter) for key, parameter in parameters.items()}
                 self._put(stop.name, {key: w.to(home[key]) for key, w in stop.packed.items()})
 
-    def _curvatures(self, order: list[str], batches: list[Numbered]) -> dict[str, Any]:
-        if OUTPUT_AWARE in self.recipe.steps:
-            try:
-                return curvature.measure(self.space, order, batches, self.job.progress)
-            except NoGradientError as error:
-                if OUTPUT_AWARE in self.recipe.required:
-                    raise
-                self.recipe = self.recipe.without(OUTPUT_AWARE, reason := str(error))
-        elif (reason := self.recipe.left_out[OUTPUT_AWARE]) != NO_BACKWARD_PASS:
+    def _solve_ahead(
+        self, survey: Survey, batches: list[Numbered], solver: Solver, activations: dict[str, Any]
+    ) -> None:
+        source = self.space.weights
+        layers = {name: self.layers[name] for name in survey.ahead if name not in self.sink.layers}
+        units: Any = {name: driver.units_of(activations.get(name)) for name in layers}
+        room = max(survey.budget - survey.held, 0)
+        for name, packed in ahead.solved(self.space, layers, units, batches, solver, room):
+            if any(GPTQ not in weight.history.steps for weight in packed.values()):
+                self.no_gptq[name] = survey.unreached(name)
+            layer = self.prepared.get_submodule(name)
+            self._put(name, {k: w.to(source.home(getattr(layer, k))) for k, w in packed.items()})
+
+    def _may_narrow(self, names: list[str]) -> bool:
+        """Whether nearly all the work is in large Linear layers with coarse codes."""
+        total = gaining = 0
+        for name in names:
+            layer = self.prepared.get_submodule(name)
+            size = sum(weight.numel() for weight in sites.layer_weights(name, layer).values())
+            observer: Any = config.observer_of(self.chosen[name].weight())
+            is_dense = kind_of(layer).is_dense or kind_of(layer).is_stack
+            total += size
+            gaining += size * (
+                is_dense and narrow.pays(size) and observer.bits <= _MOST_NARROW_BITS
+            )
+        return not self._activations and 4 * gaining > 3 * total
+
+    def _curvatures(self, survey: Survey, batches: list[Numbered]) -> dict[str, Any]:
+        """An embedding's is its Hessian, so it needs one whatever the recipe."""
+        is_aware = OUTPUT_AWARE in self.recipe.steps
+        names = [n for n in (*survey.order(), *survey.ahead) if n not in self.sink.layers]
+        if not (names := [name for name in names if is_aware or self._is_table(name)]):
             return {}
-        warnings.warn(f"the recipe does without output_aware: {reason}", stacklevel=2)
-        return {}
+        shelf = Shelf(survey.budget - survey.held, self.job.scratch)
+        rooms = shelf, survey.held - 2 * self.space.block_bytes()
+        try:
+            return curvature.measure(self.space, names, batches, self.job.progress, *rooms)
+        except NoGradientError as error:
+            if OUTPUT_AWARE in self.recipe.required:
+                raise
+            if is_aware:
+                self.recipe = self.recipe.without(OUTPUT_AWARE, str(error))
+                warnings.warn(f"the recipe does without output_aware: {error}", stacklevel=2)
+            return {}
+
+    def _is_ours(self, path: str) -> bool:
+        return config.observer_of(self.chosen[path].weight()) is not None
+
+    @functools.cached_property
+    def _tables(self) -> set[int]:
+        layers: Any = map(self.prepared.get_submodule, self.layers)
+        return {id(layer.weight) for layer in layers if kind_of(layer).looks_up}
+
+    def _is_table(self, path: str) -> bool:
+        """Whether its weight is that of an embedding which is quantized."""
+        return id(getattr(self.prepared.get_submodule(path), "weight", None)) in self._tables
 
     def _put(self, path: str, weights: dict[str, PackedWeight]) -> None:
-        layer = self.prepared.get_submodule(path)
-        is_ours = config.observer_of(self.chosen[path].weight()) is not None
+        facts = self._is_ours(path), self.no_gptq.get(path, ""), self._is_table(path)
         for weight in weights.values():
-            self.recipe.explain(layer, weight, is_ours, self.no_gptq.get(path, ""))
+            self.recipe.explain(self.prepared.get_submodule(path), weight, *facts)
         self.sink.put(path, weights)
 
     def _require(self, step: str, need: str) -> None:

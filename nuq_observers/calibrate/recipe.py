@@ -14,10 +14,16 @@ from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.observers.placement import is_pruned
 
 NAMES = None, "best"
-NO_BACKWARD_PASS = "a model that is read block by block has no backward pass"
+NO_BACKWARD_PASS = "it needs the whole model in memory"
 KEYWORDS = {ROTATION: "rotate", COLUMN_SCALES: "column_scales", OUTPUT_AWARE: "output_aware"}
 _NO_DATA, _NO_GPTQ = "it needs calibration batches", "it needs error_feedback=True"
 _UNCOVERED = "it does not cover this kind of layer"
+_SHARED = "it does not cover a layer that shares the weight"
+
+
+def can_be_calibrated(layer: nn.Module) -> bool:
+    kind = kind_of(layer)
+    return kind.has_input_rows or kind.is_stack or kind.hides_products or kind.looks_up
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,16 +46,14 @@ class Recipe:
         name: str | None = None,
         *,
         has_data: bool,
-        streams: bool,
         barred: Mapping[str, str] | None = None,
         error_feedback: bool = True,
         prefers_columns: bool = False,
         **keywords: bool,
     ) -> "Recipe":
-        """From the keywords of `quantize_model`, and from what the machine and the target allow.
+        """From the keywords of `quantize_model`, and from what the target allows.
 
         Args:
-            streams: whether the model is read block by block.
             barred: why the target cannot hold the result of a step.
             prefers_columns: turns on column scales, without insisting that some layer has them.
         """
@@ -60,7 +64,6 @@ class Recipe:
         asked = required + (COLUMN_SCALES,) * prefers_columns
         # Each obstacle, and the steps that it stops. The last one that holds gives the reason.
         obstacles = (
-            (streams, [OUTPUT_AWARE], NO_BACKWARD_PASS),
             (not error_feedback, [GPTQ, OUTPUT_AWARE, ROTATION], _NO_GPTQ),
             (not has_data, [CALIBRATION, GPTQ, OUTPUT_AWARE, ROTATION], _NO_DATA),
             *((True, [step], reason) for step, reason in (barred or {}).items()),
@@ -84,23 +87,34 @@ class Recipe:
         """For an obstacle that shows only during the work."""
         return dataclasses.replace(self, left_out={**self.left_out, step: reason})
 
-    def explain(self, layer: nn.Module, weight: PackedWeight, is_ours: bool, no_gptq: str) -> None:
-        """Tells the weight's history why each step that it lacks was left out."""
+    def explain(
+        self, layer: nn.Module, weight: PackedWeight, is_ours: bool, no_gptq: str, is_table: bool
+    ) -> None:
+        """Tells the weight's history why each step that it lacks was left out.
+
+        Args:
+            is_table: whether an embedding has this weight.
+        """
         kind, is_odd = kind_of(layer), weight.view.matrix_shape[1] % 2
         # From the least telling reason to the most.
         reasons = {CALIBRATION: history.UNMEASURED, GPTQ: no_gptq or history.UNMEASURED}
         reasons[OUTPUT_AWARE] = "no gradient reached it"
-        reasons[COLUMN_SCALES] = "it does not cover a layer that shares the weight"
+        reasons[COLUMN_SCALES] = _SHARED
         reasons[ROTATION] = "its width is odd" if is_odd else "it would lose its pruned zeros"
+        if kind.is_stack:
+            reasons[OUTPUT_AWARE] = "only the experts' last product has a gradient that they share"
+        if is_table:
+            reasons |= dict.fromkeys((OUTPUT_AWARE, ROTATION), _SHARED)
         if GPTQ not in weight.history.steps:
             reasons |= dict.fromkeys((OUTPUT_AWARE, ROTATION), "it needs GPTQ")
         if not is_ours:
             reasons = dict.fromkeys(STEPS, "it has one of torch's observers")
         if not kind.is_dense:
-            reasons |= dict.fromkeys((COLUMN_SCALES, ROTATION), _UNCOVERED)
+            uncovered = [ROTATION] if kind.is_stack else [COLUMN_SCALES, ROTATION]
+            reasons |= dict.fromkeys(uncovered, _UNCOVERED)
         if not curvature.covers(layer):
             reasons[OUTPUT_AWARE] = _UNCOVERED
-        if not (kind.has_input_rows or kind.is_stack):
+        if not can_be_calibrated(layer):
             reasons = dict.fromkeys(STEPS, _UNCOVERED)
         weight.history = weight.history.explained({**reasons, **self.left_out})
 

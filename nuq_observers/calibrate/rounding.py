@@ -56,10 +56,12 @@ def pack_experts(
     constructor: Any,
     energy: Energy,
     hessians: Iterable[feedback.Hessian | None],
+    basis: Basis,
+    curvature: Curvature | None,
 ) -> PackedWeight:
     """The experts share their levels. One without a Hessian is rounded to the nearest of them."""
     view = weights.checked_view(layer, key, weight)
-    matrix = view.to_matrix(weight)
+    matrix = basis.into(view.to_matrix(weight).float()) if basis.steps else view.to_matrix(weight)
     observer = weights.fitted_observer(constructor, matrix, weights.importance_of(energy))
     grid, whole = _landing(observer, matrix)
     nearest, scale = weights.rounded(matrix, grid), whole.scale.clone()
@@ -73,12 +75,17 @@ def pack_experts(
             own_minimum = None if minimum is None else minimum[rows]
             part = Landing(levels, own, own_blocks, whole.scale_dtype, refits)
             target, part = _above(target, zeros, grid.format, own_minimum, part)
-            codes[rows], refitted = feedback.round_with_feedback(target, hessian, part)
+            if curvature is None:
+                codes[rows], refitted = feedback.round_with_feedback(target, hessian, part)
+            else:
+                known = hessian, part, curvature.bands, curvature.samples
+                codes[rows], refitted = two_sided.round_for_output(target[0], *known)
             own.copy_(refitted)
         del hessian
     packed = _packed(codes, grid._replace(scale=scale), minimum, weight.dtype)
-    history = weights.history(observer, GPTQ, energy=energy)
-    return weights.with_zeros_of(weight, PackedWeight(packed, view, history))
+    steps = GPTQ if curvature is None else OUTPUT_AWARE, *basis.steps
+    history = weights.history(observer, *steps, energy=energy)
+    return weights.with_zeros_of(weight, PackedWeight(packed, view, history, basis))
 
 
 def _target(matrix: Tensor, hessian: feedback.Hessian) -> tuple[Tensor, Tensor]:

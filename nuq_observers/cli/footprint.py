@@ -54,6 +54,7 @@ class Shape:
         solving = max(map(solver.bytes_for_weights, self.layers)) + 2 * tokens * each // 3
         if OUTPUT_AWARE not in recipe.steps:
             return int(_FRAGMENTATION * solving)
+        # Of these, what exceeds the budget waits on the host or the disk.
         backward = batch * self.blocks * each + self.logits(batch)
         return int(
             sum(map(curvature.nbytes, self.layers)) + _FRAGMENTATION * max(solving, backward)

@@ -17,6 +17,7 @@ from nuq_observers._support import checks, extras, memory
 from nuq_observers.adapters.hf import sources
 from nuq_observers.adapters.hf.sampling import ROOM, Request
 from nuq_observers.cli import paths
+from nuq_observers.fit import narrow
 from nuq_observers.storage import files
 
 with extras.required("transformers"):
@@ -24,12 +25,8 @@ with extras.required("transformers"):
     from transformers import AutoModelForCausalLM
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-# In memory, each weight takes four bytes, and as many again go to gradients and Hessians.
-_BYTES_PER_WEIGHT, _LEAST_WORK = 8, 2 << 30
-_INSTRUCTIONS = {
-    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
-    torch.float16: ("avx512_fp16", "amx_fp16"),
-}
+# In memory, each weight takes four bytes, and half as many again go to the work and its result.
+_BYTES_PER_WEIGHT, _LEAST_WORK = 6, 2 << 30
 
 
 class Source:
@@ -158,9 +155,7 @@ class Place:
     ) -> tuple[Request, Way]:
         """In the model's own dtype, unless this CPU would have to emulate that."""
         request = Request(tokens, window, tokenizer, self.device, min(ROOM, self.budget // 4))
-        features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-        is_native = any(map(features.get, _INSTRUCTIONS.get(source.dtype, ())))
-        is_slow = self.device.type == "cpu" and not is_native
+        is_slow = self.device.type == "cpu" and not narrow.is_native(source.dtype, self.device)
         way = Way(
             self.device, torch.float32 if is_slow and self.fits(source) else source.dtype, False
         )

@@ -30,8 +30,9 @@ from nuq_observers.storage import shards
 from nuq_observers.targets.gguf import blocks
 
 HELD_OUT = 5  # One batch in this many measures the result, and takes no part in calibration.
-_STREAMS = "the model exceeds --memory, and block by block there is no backward pass"
 _LEAST = 640  # Tokens of text, so that there are two batches.
+# A text gets half as many tokens again from the model. Short windows take few steps to sample.
+_OWN_SHARE, _OWN_WINDOW = 0.4, 64
 _GROUP = 64  # Of fitted levels. Each has a scale of 16 bits.
 
 
@@ -39,7 +40,7 @@ class Work:
     """Whatever can be refused without the weights is refused here.
 
     Attributes:
-        batches: those of the user's text. Without any, `request` samples them by `writing`.
+        batches: those of the user's text. `request` samples the others by `writing`.
         way: how the float model runs while it is quantized and measured.
     """
 
@@ -57,16 +58,19 @@ class Work:
         is_old, streams = self.earlier.get("version") == 1, not place.fits(source)
         if self.earlier and not place.is_given:
             streams = is_old or self.earlier["device"] is not None
-        self.way = Way(place.device, source.dtype if streams else torch.float32, streams)
+        self.way = Way(place.device, source.dtype if streams and is_old else torch.float32, streams)
         self.template, self.skip = export.for_quantizing(options, source, self.tokenizer, self.way)
         self.job = self._job()
         tokens, self.window = texts.sizes(options, source.config)
         self.tokens = tokens * HELD_OUT // (HELD_OUT - 1)
         self.batches = self._batches(is_old) if options.text else []
-        sizes = self.tokens, self.window
+        sizes, self.added = (self.tokens, self.window), 0
+        if self.batches and not is_old:
+            self.added = int(_OWN_SHARE * text.count_tokens(self.batches))
+            sizes = self.added, min(self.window, _OWN_WINDOW)
         self.request, self.writing = place.for_sampling(source, self.tokenizer, *sizes)
         if is_old:  # Release 0.2 kept no text, so the same is sampled again.
-            self.request = Request(*sizes, room=0)
+            self.request = Request(*sizes, repeats_0_2=True)
             self.writing = self.way._replace(device=torch.device("cpu"))
 
     def formats_of_ends(self, model: Any) -> tuple[str, ...]:
@@ -80,7 +84,7 @@ class Work:
         """For the embedding and the head. GPTQ would take the most memory on these."""
         reason = "the embedding and the head are rounded without data"
         barred = dict.fromkeys(history.STEPS, reason)
-        recipe = Recipe.resolve("best", has_data=False, streams=False, barred=barred)
+        recipe = Recipe.resolve("best", has_data=False, barred=barred)
         return Job(rules, recipe, progress=False, device=self.job.device)
 
     def plan(self) -> dict[str, Any]:
@@ -90,8 +94,10 @@ class Work:
         tokens = text.count_tokens(self.batches) or self.tokens
         seen, size = tokens - tokens // HELD_OUT, self._bytes(shape, ends)
         has_text = (self.unfinished / shards.TEXT).exists()
-        samples = not (self.batches or has_text)
-        needed = self._memory(shape, seen, size, samples)  # Before the timing grows the process.
+        samples = bool(self.added or not self.batches) and not has_text
+        needed = self._memory(
+            shape, seen + self.added, size, samples
+        )  # Before the timing grows the process.
         stages = self._stages(shape, ends, tokens, seen, samples)
         return {
             "out": str(options.out),
@@ -100,6 +106,7 @@ class Work:
             "left_out": dict(self.job.recipe.left_out),
             "calibration": "text" if self.batches else "sampled",
             "calibration_tokens": seen,
+            "added_tokens": self.added,
             "window": self.window,
             "device": str(way.device),
             "block_by_block": way.streams,
@@ -119,11 +126,11 @@ class Work:
         """The best recipe that the format and the memory allow."""
         place, skeleton, streams = self.place, self.source.skeleton, self.way.streams
         own, barred = (qconfig(self.block_type), blocks.BARRED) if self.block_type else (None, {})
-        if streams:
-            barred = {history.OUTPUT_AWARE: _STREAMS, **barred}
+        if streams and self.earlier.get("version") == 1:
+            barred = {**shards.BARRED_IN_VERSION_1, **barred}
         rules = configs.rules_of(hf.NuqConfig(self.options.bits or 4, _GROUP), skeleton, own)
         rules = export.within(rules, skeleton, self.template, self.skip)
-        recipe = Recipe.resolve("best", has_data=True, streams=streams, barred=barred)
+        recipe = Recipe.resolve("best", has_data=True, barred=barred)
         # Release 0.2 asked for its steps by name, and the stored job must match.
         required = tuple(self.earlier.get("inputs", {}).get(shards.REQUIRED, ()))
         recipe = dataclasses.replace(recipe, required=required)
@@ -175,7 +182,7 @@ class Work:
         stages = {"Sampling": timer.sampling(self.request, writing)} if samples else {}
         done = min(len(list(self.unfinished.glob("packed-*"))) / shape.blocks, 1)
         quantizing = timer.quantizing(
-            dataclasses.replace(self.job, memory_budget=None), seen, dtype
+            dataclasses.replace(self.job, memory_budget=None), seen + self.added, dtype
         )
         jobs = (self.without_data(Rules.of(qconfig(name))) for name in ends)
         return stages | {
@@ -189,13 +196,14 @@ def describe(plan: dict[str, Any]) -> str:
     size, before = (paths.megabytes(plan[key]) for key in ("bytes", "float_bytes"))
     origin = "the text" if plan["calibration"] == "text" else "the model's own text"
     stages = (f"{name.lower()} {duration(own)}" for name, own in plan["stages"].items() if own >= 1)
+    added = plan["added_tokens"]
     way = "block by block" if plan["block_by_block"] else "with the whole model in memory"
     lines = [
         f"Output       {plan['out']}, as {plan['format']}",
         f"Recipe       {', '.join(plan['recipe'])}",
         *(f"Left out     {step} ({reason})" for step, reason in plan["left_out"].items()),
         f"Calibration  {plan['calibration_tokens']:,} tokens of {origin}, in windows of "
-        f"{plan['window']}",
+        f"{plan['window']}" + f", and {added:,} of the model's own" * bool(added),
         f"Size         about {size}, from {before}",
         f"Memory       about {memory.gib(plan['memory_bytes'])} on {plan['device']}, {way}",
         f"Time         about {duration(plan['seconds'])} ({', '.join(stages) or 'nearly done'})",

@@ -53,6 +53,7 @@ def _quantize(work: Work, progress: Progress) -> dict[str, Any]:
     batches = work.batches or _sampled(work, progress)
     held_out = batches[1 :: planning.HELD_OUT]
     del batches[1 :: planning.HELD_OUT]
+    batches += _sampled(work, progress) if work.added else []
     with source.opened(way, folder.parent) as model:
         progress.begin("Quantizing")
         folders.fill_folder(model, folder, work.job, batches, True, progress.report)

@@ -42,13 +42,13 @@ class Timer:
         # Half way through, a step copies each block's keys and values, and attends to them.
         heads, logits = max(shape.hidden // _UNIT, 1), self._random(rows, shape.vocabulary)
         cache = self._random(rows, heads, request.window // 2, _UNIT).to(dtype)
-        attend = torch.nn.functional.scaled_dot_product_attention
         empty = self._stand_in(_UNIT, dtype).to(self.device)
         ids = torch.zeros(rows, 1, dtype=torch.int64, device=self.device)
-        block = self._each(lambda: attend(cache[:, :, :1], cache, cache))
+        block = self._each(lambda: (cache[:, :, :1] @ cache.mT).softmax(-1) @ cache)
+        block *= shape.cached / shape.hidden
         block += self._each(cache.clone) * 2 * shape.cached / shape.hidden
         block += self._each(lambda: empty.model(ids))  # Python's share.
-        step = shape.blocks * block + self._each(lambda: logits.exponential_().log().argmax(1))
+        step = shape.blocks * block + self._each(lambda: logits.softmax(1).cumsum(1).argmax(1))
         step += self._forward(rows, dtype) + (self._copying(dtype) if way.streams else 0)
         return step * request.window * math.ceil(request.tokens / request.window / rows)
 

@@ -4,10 +4,12 @@ With H the second moments of the inputs, rounding W to Q costs ``trace((W - Q) H
 Tensors here are (groups, rows, columns): each group of a convolution has inputs of its own.
 """
 
+import copy
 import dataclasses
 import functools
 import itertools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +19,8 @@ from nuq_observers.formats import Blocks, scales
 
 _BLOCK = 96  # Columns that one native sweep covers. Matrix products carry its errors further.
 _DAMPING = 0.01
+# Times the root of the scarcity. Other text has other correlations, and a text repeats its tokens.
+_TEXT_DAMPING = 0.8
 _RESCUE = 1e-6  # Of the largest energy: about the rounding error of sums in float32.
 _RESTORED = 0.3
 _DRIFT_SHARE = 0.75
@@ -37,6 +41,8 @@ class Hessian:
         drift: the sum of ``(x - q)^T q``, where x is the float model's input.
         rotation: how many neighbouring columns a rotation has mixed.
         powers: of a convolution whose input is rounded, the sum of each row's squared outputs on x.
+        dtype: that of the solver's large products. Only float32 serves several groups.
+        is_text: whether the samples are tokens, whose correlations count for less.
     """
 
     def __init__(
@@ -46,7 +52,11 @@ class Hessian:
         samples: int,
         rotation: int = 1,
         powers: Tensor | None = None,
+        dtype: torch.dtype = torch.float32,
+        is_text: bool = False,
     ) -> None:
+        self.pull: Tensor | None = None
+        self.dtype, self._narrowed = dtype, dict[Any, Any]()
         diagonal = moments.diagonal(0, 1, 2)
         self.powers, self.undamped = powers, diagonal.clone()
         self.order = diagonal.argsort(dim=-1, descending=True, stable=True)
@@ -58,6 +68,7 @@ class Hessian:
         least = diagonal + _RESTORED * (mixed - 2 * diagonal)
         # Neighbouring pixels are rounded alike, so it takes many more of them to average that out.
         more = scarcity / 4 if powers is None else 2 * scarcity
+        more = max(more, _TEXT_DAMPING * math.sqrt(scarcity) * is_text)
         diagonal.copy_(damped(diagonal, more).maximum(least))
         self.in_given_order, self.drift = moments, drift
         groups = torch.arange(len(moments), device=moments.device)[:, None, None]
@@ -80,15 +91,43 @@ class Hessian:
             self.in_given_order.diagonal(0, 1, 2).add_(more)
         return factor.flip(1, 2)
 
+    def pulled(self, pull: Tensor) -> "Hessian":
+        """The same, factor included, for a weight whose product with the drift is `pull`."""
+        self.residual_importance()
+        (twin := copy.copy(self)).pull = pull
+        return twin
+
+    def narrowed(self, square: Tensor) -> Tensor:
+        """One of its own squares, in `dtype`."""
+        if id(square) not in self._narrowed:
+            self._narrowed[id(square)] = square.to(self.dtype)
+        return self._narrowed[id(square)]
+
+    def times(self, rows: Tensor, square: Tensor) -> Tensor:
+        if self.dtype is torch.float32:
+            return rows @ square
+        return (rows[0].to(self.dtype) @ self.narrowed(square)[0]).float()[None]
+
+    def panels(self, square: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """For each sweep's columns of a square: the rows above, in `dtype`, and their own."""
+        if (key := (id(square), _BLOCK)) not in self._narrowed:
+            diagonal, self._narrowed[key] = square.diagonal(0, 1, 2)[:, None], []
+            for first in range(0, square.shape[2], _BLOCK):
+                own = slice(first, first + _BLOCK)
+                panel = square[:, : own.stop, own] / diagonal[..., own]
+                self._narrowed[key].append((panel[0, :first].to(self.dtype), panel[:, own].clone()))
+        return self._narrowed[key]
+
     def residual_importance(self) -> Tensor:
         """What an error in each column costs after the later columns have made up for it."""
         return self.restore(self.factor.diagonal(0, 1, 2).square()[:, None])[:, 0]
 
     def corrected(self, weight: Tensor) -> Tensor:
         """The weight that best gives the float model's output from the quantized model's input."""
-        if self.drift is None:
+        if (pull := self.pull if self.drift is None else weight @ self.drift) is None:
             return weight
-        missing = self.arrange(weight @ self.drift)
+        missing = self.arrange(pull)
+        del pull
         for factor, upper in ((self.factor.mT, False), (self.factor, True)):
             missing = torch.linalg.solve_triangular(factor, missing, upper=upper, left=False)
         weight = weight + self.drift_share * self.restore(missing)
@@ -161,7 +200,7 @@ def _solved(weight: Tensor, hessian: Hessian, grid: Landing, unit: Tensor) -> "_
         if grid.refits_scale:
             solver.refit_scales()
         rounded = solver.rounded()
-        target = ((solver.weight - rounded) @ hessian.matrix).div_(diagonal).add_(rounded)
+        target = hessian.times(solver.weight - rounded, hessian.matrix).div_(diagonal).add_(rounded)
         solver.sweep(target, rounded, hessian.matrix)
         del rounded, target
     return solver
@@ -181,13 +220,23 @@ class _Solver:
 
     def errors(self) -> Tensor:
         error = self.weight - self.rounded()
-        return ((error @ self.hessian.matrix) * error).sum(2)
+        return (self.hessian.times(error, self.hessian.matrix) * error).sum(2)
 
     def sweep(self, target: Tensor, base: Tensor, square: Tensor) -> None:
         """Rounds the targets from left to right. ``base - rounded`` moves the later ones.
 
         It does so by its row of `square`, over the diagonal.
         """
+        if self.hessian.dtype is torch.float32:
+            self._push(target, base, square)
+        else:
+            self._draw(target, base, square)
+        if self.zeros is not None:
+            zero_codes = self.tables.abs().argmin(2, keepdim=True).byte()
+            self.codes = torch.where(self.zeros, zero_codes, self.codes)
+        self.chosen = self.tables.gather(2, self.codes.long())
+
+    def _push(self, target: Tensor, base: Tensor, square: Tensor) -> None:
         diagonal = square.diagonal(0, 1, 2)[:, None]
         run, levels = kernels_for(target.device).sweep, self.grid.levels.contiguous()
         for first in range(0, target.shape[2], _BLOCK):
@@ -196,15 +245,24 @@ class _Solver:
             parts = target[..., own], base[..., own], self.steps[..., own], coupling[..., :_BLOCK]
             self.codes[..., own], change = run(*parts, levels)
             target[..., later].baddbmm_(change, coupling[..., _BLOCK:])
-        if self.zeros is not None:
-            zero_codes = self.tables.abs().argmin(2, keepdim=True).byte()
-            self.codes = torch.where(self.zeros, zero_codes, self.codes)
-        self.chosen = self.tables.gather(2, self.codes.long())
+
+    def _draw(self, target: Tensor, base: Tensor, square: Tensor) -> None:
+        """Columns get all earlier changes in one product, so that a narrow sum is rounded once."""
+        run, levels = kernels_for(target.device).sweep, self.grid.levels.contiguous()
+        changes = target.new_empty(target.shape[:0:-1], dtype=self.hessian.dtype)
+        for above, coupling in self.hessian.panels(square):
+            own = slice(first := len(above), first + _BLOCK)
+            moved = target[..., own] + changes[:first].T @ above
+            self.codes[..., own], change = run(
+                moved, base[..., own], self.steps[..., own], coupling, levels
+            )
+            changes[own] = change[0].T
 
     def refit_scales(self) -> None:
         """Least squares for one group of columns after another, a batch of them at a time."""
         blocks, hessian = self.grid.blocks, self.hessian
-        chosen, error = map(hessian.restore, (self.chosen, self.weight - self.rounded()))
+        error = (self.weight - self.rounded()).to(hessian.dtype)
+        chosen, error = map(hessian.restore, (self.chosen, error))
         scale = self.scale.view(blocks.shape[0] if self.scale.numel() > 1 else 1, -1)
         width = min(blocks.run, blocks.shape[1])
         whole = min(blocks.shape[1] // width, scale.shape[1])  # A short group goes by itself.
@@ -212,7 +270,11 @@ class _Solver:
         for first, end in itertools.pairwise(sorted({*ends, scale.shape[1]})):
             own, old = slice(first * width, end * width), scale[:, first:end]
             levels, coupling = chosen[..., own], hessian.in_given_order[:, own]
-            moves = _scale_moves(levels, error @ coupling.mT, coupling[..., own], old != 0)
+            if error.dtype is torch.float32:
+                pull = error @ coupling.mT
+            else:
+                pull = (error[0] @ hessian.narrowed(hessian.in_given_order)[0, own].T).float()
+            moves = _scale_moves(levels, pull, coupling[..., own], old != 0)
             best = scales.round_scale(old + moves * self.unit, self.grid.scale_dtype)
             best = torch.where(old == 0, old, best)
             step = ((best - old) / self.unit).expand(blocks.shape[0], -1)

@@ -111,6 +111,15 @@ def run_batch(model: nn.Module, number: int, batch: Any, device: torch.device | 
         raise ValueError(message) from error
 
 
+def is_text(batch: Numbered) -> bool:
+    """Whether it holds nothing but token ids and their masks."""
+    given = batch[1]
+    if isinstance(given, Mapping):
+        given = [value for key, value in given.items() if "mask" not in str(key)]
+    dtypes = {leaf.dtype for leaf in pytree.tree_leaves(given) if isinstance(leaf, Tensor)}
+    return bool(dtypes) and dtypes <= {torch.int64, torch.int32}
+
+
 def is_encoder_decoder(model: nn.Module) -> bool:
     return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
 

@@ -53,8 +53,8 @@ def pack_fitted(
         packed = PackedWeight(uniform.pack(matrix, observer), view, History("torch.ao"))
         return with_zeros_of(weight, packed)
     importance, basis = importance_of(energy), Basis()
-    if scales_columns and kind_of(layer).is_dense:
-        columns = column_scale(matrix, None if importance is None else importance[0])
+    if scales_columns and (kind_of(layer).is_dense or kind_of(layer).is_stack):
+        columns = column_scale(matrix, None if importance is None else importance.sum(0))
         basis = Basis(1, columns)
         matrix = basis.into(matrix)
         importance = None if importance is None else importance * columns.cpu().double().square()

@@ -45,7 +45,7 @@ class Weights:
     def fetch(self, tensor: Tensor, device: torch.device | None = None) -> Tensor:
         device = device or self.device or self.home(tensor)
         if id(tensor) in self._offloaded:
-            return self._offloaded[id(tensor)][1]().to(device, tensor.dtype)
+            return self._offloaded[id(tensor)][1]().to(device).to(tensor.dtype)  # Widened there.
         return tensor.detach() if tensor.is_meta else tensor.detach().to(device)
 
 

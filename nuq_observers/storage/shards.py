@@ -30,6 +30,8 @@ JOB = ".nuq-job.safetensors"  # It exists for as long as the folder is unfinishe
 TEXT = ".nuq-text.safetensors"  # What the model sampled.
 BATCHES, REQUIRED = "calibration batches", "rotate or column_scales"
 MODULES, SETTINGS = "modules", "settings"  # Version 1 has neither.
+# What a job of version 1 did without, if it read the model block by block.
+BARRED_IN_VERSION_1 = {OUTPUT_AWARE: "release 0.2 began this run without it"}
 _JOB_VERSION = 2
 _PART_KEY = checkpoint.MANIFEST_KEY + "_part"
 _ADMITTED = "number of batches within memory_budget"
@@ -164,6 +166,8 @@ class ShardSink(Sink):
             self.report(sum(map(self._sizes.__getitem__, self.layers)) / sum(self._sizes.values()))
 
     def read(self, name: str) -> dict[str, PackedWeight]:
+        if not any(weight.codes.is_meta for weight in self.layers[name].values()):
+            return self.layers[name]
         if name not in self._last_read:
             self._last_read = self._read(self._file_of[name])
         return self._last_read.pop(name)
@@ -267,4 +271,5 @@ def _recipe_of_version_1(inputs: dict[str, Any], streams: bool) -> Recipe:
     column_scales, name = inputs["column_scales or recipe"]
     steps = {"error_feedback": error_feedback, "rotate": rotate, "column_scales": column_scales}
     has_data = inputs[BATCHES] != digest(())
-    return Recipe.resolve(name, has_data=has_data, streams=streams, **steps)
+    barred = BARRED_IN_VERSION_1 if streams else {}
+    return Recipe.resolve(name, has_data=has_data, barred=barred, **steps)

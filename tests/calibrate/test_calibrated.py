@@ -1,13 +1,14 @@
 """Fits that know the layers' inputs, with and without error feedback."""
 
 import copy
+import itertools
 import math
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
-from helpers import OBSERVERS, Tied, assert_same_bits, label, mlp, optimal, relative_error, snapshot
+from helpers import OBSERVERS, assert_same_bits, label, mlp, optimal, relative_error, snapshot
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -185,9 +186,6 @@ def test_any_model_runs_in_lockstep_and_is_left_as_it_was():
 def test_layers_without_feedback_are_named():
     with pytest.warns(UserWarning, match="no GPTQ for 'left', because no batch"):
         quantized(Awkward(), GROUPS, [torch.randn(2, 16)])
-    with pytest.warns(UserWarning, match="no GPTQ for 'first', because .* more than once"):
-        result = quantized(model := Tied(), GROUPS, [torch.arange(20)], skip=["head"])
-    assert nuq.report(model, result)[-1]["method"] == "Optimal, calibrated"
 
 
 def test_the_memory_budget():
@@ -195,16 +193,28 @@ def test_the_memory_budget():
     message = r"needs 0\.0\d+ GiB for layer '\d'.*memory_budget is 0\.000061 GiB"
     with pytest.raises(ValueError, match=message):
         quantized(model, GROUPS, list(batches), memory_budget=2**16)
-    with pytest.warns(UserWarning, match="only the first 3 batches"):
+    with pytest.warns(UserWarning, match="only 3 of 10 batches"):
         result = quantized(model, GROUPS, iter(batches), memory_budget=600_000)
-    assert_same_bits(result[2].weight, quantized(model, GROUPS, list(batches[:3]))[2].weight)
+    expected = quantized(model, GROUPS, list(batches[[0, 2, 5]]))
+    assert_same_bits(result[2].weight, expected[2].weight)
+
+
+def test_batches_that_do_not_all_fit_come_from_all_over_the_data():
+    model, seen = mlp(), set()
+    model[0].register_forward_pre_hook(lambda _, args: seen.add(int(args[0][0, 0])))
+    batches = [torch.randn(100, 16).fill_diagonal_(number) for number in range(200)]
+    with pytest.warns(UserWarning, match=r"only 1\d of 200 batches"):
+        quantized(model, GROUPS, batches, memory_budget=2_200_000)
+    assert torch.tensor([*sorted(seen), 200]).diff().max() <= 2 * 200 / len(seen)
+    with pytest.warns(UserWarning, match="only 3 of 48 batches"):
+        quantized(mlp(), GROUPS, itertools.cycle(batches), memory_budget=600_000)
 
 
 @pytest.mark.parametrize("rows", [[8] + [2048] * 63, [2048, 8, 4096] * 20, [300] * 400], ids=len)
 def test_the_tensors_of_unequal_batches_stay_within_the_budget(rows):
     model, budget = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 64)), 32 << 20
     batches = (torch.randn(count, 64) for count in rows)
-    with pytest.warns(UserWarning, match="only the first"), LiveBytes() as live:
+    with pytest.warns(UserWarning, match="GPTQ uses only"), LiveBytes() as live:
         quantized(model, GROUPS, batches, memory_budget=budget)
     assert budget / 3 < live.peak < budget
 

@@ -180,14 +180,11 @@ def test_options_that_cannot_apply_are_refused():
     model, x = mlp(), torch.randn(64, 16)
     for message, subject, batches, options in (
         ("output_aware=True .* needs calibration", model, None, {"output_aware": True}),
-        ("no backward pass", model, [x], {"output_aware": True, "device": "cpu"}),
         ("recipe must be one of", model, [x], {"recipe": "good"}),
         ("column_scales=True needs a Linear", nn.Conv1d(4, 4, 8), None, {"column_scales": True}),
     ):
         with pytest.raises(ValueError, match=message):
             quantized(subject, batches, **options)
-    with pytest.warns(UserWarning, match="the recipe does without output_aware"):
-        quantized(model, [x], recipe="best", device="cpu")
 
 
 class Assorted(nn.Module):
@@ -209,10 +206,10 @@ def test_each_step_that_is_left_out_has_the_reason_that_holds():
     result = quantized(model, [torch.randn(64, 8)], mapping, recipe="best")
     reasons = {row["layer"]: row["left_out"] for row in nuq.report(model, result)}
     assert {name: (len(own), *dict.fromkeys(own.values())) for name, own in reasons.items()} == {
-        "cell": (5, "it does not cover this kind of layer"),
+        "cell": (3, "it does not cover this kind of layer"),
         "grouped": (3, "it does not cover this kind of layer"),
         "stock": (5, "it has one of torch's observers"),
-        "twice": (3, "their weights are used more than once in a pass", "it needs GPTQ"),
+        "twice": (0,),
         "unused": (4, "its inputs were not measured", "no batch called them", "it needs GPTQ"),
         "odd": (1, "its width is odd"),
     }
@@ -239,7 +236,7 @@ def test_a_rotated_and_a_pruned_layer_do_not_share_a_hessian():
     model.head, x = nn.Linear(64, 96), torch.randn(512, 64) * torch.logspace(-1, 1, 64)
     model.head.weight.data[:, ::4] = 0
     barred = dict.fromkeys(["column scales", "output-aware rounding"], "no room")
-    recipe = Recipe.resolve("best", has_data=True, streams=False, barred=barred)
+    recipe = Recipe.resolve("best", has_data=True, barred=barred)
     both, alone = (
         Job(Rules.of(THREE, skip), recipe, progress=False).run(model, [x]) for skip in ((), "body")
     )

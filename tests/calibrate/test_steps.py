@@ -22,14 +22,13 @@ def said(model, quantized):
     return {row["layer"]: (row["steps"], row["left_out"]) for row in rows if row["steps"]}
 
 
-@pytest.mark.filterwarnings("ignore:the recipe does without")
 @pytest.mark.parametrize(
     ("options", "left_out", "reason"),
     [
         ({"recipe": "best"}, [], ""),
         ({}, ALL[2:], "not asked for"),
         ({"rotate": True}, ALL[2:4], "not asked for"),
-        ({"recipe": "best", "device": "cpu"}, ALL[2:3], "no backward pass"),
+        ({"recipe": "best", "device": "cpu"}, [], ""),
         ({"recipe": "best", "error_feedback": False}, [*ALL[1:3], ALL[4]], "error_feedback"),
         ({"recipe": "best", "batches": None}, [*ALL[:3], ALL[4]], "needs calibration batches"),
     ],
@@ -69,7 +68,6 @@ def test_a_layer_gives_its_own_reason():
     assert {"step": "rotation", "reason": None, "tensors": 1} in nuq.report(model, quantized).steps
 
 
-@pytest.mark.filterwarnings("ignore:the recipe does without")
 def test_transformers_and_folders_resolve_it_as_quantize_model_does(tmp_path):
     source, batches = tiny.saved(tmp_path / "float"), tiny.batches(2)
     model, quiet = tiny.Auto.from_pretrained(source), {"progress": False}

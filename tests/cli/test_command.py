@@ -280,12 +280,13 @@ def test_a_run_of_release_0_2_resumes(run, monkeypatch):
     assert "pruned zeros" in run(*command)
 
 
-def test_a_step_that_memory_bars_is_told_and_stored_without_a_warning(run, capsys):
-    command = "quantize", "float", "--out", "x.gguf", *map(str, SHORT), "--memory", "1", "--quiet"
-    capsys.readouterr()
-    assert cli.main(command) == 0
-    said, line = capsys.readouterr(), "output-aware rounding (the model exceeds --memory"
-    assert not said.err and line in said.out and line in run("inspect", "x.gguf")
+def test_the_memory_changes_nothing_in_the_result(run):
+    writers.saved("narrow", dtype=torch.bfloat16)
+    for name, memory in (("whole", ()), ("streamed", ("--memory", 1))):
+        result = run("quantize", "narrow", "--out", f"{name}.gguf", *SHORT, *memory, "--json")
+        assert result["block_by_block"] == bool(memory)
+    assert {"step": "output-aware rounding", "reason": None, "tensors": 14} in result["steps"]
+    assert Path("whole.gguf").read_bytes() == Path("streamed.gguf").read_bytes()
 
 
 def configure(folder, file="config.json", **changes):

@@ -20,19 +20,21 @@ from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.adapters.hf import options as configs
 from nuq_observers.adapters.hf import sources
 from nuq_observers.adapters.hf.quantizer import contents
-from nuq_observers.adapters.hf.sampling import sample_batches
+from nuq_observers.adapters.hf.sampling import Request, sample_batches
 from nuq_observers.calibrate.pipeline import Job
 from nuq_observers.calibrate.recipe import Recipe
 from nuq_observers.model.batches import each_batch
 from nuq_observers.model.plan import Plan
 from nuq_observers.model.preparation import require_float_model
 from nuq_observers.model.rules import Rules
+from nuq_observers.model.workspace import streams
 from nuq_observers.nn import offload
 from nuq_observers.nn.replicas import copy_sharing
 from nuq_observers.storage import files, loading, shards
 
 _SHARD_BYTES = 2**28
 _OFFLOAD = ".nuq-offload-"
+_REQUEST_OF_0_2 = Request(8192, 256, repeats_0_2=True)
 _PATIENCE = datetime.timedelta(minutes=5)
 _ORIGINS = "_name_or_path", "transformers_version"
 
@@ -50,6 +52,7 @@ def quantize_to_folder(
     progress: bool = True,
     device: torch.device | str | None = None,
     column_scales: bool = False,
+    output_aware: bool = False,
     recipe: str | None = None,
 ) -> None:
     """Writes a quantized folder for `from_pretrained`, holding one block in memory at a time.
@@ -75,23 +78,26 @@ def quantize_to_folder(
     name = recipe or getattr(config, "recipe", None)
     steps: dict[str, Any]
     steps = {"error_feedback": error_feedback, "rotate": rotate, "column_scales": column_scales}
+    steps["output_aware"] = output_aware
     # A wrong option, or a folder that cannot be used, fails before anything is loaded.
-    at_best = Recipe.resolve(name, has_data=True, streams=False, **steps)
+    at_best = Recipe.resolve(name, has_data=True, **steps)
     job = Job(Rules(), at_best, memory_budget, progress, device)
     earlier = shards.unfinished_job(folder)
     with _process_group(job.device), _claimed(folder), _opened(model, folder) as model:
         require_float_model(model)
         if earlier and earlier["version"] == 1:  # It ends as it began.
             config = configs.as_in_job_version_1(config, model)
+            steps["barred"] = shards.BARRED_IN_VERSION_1 if streams(model, device) else {}
         steps["prefers_columns"] = getattr(config, "column_scales", False)
         job.rules = Rules.of(configs.rules_of(config, model), skip)
         job.progress = progress and ranks.place()[0] == 0
         if configs.needs_sampling(model, calibration, name):
-            # A job of version 1 kept no text, so the same must be sampled again.
-            is_old = earlier and earlier["version"] == 1
-            own: Any = {"generator": torch.Generator().manual_seed(0)} if is_old else {}
-            own |= {"progress": job.progress, "device": None if is_old else job.device}
-            calibration = own_text(model, folder, functools.partial(sample_batches, **own))
+            sample: Any = functools.partial(
+                sample_batches, progress=job.progress, device=job.device
+            )
+            if earlier and earlier["version"] == 1:  # It kept no text.
+                sample = functools.partial(_REQUEST_OF_0_2.sample, seed=0, report=float)
+            calibration = own_text(model, folder, sample)
         job.recipe, data = configs.resolve(model, calibration, name, device, job.progress, **steps)
         fill_folder(model, folder, job, data)
 
@@ -120,7 +126,7 @@ def fill_folder(
     """
     earlier, (rank, count) = shards.unfinished_job(folder) or {}, ranks.place()
     budget = job.memory_budget or earlier.get("memory_budget") or memory.default_budget(job.device)
-    job = dataclasses.replace(job, memory_budget=budget)
+    job = dataclasses.replace(job, memory_budget=budget, scratch=folder)
     with statistics_mode():
         model = copy_sharing(model, [*model.parameters(), *model.buffers()])
         offload.retie(model)

@@ -12,7 +12,6 @@ from nuq_observers.adapters.hf.sampling import can_write, sample_batches
 from nuq_observers.calibrate.recipe import NAMES, Recipe
 from nuq_observers.model import config
 from nuq_observers.model.rules import Rules
-from nuq_observers.model.workspace import streams
 from nuq_observers.nn.kinds import experts
 from nuq_observers.observers.fitted import OptimalObserver
 
@@ -133,5 +132,7 @@ def resolve(
     """The recipe and its batches. The best one samples text, if it has none and the model can."""
     samples = needs_sampling(model, calibration, name)
     has_data = samples or calibration is not None
-    recipe = Recipe.resolve(name, has_data=has_data, streams=streams(model, device), **steps)
-    return recipe, sample_batches(model, progress=progress) if samples else calibration
+    recipe = Recipe.resolve(name, has_data=has_data, **steps)
+    return recipe, sample_batches(
+        model, progress=progress, device=device
+    ) if samples else calibration

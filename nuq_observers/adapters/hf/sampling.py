@@ -1,6 +1,7 @@
 """Calibration batches from text that the model writes itself."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 import warnings
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
 
 from nuq_observers._support import checks
@@ -72,13 +74,18 @@ def cache_width(config: Any) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """As for `sample_batches`. `room` is the bytes that the windows of one batch may take."""
+    """As for `sample_batches`. `room` is the bytes that the windows of one batch may take.
+
+    Attributes:
+        repeats_0_2: gives the very text of release 0.2, whose unfinished folders did not keep it.
+    """
 
     tokens: int
     window: int
     tokenizer: Any = None
     device: torch.device | None = None
     room: int = ROOM
+    repeats_0_2: bool = False
 
     def row_bytes(self, config: Any, dtype: torch.dtype) -> int:
         """The cache of one window, and the copies of one token's logits."""
@@ -87,7 +94,7 @@ class Request:
 
     def rows(self, config: Any, dtype: torch.dtype) -> int:
         least = min(_ROWS, math.ceil(_TOKENS / self.window))
-        most = max(least, self.room // self.row_bytes(config, dtype))
+        most = least if self.repeats_0_2 else max(least, self.room // self.row_bytes(config, dtype))
         return min(most, math.ceil(self.tokens / self.window))
 
     def sample(
@@ -110,6 +117,7 @@ class Request:
             if isinstance(seed, int):  # A GPU would wait for the host's random numbers.
                 seed = torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(seed)
             writer = _Writer(own, device, seed, lambda done: report(done / (count * window)))
+            writer.repeats_0_2 = self.repeats_0_2
             if self.tokenizer is not None and self.tokenizer.chat_template:
                 writer.turns = _turns(self.tokenizer, writer.ends, window)
             rows = [writer.windows(min(step, count - i), window) for i in range(0, count, step)]
@@ -182,6 +190,7 @@ class _Writer:
         # After its end, an encoder-decoder model writes only padding.
         self.banned = (self.ends + _listed(own.pad_token_id)) * model.config.is_encoder_decoder
         self.turns: _Turns | None = None
+        self.repeats_0_2 = False
         self.conversations: list[_Conversation] = []  # They take every second row.
         starts = {key: getattr(own, key) for key in ("bos_token_id", "decoder_start_token_id")}
         model.generation_config = transformers.GenerationConfig(**starts, use_cache=True)
@@ -199,16 +208,26 @@ class _Writer:
         return {"input_ids": self._continued(self._dictated(first), length)}
 
     def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
-        if logits.isnan().any():
+        if logits.amax().isnan():
             raise ValueError("the model's logits hold NaN, so it cannot write text")
         self.done += len(logits)
         self.report(self.done)
         logits[:, self.banned] = -math.inf
-        noise = torch.empty(logits.shape, device=self.generator.device)
-        logits = logits - noise.exponential_(generator=self.generator).log().to(logits.device)
+        chosen = self._drawn(logits)
         if self.conversations:
-            logits.scatter_(1, self._dictated(logits.argmax(1, keepdim=True)), math.inf)
-        return logits
+            chosen = self._dictated(chosen)
+        return logits.scatter_(1, chosen, math.inf)
+
+    def _drawn(self, logits: Tensor) -> Tensor:
+        generator = self.generator
+        if self.repeats_0_2:
+            noise = torch.empty(logits.shape, device=generator.device).exponential_(
+                generator=generator
+            )
+            return (logits - noise.log().to(logits.device)).argmax(1, keepdim=True)
+        sums = logits.softmax(1).cumsum(1)
+        marks = 1 - torch.rand(len(sums), 1, generator=generator, device=generator.device)
+        return torch.searchsorted(sums, marks.to(sums.device) * sums[:, -1:])
 
     def _dictated(self, column: Tensor) -> Tensor:
         ids = column.tolist()
@@ -224,7 +243,26 @@ class _Writer:
         ids = ids.to(self.device)
         mask, processors = torch.ones_like(ids), transformers.LogitsProcessorList([self])
         options = {"attention_mask": mask, "max_length": length, "logits_processor": processors}
-        return self.model.generate(ids, **options).cpu()
+        is_quick = self.device.type == "cpu" and not self.repeats_0_2
+        with _OneQuery() if is_quick else contextlib.nullcontext():
+            return self.model.generate(ids, **options).cpu()
+
+
+class _OneQuery(TorchFunctionMode):
+    """In bfloat16, the CPU's fused attention is several times slower for a new token than this."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.scaled_dot_product_attention and len(args) == 3:
+            query, key, value = args
+            sees_all = kwargs.get("attn_mask") is None and not kwargs.get("is_causal")
+            if sees_all and query.shape[2:-1] == (1,) and query.dtype is torch.bfloat16:
+                scale = kwargs.get("scale") or query.shape[-1] ** -0.5
+                # The heads that share their keys become the rows of one product.
+                scores = query.reshape(*key.shape[:2], -1, query.shape[-1]) @ key.mT
+                shares = (scores.float() * scale).softmax(-1).to(value.dtype)
+                return (shares @ value).view(*query.shape[:-1], -1)
+        return func(*args, **kwargs)
 
 
 def _listed(ids: int | list[int] | None) -> list[int]:

@@ -21,6 +21,8 @@ class Kind:
         has_input_rows: whether `fits`, `input_rows` and `sample_count` serve, as GPTQ needs.
         is_dense: whether those rows are the input's own, so that it can be rotated or shared.
         is_stack: whether each weight is a matrix for each expert, with inputs of its own.
+        hides_products: whether it multiplies matrices by inputs that only its operators show.
+        looks_up: whether its outputs are rows of its weight.
     """
 
     classes: tuple[type, ...] = ()
@@ -31,6 +33,8 @@ class Kind:
     has_input_rows = False
     is_dense = False
     is_stack = False
+    hides_products = False
+    looks_up = False
 
     def covers(self, layer: nn.Module) -> bool:
         return isinstance(layer, self.classes)

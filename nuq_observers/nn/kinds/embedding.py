@@ -22,7 +22,7 @@ class _FromCodes(nn.Module):
 class Embedding(OneWeight):
     classes = (nn.Embedding,)
     inputs = 0
-    must_be_named = True
+    must_be_named = looks_up = True
 
     def packed_mixin(self, cls: Any) -> type | None:
         return _FromCodes if cls.forward is nn.Embedding.forward else None

@@ -13,7 +13,7 @@ from nuq_observers.nn.layers import PACKED_SUFFIX, WeightView, shallow_copy
 from nuq_observers.nn.names import join
 from nuq_observers.nn.stacks import LazyStack
 
-_UP, _DOWN = ("gate_up_proj", "gate_proj", "up_proj"), "down_proj"
+_UP, DOWN = ("gate_up_proj", "gate_proj", "up_proj"), "down_proj"
 
 
 class _FromCodes(nn.Module):
@@ -32,7 +32,7 @@ class Experts(Kind):
     is_stack = True
 
     def covers(self, layer: nn.Module) -> bool:
-        return _DOWN in (shapes := _shapes(layer)) and len(shapes) > 1
+        return DOWN in (shapes := _shapes(layer)) and len(shapes) > 1
 
     def weight_names(self, layer: Any) -> list[str]:
         return list(_shapes(layer))
@@ -47,7 +47,7 @@ class Experts(Kind):
         return int(up[1] != up[2] and up[1] in hidden)
 
     def input_groups(self, layer: Any) -> int:
-        return _shapes(layer)[_DOWN][0]
+        return _shapes(layer)[DOWN][0]
 
     def fits(self, layer: Any, x: Tensor) -> bool:
         return True
@@ -98,7 +98,7 @@ def routers(model: nn.Module) -> list[str]:
 def _shapes(layer: nn.Module) -> dict[str, tuple[int, ...]]:
     parameters, children = (getattr(layer, key, {}) for key in ("_parameters", "_modules"))
     shapes = {}
-    for key in (*_UP, _DOWN):
+    for key in (*_UP, DOWN):
         if key + PACKED_SUFFIX in children:
             shapes[key] = children[key + PACKED_SUFFIX].view.shape
         elif parameters.get(key) is not None and parameters[key].dim() == 3:
@@ -113,7 +113,8 @@ def _from_codes(weight: Any, dtype: torch.dtype | None) -> LazyStack:
     def read(expert: int | None) -> Tensor:
         if expert is None:
             return weight.dequantize(dtype)
-        return view.of_expert.from_matrix(weight.slab(view.rows_of(expert), dtype).dequantize())
+        rounded = weight.slab(view.rows_of(expert), dtype).dequantize()
+        return view.of_expert.from_matrix(weight.basis.out_of(rounded))
 
     def multiply(expert: int, x: Tensor, bias: Tensor | None) -> Tensor:
         return weight.linear(x, bias, view.rows_of(expert))

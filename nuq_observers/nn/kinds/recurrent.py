@@ -45,6 +45,7 @@ class _WithoutCache(nn.Module):
 class Cell(Kind):
     classes: tuple[type, ...] = (nn.RNNCellBase,)
     has_tensor_output = False
+    hides_products = True
 
     def weight_names(self, layer: Any) -> list[str]:
         return ["weight_ih", "weight_hh"]

@@ -11,6 +11,7 @@ import writers
 from helpers import assert_same_bits, relative_error, snapshot
 
 import nuq_observers as nuq
+from nuq_observers.adapters.hf import sampling
 from nuq_observers.storage import shards
 
 
@@ -43,6 +44,15 @@ def test_tokens_follow_the_models_own_distribution():
         shares = model(tokens).logits[:, :-1].log_softmax(-1)
     surprise, entropy = -shares.gather(2, tokens[:, 1:, None]), -(shares.exp() * shares).sum(-1)
     assert abs(surprise.mean() - entropy.mean()) < 0.1 and entropy.mean() < 3
+
+
+def test_attention_for_one_query_is_torchs():
+    query, (key, value) = torch.randn(3, 6, 1, 8).bfloat16(), torch.randn(2, 3, 2, 9, 8).bfloat16()
+    attend = torch.nn.functional.scaled_dot_product_attention
+    for options in ({}, {"scale": 1.0}, {"attn_mask": torch.arange(9)[None] < 4}):
+        with sampling._OneQuery():
+            actual = attend(query, key, value, enable_gqa=True, **options)
+        assert relative_error(actual, attend(query, key, value, enable_gqa=True, **options)) < 1e-3
 
 
 def test_a_chat_model_writes_both_sides_of_conversations():
@@ -125,11 +135,10 @@ def test_block_by_block_it_samples_and_scales_columns_alike(tmp_path, monkeypatc
         patch.setattr(shards.ShardSink, "begin", lambda *_: 1 / 0)
         nuq.hf.quantize_to_folder(source, tmp_path / "packed", config, progress=False)
     monkeypatch.setattr("nuq_observers.adapters.hf.folders.sample_batches", lambda *_, **__: 1 / 0)
-    with pytest.warns(UserWarning, match="does without output_aware"):
-        nuq.hf.quantize_to_folder(source, tmp_path / "packed", config, progress=False)
+    nuq.hf.quantize_to_folder(source, tmp_path / "packed", config, progress=False)
     assert not list(tmp_path.glob("packed/.*"))
     model = tiny.Auto.from_pretrained(source)
-    options = {"skip": "lm_head", "rotate": True, "column_scales": True, "progress": False}
+    options = {"skip": "lm_head", "recipe": "best", "progress": False}
     qconfig = nuq.qconfig(nuq.OptimalObserver.with_args(group_size=32))
     expected = nuq.quantize_model(model, qconfig, nuq.hf.sample_batches(model), **options)
     assert_same_bits(

@@ -1,5 +1,6 @@
 """Measures a quantized language model against its float original."""
 
+import sysconfig
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -28,8 +29,8 @@ def uniform(bits: int) -> object:
     return nuq.FixedLevelsObserver.with_args(levels=levels, group_size=64)
 
 
-def load_model(name: str | Path = MODEL) -> nn.Module:
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+def load_model(name: str | Path = MODEL, **settings: object) -> nn.Module:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **settings).eval()
 
 
 def read_windows(path: Path, count: int | None, model_name: str = MODEL) -> Tensor:
@@ -54,6 +55,18 @@ def manual(model_name: str = MODEL) -> Tensor:
     """Sixteen windows of another kind of text: Python's manual."""
     text = "".join(dict.fromkeys(topics[name] for name in sorted(topics)))
     return windows(text, 16, model_name)
+
+
+def code(model_name: str = MODEL) -> Tensor:
+    """Sixteen windows of a third kind: the source of Python's standard library."""
+    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))[::8]
+    return windows("".join(path.read_text("utf-8") for path in paths), 16, model_name)
+
+
+def added_text(tokens: int, model_name: str = MODEL) -> list[dict[str, Tensor]]:
+    """What `nuq quantize` samples beside a text of this many tokens."""
+    model = AutoModelForCausalLM.from_pretrained(model_name)
+    return nuq.hf.sample_batches(model, tokens=tokens // 2, window=64, progress=False)
 
 
 def spread(every: Tensor, count: int) -> Tensor:

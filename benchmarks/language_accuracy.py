@@ -51,6 +51,11 @@ class Ways:
     def best(self, bits: int) -> nn.Module:
         return self._best(bits)
 
+    def both(self, bits: int) -> nn.Module:
+        """The text and the model's own, as `nuq quantize --text` calibrates."""
+        added = language.added_text(self.windows.numel(), self.model.name_or_path)
+        return self._with(bits, self.batches + added, recipe="best")
+
     def distilled(self, bits: int) -> nn.Module:
         start = self._best(bits)
         with torch.autocast("cpu", torch.bfloat16, enabled=self.bfloat16):
@@ -66,7 +71,7 @@ class Ways:
     def folder(self, bits: int) -> nn.Module:
         qconfig, options = (
             nuq.qconfig(self.observer(bits)),
-            {"skip": ["lm_head"], "progress": False},
+            {"skip": ["lm_head"], "recipe": "best", "progress": False},
         )
         with tempfile.TemporaryDirectory() as folder:
             self.model.save_pretrained(source := Path(folder, "float"))
@@ -79,6 +84,9 @@ class Ways:
 
     def sinq_ungated(self, bits: int) -> tuple[nn.Module, float]:
         return language_peers.sinq(self.model, bits, gate=False)
+
+    def llm_compressor(self, bits: int) -> tuple[nn.Module, float]:
+        return language_peers.llm_compressor(self.model, bits, self.windows)
 
     def auto_round(self, bits: int) -> tuple[nn.Module, float]:
         effort = self.windows, self.peer_steps, self.bfloat16
@@ -122,7 +130,8 @@ def main() -> None:
     )
     if torch.equal(test, seen):
         parser.error("--calibration must be another text than --text")
-    texts = language.spread(test, arguments.windows), language.manual(arguments.model)
+    others = language.manual(arguments.model), language.code(arguments.model)
+    texts = language.spread(test, arguments.windows), *others
     timing.set_up(threads=arguments.threads)
     model = language.load_model(arguments.model)
     ways = Ways(model, seen, arguments)
@@ -133,12 +142,12 @@ def main() -> None:
     nf4 = judged(language.quantize(model, language.NF4, progress=False))
 
     def cells(results: list[language.Quality]) -> list[str]:
-        (kl, perplexity, *_), other = results[0], results[1].kl
-        ratios = f"{kl / nf4[0].kl:.2f}", f"{other / nf4[1].kl:.2f}"
-        return [f"{kl:.4f}", ratios[0], f"{perplexity:.2f}", f"{other:.4f}", ratios[1]]
+        pairs = zip(results, nf4, strict=True)
+        first, *rest = ([f"{own.kl:.4f}", f"{own.kl / base.kl:.2f}"] for own, base in pairs)
+        return [*first, f"{results[0].perplexity:.2f}", *rest[0], *rest[1]]
 
     def measure() -> Iterator[list[str]]:
-        yield ["float32", "32", "", "", f"{nf4[0].float_perplexity:.2f}", "", "", ""]
+        yield ["float32", "32", "", "", f"{nf4[0].float_perplexity:.2f}", *[""] * 5]
         yield ["NF4", "4.25", *cells(nf4), ""]
         for way, width in arguments.rows:
             quantize: Callable[[int], object] = getattr(ways, way)
@@ -150,7 +159,7 @@ def main() -> None:
             yield [way, f"{result[1]:.2f}", *quality, f"{seconds:.0f}"]
 
     header = ["", "Bits", "KL", "/ NF4's", "Perplexity", "KL on Python's manual", "/ NF4's"]
-    timing.print_table([*header, "Seconds"], measure())
+    timing.print_table([*header, "KL on code", "/ NF4's", "Seconds"], measure())
 
 
 if __name__ == "__main__":

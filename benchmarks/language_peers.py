@@ -1,4 +1,4 @@
-"""SINQ and AutoRound from their own packages, as float models that hold the rounded weights."""
+"""Peers from their own packages, as float models that hold the rounded weights."""
 
 import copy
 import functools
@@ -40,6 +40,27 @@ def sinq(model: nn.Module, bits: int, gate: bool) -> tuple[nn.Module, float]:
         for size in (lambda m: m.in_features, lambda m: m.weight.numel())
     )
     return model, bits + 16 / GROUP + 16 * columns / count
+
+
+def llm_compressor(model: nn.Module, bits: int, windows: Tensor) -> tuple[nn.Module, float]:
+    """Its GPTQ, symmetric, with a scale of 16 bits that it searches for the least error."""
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.gptq import GPTQModifier
+
+    weights = {"num_bits": bits, "strategy": "group", "group_size": GROUP, "observer": "mse"}
+    batches = [
+        {"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in windows.split(2)
+    ]
+    group = {"targets": ["Linear"], "weights": weights}
+    tuned = oneshot(
+        copy.deepcopy(model),
+        processor=AutoTokenizer.from_pretrained(model.name_or_path),
+        dataset=torch.utils.data.DataLoader(batches, batch_size=None),
+        recipe=GPTQModifier(config_groups={"group_0": group}, ignore=["lm_head"]),
+    )
+    for layer in _layers(tuned):
+        layer.quantization_enabled = False  # Its weight is rounded already.
+    return tuned, bits + 16 / GROUP
 
 
 def auto_round(

@@ -72,15 +72,15 @@ class Survey:
             name: [other for key in weight_names(layer) for other in users[id(getattr(layer, key))]]
             for name, layer in layers.items()
         }
-        least = min(ranks.gather("the budget", budget)) - self._cost(first)[0]
-        least -= 2 * space.block_bytes() + footprint.moving
+        own = budget - sum(self._cost(first)) - 2 * space.block_bytes()
+        room = min(ranks.gather("the budget", own))
         self.ahead, self.left_out = list[str](), dict[str, str]()
         for name, partners in self.partners.items():
             if name in self.layers and self.calls[name] <= 1 and set(partners) == {name}:
                 continue
             if kind_of(layers[name]).is_stack:
                 self.left_out[name] = "their weights are used more than once in a pass"
-            elif max(self._needs[other] for other in partners) > least:
+            elif max(self._needs[other] for other in partners) > room:
                 self.left_out[name] = "they need more than memory_budget"
             else:
                 self.ahead.append(name)

@@ -35,6 +35,7 @@ from nuq_observers.packed import PackedTensor, quantize
 from nuq_observers.qat import FakeQuantize
 from nuq_observers.storage import pickles as pickles  # Lets older pickles load.
 from nuq_observers.storage.checkpoint import save
+from nuq_observers.targets.coreml import export_coreml
 from nuq_observers.targets.onnx.export import export_onnx
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ __all__ = [
     "convert",
     "dequantize",
     "distill",
+    "export_coreml",
     "export_onnx",
     "fake_quantize",
     "fit_levels",

@@ -123,9 +123,19 @@ def tensor_scale(scale: Tensor, up: bool = False) -> Tensor:
     largest = torch.cat([scale.flatten().abs(), scale.new_zeros(1)]).max()
     unit = largest / _E4M3_MOST
     found = _covering(largest, largest.new_full((), _E4M3_MOST)) if up else unit
-    for other in (_just_above(unit), unit.nextafter(torch.zeros_like(unit)), unit):
-        found = torch.where((_in_e4m3(scale, other) * other == scale).all(), other, found)
+    below = unit.nextafter(torch.zeros_like(unit))
+    for other in (power_unit(largest), _just_above(unit), below, unit):
+        found = torch.where((round_under(scale, other) == scale).all(), other, found)
     return found
+
+
+def power_unit(scale: Tensor) -> Tensor:
+    """The least power of two under which E4M3 reaches the largest scale."""
+    return round_scale(scale.abs().max() / _E4M3_MOST, E8M0, up=True)
+
+
+def round_under(scale: Tensor, unit: Tensor) -> Tensor:
+    return _in_e4m3(scale, unit) * unit
 
 
 def _in_e4m3(scale: Tensor, unit: Tensor, up: bool = False) -> Tensor:

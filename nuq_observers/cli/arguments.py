@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import nuq_observers
+from nuq_observers.targets.compressed_tensors import SCHEMES
 from nuq_observers.targets.gguf import blocks
 
 FORMATS = blocks.PRESETS
@@ -22,6 +23,7 @@ _EXAMPLES = {
         f"{_MODEL} --out model.gguf --format q4_0 --text notes.txt chats.jsonl",
         f"{_MODEL} --out model.gguf --dry-run",
         "./float --out ./packed --bits 3",
+        "./float --out ./for-vllm --format w4a16",
     ],
     "evaluate": [f"{_MODEL} model.gguf --text test.txt", "./float ./packed --json"],
     "inspect": ["model.gguf", "./packed --html layers.html"],
@@ -89,7 +91,8 @@ def _quantize(add: Add, files: int | str) -> None:
     bits = f"2 to 8, or for GGUF {GGUF_BITS} (default: 4)"
     add("--bits", type=int, choices=range(2, 9), metavar="N", help=bits)
     block_type = "a block type of llama.cpp (default: by --bits, or fitted levels in a folder)"
-    add("--format", type=str.lower, choices=FORMATS, help=block_type)
+    block_type += f", or for a folder that vLLM loads, one of {', '.join(SCHEMES)}"
+    add("--format", type=str.lower, choices=(*FORMATS, *SCHEMES), help=block_type)
     ends = (
         f"of the embedding and the head, or float (default: {blocks.FOR_HEAD} for the head, and "
         "--format for an embedding that is not tied to it; float beside fitted levels)"

@@ -15,12 +15,15 @@ from nuq_observers.cli.models import Source, Way, load_saved
 from nuq_observers.model.rules import Rules
 from nuq_observers.nn.packed import all_packed_weights
 from nuq_observers.storage import files
+from nuq_observers.targets import compressed_tensors
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     path, out = options.path, options.out
     if paths.is_gguf(path):
         raise ValueError(f"{path} is a GGUF file already")
+    if compressed_tensors.description_of(path):
+        raise ValueError(f"{path} is a compressed-tensors folder: quantize its float model to GGUF")
     if not path.is_dir() and options.base is None:
         raise UsageError(f"{path} holds only weights: name its float model with --base")
     paths.check_output(out, options.force, path, options.template)

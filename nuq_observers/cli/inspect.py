@@ -16,6 +16,7 @@ from nuq_observers.nn.layers import PACKED_SUFFIX
 from nuq_observers.nn.names import join
 from nuq_observers.packed import PackedTensor
 from nuq_observers.storage import checkpoint, files, loading
+from nuq_observers.targets import compressed_tensors
 
 Record = dict[str, Any]
 
@@ -111,11 +112,16 @@ def _safetensors_layers(path: Path) -> tuple[list[Record], list[Record]]:
                 histories.append(weight.history)
             for name in checkpoint.bookkeeping(reader.manifest):
                 owners.pop(name, None)
+        steps = history.tally(histories)
+        if description := compressed_tensors.description_of(path):
+            history.in_words(steps := description.get(compressed_tensors.STEPS_KEY, []))
+            for name, kind, size, matrix in compressed_tensors.take_layers(description, owners):
+                records.append(_record(name, kind, tuple(matrix.shape), size, matrix))
         for name, shard in owners.items():
             tensor = shard.get_tensor(name)
             kind = checks.dtype_name(tensor.dtype)
             records.append(_record(name, kind, tuple(tensor.shape), tensor.nbytes))
-    return sorted(records, key=lambda own: _in_reading_order(own["name"])), history.tally(histories)
+    return sorted(records, key=lambda own: _in_reading_order(own["name"])), steps
 
 
 def _packed_weights(reader: loading.Reader) -> Iterator[tuple[str, Any]]:

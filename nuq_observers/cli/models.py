@@ -19,6 +19,7 @@ from nuq_observers.adapters.hf.sampling import ROOM, Request
 from nuq_observers.cli import paths
 from nuq_observers.fit import narrow
 from nuq_observers.storage import files
+from nuq_observers.targets import compressed_tensors
 
 with extras.required("transformers"):
     import transformers
@@ -170,7 +171,8 @@ def load_saved(
 ) -> Any:
     """A saved model of any kind. `model` gives the architecture that a single file lacks."""
     if path.is_dir():
-        return Source(str(path), trusts, is_float=False).load()
+        source = Source(str(path), trusts, is_float=False)
+        return source.load(**compressed_tensors.loading_options(path, source.config))
     if not paths.is_gguf(path):
         return nuq.load(model, path)
     with extras.required("gguf"):

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 from nuq_observers.storage import files, shards
+from nuq_observers.targets.compressed_tensors import STEPS_KEY
 
 _GGUF_MAGIC = b"GGUF"
 _WEIGHTS = r"model\.safetensors(\.index\.json)?|(model-\d{5}-of|packed|float)-\d{5}\.safetensors"
@@ -88,6 +89,7 @@ def megabytes(size: int) -> str:
 def _holds_our_model(folder: Path) -> bool:
     try:
         config = json.loads((folder / "config.json").read_bytes())
-        return bool(config["quantization_config"]["quant_method"] == "nuq_observers")
+        method = config["quantization_config"]["quant_method"]
+        return method == "nuq_observers" or STEPS_KEY in config
     except (OSError, ValueError, KeyError, TypeError):
         return False

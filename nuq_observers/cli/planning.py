@@ -27,6 +27,7 @@ from nuq_observers.formats import FORMATS
 from nuq_observers.model.rules import Rules
 from nuq_observers.nn import history
 from nuq_observers.storage import shards
+from nuq_observers.targets import compressed_tensors
 from nuq_observers.targets.gguf import blocks
 
 HELD_OUT = 5  # One batch in this many measures the result, and takes no part in calibration.
@@ -54,6 +55,7 @@ class Work:
             options.model, options.trust_remote_code, revision=options.revision
         )
         self.tokenizer = source.tokenizer()
+        self.target = _target(options, source.skeleton)
         # The free memory may have changed since, and a resumed run must go on as it began.
         is_old, streams = self.earlier.get("version") == 1, not place.fits(source)
         if self.earlier and not place.is_given:
@@ -101,7 +103,7 @@ class Work:
         stages = self._stages(shape, ends, tokens, seen, samples)
         return {
             "out": str(options.out),
-            "format": self.block_type or f"{options.bits or 4}-bit fitted levels",
+            "format": self.block_type or options.format or f"{options.bits or 4}-bit fitted levels",
             "recipe": self.job.recipe.steps,
             "left_out": dict(self.job.recipe.left_out),
             "calibration": "text" if self.batches else "sampled",
@@ -126,10 +128,12 @@ class Work:
         """The best recipe that the format and the memory allow."""
         place, skeleton, streams = self.place, self.source.skeleton, self.way.streams
         own, barred = (qconfig(self.block_type), blocks.BARRED) if self.block_type else (None, {})
-        if streams and self.earlier.get("version") == 1:
-            barred = {**shards.BARRED_IN_VERSION_1, **barred}
         rules = configs.rules_of(hf.NuqConfig(self.options.bits or 4, _GROUP), skeleton, own)
         rules = export.within(rules, skeleton, self.template, self.skip)
+        if self.target:
+            rules, barred = self.target.rules, compressed_tensors.BARRED
+        if streams and self.earlier.get("version") == 1:
+            barred = {**shards.BARRED_IN_VERSION_1, **barred}
         recipe = Recipe.resolve("best", has_data=True, barred=barred)
         # Release 0.2 asked for its steps by name, and the stored job must match.
         required = tuple(self.earlier.get("inputs", {}).get(shards.REQUIRED, ()))
@@ -155,6 +159,7 @@ class Work:
 
     def _bytes(self, shape: Shape, ends: tuple[str, ...]) -> int:
         fitted, table = (self.options.bits or 4) + 16 / _GROUP, shape.vocabulary * shape.hidden
+        fitted = self.target.format.bits_per_weight if self.target else fitted
         bits = shape.chosen * (FORMATS[own].bits_per_weight if (own := self.block_type) else fitted)
         bits += sum(table * FORMATS[name].bits_per_weight for name in ends)
         rest = shape.weights - shape.chosen - table * len(ends)
@@ -217,13 +222,23 @@ def qconfig(block_type: str) -> Any:
 
 
 def block_type(options: argparse.Namespace, is_gguf: bool) -> str | None:
-    """None stands for fitted levels."""
+    """None stands for fitted levels, or for a scheme of compressed-tensors."""
     bits, name = options.bits, options.format
+    if name in compressed_tensors.SCHEMES:
+        if is_gguf or bits not in (None, 4) or options.embedding not in (None, "float"):
+            raise UsageError(f"--format {name} writes a folder, with 4 bits and a float embedding")
+        return None
     if name is None and is_gguf and (name := blocks.FOR_BITS.get(bits or 4)) is None:
         raise UsageError(f"GGUF takes --bits {GGUF_BITS}. For {bits} bits, let --out name a folder")
     if name is not None and bits not in (None, own := FORMATS[name].codebook.bits):
         raise UsageError(f"--format {name} has {own} bits, and --bits is {bits}")
     return name
+
+
+def _target(options: argparse.Namespace, model: Any) -> compressed_tensors.Target | None:
+    if options.format not in compressed_tensors.SCHEMES:
+        return None
+    return compressed_tensors.Target(options.format, model, configs.rules_of(hf.NuqConfig(), model))
 
 
 def _is_tied(model: Any) -> bool:

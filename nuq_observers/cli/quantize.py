@@ -63,13 +63,15 @@ def _quantize(work: Work, progress: Progress) -> dict[str, Any]:
         if not way.streams:
             quantized.to(way.device)
         _pack_ends(quantized, work)
+        if work.target:
+            work.target.share_global_scales(quantized)
         quality = evaluate.measure(model, quantized, held_out, work.place, way.streams, progress)
     del model
 
     progress.begin("Writing")
     dtype = _restore_dtype(quantized, source.dtype)
     paths.check_output(options.out, options.force, is_folder=not work.is_gguf)
-    size = _write(quantized, work.tokenizer, options.out, work.is_gguf, work.template)
+    size = _write(quantized, work, dtype)
     paths.clear_unfinished(folder, options.out)
     weights = all_packed_weights(quantized)
     return {
@@ -105,14 +107,18 @@ def describe(result: dict[str, Any]) -> str:
     )
 
 
-def _write(model: Any, tokenizer: Any, out: Path, is_gguf: bool, template: Any) -> int:
+def _write(model: Any, work: Work, dtype: torch.dtype) -> int:
     """Returns the bytes written."""
-    if is_gguf:
-        nuq.gguf.export(model, tokenizer, out, template=template)
+    tokenizer, out = work.tokenizer, work.options.out
+    if work.is_gguf:
+        nuq.gguf.export(model, tokenizer, out, template=work.template)
         return paths.size_of(out)
     keys = loading.INDEX, "model.safetensors"
     with files.replacing_files(out, keys, paths.earlier_model(out)) as folder:
-        model.save_pretrained(folder)
+        if work.target:
+            work.target.write(model, folder, dtype)
+        else:
+            model.save_pretrained(folder)
         splitting.as_stored(tokenizer).save_pretrained(folder)
         return paths.size_of(folder)
 

@@ -103,14 +103,14 @@ class Target:
         """`model` was quantized by `rules`, and has been through `share_global_scales`."""
         state = model.state_dict().items()
         floats = {key: t.cpu() for key, t in state if f"{PACKED_SUFFIX}." not in key}
-        tensors, units = self._as_stored(floats), self._units(model)
-        ignored = self._ignored({*floats, *tensors})
+        ignored, units = self._ignored(set(floats)), self._units(model)
+        for tied, source in self.skeleton.all_tied_weights_keys.items():
+            if tied in floats and floats[tied].equal(floats[source]):
+                del floats[tied]
+        tensors = self._as_stored(floats)
         for path, layer in model.named_modules():
             for key, weight in packed_weights(layer).items():
                 tensors |= self._parts(f"{path}.{key}", weight.matrix, weight.view, units.get(path))
-        for tied in self.skeleton.all_tied_weights_keys:
-            for key in self._as_stored({tied: floats[tied]}) if tied in floats else ():
-                del tensors[key]
         # transformers decodes FP4 to bfloat16 alone, and a model of another dtype would then fail.
         shell = copy.deepcopy(self.skeleton).to(dtype if self.is_integer else torch.bfloat16)
         steps = history.tally(weight.history for weight in all_packed_weights(model))
@@ -186,13 +186,13 @@ class Target:
 
         scale = matrix.stored_scale if unit is None else matrix.scale / unit
         # The pieces of a weight are runs of its rows, so its scales come apart as its levels do.
-        levels, scales_ = (
+        levels, factors = (
             self._as_stored({name: part.cpu().view(*view.shape[:-1], -1)})
             for part in (matrix.levels[matrix.codes().int()], scale)
         )
         found = {}
         for key, own in levels.items():
-            parts = {_SCALE: scales_[key].clone(memory_format=torch.contiguous_format)}
+            parts = {_SCALE: factors[key].clone(memory_format=torch.contiguous_format)}
             if self.is_integer:
                 parts[_CODES] = pack_to_int32(own.to(torch.int8), matrix.bits)
                 parts[_SHAPE] = torch.tensor(own.shape)
@@ -290,10 +290,11 @@ def take_layers(
         from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 
     own = description["quantization_config"]
-    groups = (group["weights"] for group in own["config_groups"].values())
-    is_plain = all(g["num_bits"] == 4 and g.get("symmetric", True) for g in groups)
-    name = next((key for key in SCHEMES if SCHEMES[key].packing == own["format"]), None)
-    if name is None or not is_plain:
+    name = next((key for key in SCHEMES if SCHEMES[key].packing == own.get("format")), None)
+    groups = (group["weights"] for group in own.get("config_groups", {}).values())
+    if name is None or not all(
+        g["num_bits"] == 4 and g.get("symmetric", True) for g in groups if g
+    ):
         return
     table = FORMATS[SCHEMES[name].row].codebook.table()
     for layer in [key.removesuffix(_CODES) for key in owners if key.endswith(_CODES)]:

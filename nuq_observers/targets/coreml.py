@@ -6,6 +6,7 @@ each weight is traced as one operator of ours, which becomes Core ML's look-up a
 
 import functools
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ def export_coreml(model: nn.Module, example: Any, path: files.AnyPath, **options
 
     Args:
         model: a converted model whose activations are float. It is exported as in `eval()`.
-        example: an input, or a tuple of inputs. The package takes inputs of these shapes.
+        example: a tensor, a tuple of arguments or a dict of keywords. It sets the inputs' shapes.
         path: a name that ends in ``.mlpackage``. The package appears whole or not at all.
         **options: those of `coremltools.convert`.
     """
@@ -52,8 +53,9 @@ def export_coreml(model: nn.Module, example: Any, path: files.AnyPath, **options
     twin = copy_sharing(model).to("cpu", torch.float32).eval()
     for weight in all_packed_weights(twin):
         _Palette.take_over(weight)
-    inputs = pytree.tree_map_only(Tensor, _as_input, example)
-    program = torch.export.export(twin, inputs if isinstance(inputs, tuple) else (inputs,))
+    inputs = ((), dict(example)) if isinstance(example, Mapping) else (example, {})
+    args, kwargs = pytree.tree_map_only(Tensor, _as_input, inputs)
+    program = torch.export.export(twin, args if isinstance(args, tuple) else (args,), kwargs)
     defaults = {"minimum_deployment_target": coremltools.target.iOS26, "skip_model_load": True}
     package = coremltools.convert(program.run_decompositions({}), **defaults | options)
     with files.replacing_files(path, [_MANIFEST]) as partial:

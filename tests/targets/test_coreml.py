@@ -62,7 +62,7 @@ def test_float16_rounds_only_tables_and_scales(tmp_path):
     path = tmp_path / "model.mlpackage"
     path.mkdir()
     (path / "Manifest.json").write_text("an older package")
-    nuq.export_coreml(model, (x,), path)
+    nuq.export_coreml(model, {"input": x}, path)
     for own, layer in zip(mlpackage.weights(mlpackage.read(path)), model[::3], strict=True):
         assert own.values.dtype is torch.float16
         assert own.codes.flatten(1).equal(layer.packed().codes())

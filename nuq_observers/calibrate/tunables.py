@@ -95,7 +95,7 @@ class Vector(Leaf):
 
 
 class Weight(Leaf):
-    """Its scales, any column scales, fitted levels, and where it pays the codes.
+    """Its scales and minima, any column scales, fitted levels, and where it pays the codes.
 
     Args:
         zeros: the weights that were pruned, whose codes stay.
@@ -109,10 +109,15 @@ class Weight(Leaf):
         start, width = self.start, stored.rotation_width
         self.blocks = start.format.granularity.of(start.shape)
         self.scale = start.scale.to(compute_dtype(start.dtype))
-        self.minimum = start.minimum  # It stays.
         # As a product, the rotation is several times as fast, both ways.
         self.rotation = hadamard(torch.eye(width).to(self.scale), width) if width > 1 else None
-        self.log_gain = self._zeros(*self.scale.shape)
+        # After GPTQ, integer scales suit their codes and stay. Only their float16 moves.
+        self.span = start.format.scales.span if GPTQ in stored.history.steps else 1
+        self.log_gain = self._zeros(
+            *self.scale.shape[:-1], *(n // self.span for n in self.scale.shape[-1:])
+        )
+        self.minimum = start.minimum
+        self.log_minima = None if self.minimum is None else self._zeros(*self.log_gain.shape)
         gaps = *start.levels.shape[:-1], start.levels.shape[-1] - 1
         self.log_gaps = self._zeros(*gaps) if start.format.codebook.is_free else None
         self.log_columns = None if self.columns is None else self._zeros(len(self.columns))
@@ -138,7 +143,7 @@ class Weight(Leaf):
         if self.latent is not None:
             chosen = chosen + (self.latent - self.latent.detach())
         values = chosen * self.blocks.spread(scale)
-        values = ops.with_minima(values, self.start.format, self.minimum, values.dtype)
+        values = ops.with_minima(values, self.start.format, self._minima(), values.dtype)
         return self._as_weight(values)
 
     @torch.no_grad()
@@ -168,10 +173,19 @@ class Weight(Leaf):
         return self.blocks.axis if self.start.levels.dim() == 2 else None
 
     def _grid(self) -> tuple[Tensor, Tensor]:
-        levels, scale = self.start.levels, step.gained(self.scale, self.log_gain)
+        levels, scale = self.start.levels, self._gained(self.scale, self.log_gain)
         if self.log_gaps is not None:
             levels = step.learned_levels(levels, self.log_gaps)[0]
         return levels, self.start.format.scales.round_through(scale)
+
+    def _minima(self) -> Tensor | None:
+        if (rule := self.start.format.minima) is None:
+            return None
+        return rule.round_through(self._gained(self.minimum, self.log_minima))
+
+    def _gained(self, values: Any, log_gain: Any) -> Tensor:
+        log_gain = log_gain if self.span == 1 else log_gain.repeat_interleave(self.span, -1)
+        return step.gained(values.to(self.scale.dtype), log_gain)
 
     def _columns(self) -> Tensor:
         columns: Any = self.columns
@@ -185,7 +199,7 @@ class Weight(Leaf):
         if start.stored_scale.itemsize > 2:  # A cast of the model has left them as they were.
             scale = scale.to(start.stored_scale.dtype)
         grid = Grid(levels, scale, start.format)
-        return from_codes(data, grid, self.minimum, start.shape, start.dtype)
+        return from_codes(data, grid, self._minima(), start.shape, start.dtype)
 
     def _looked_up(self, levels: Tensor) -> Tensor:
         codes = self.codes.T if self._table_axis == 1 else self.codes

@@ -118,6 +118,14 @@ class Hessian:
                 self._narrowed[key].append((panel[0, :first].to(self.dtype), panel[:, own].clone()))
         return self._narrowed[key]
 
+    def factor_in(self, order: Tensor, group: int) -> Tensor:
+        """The `factor` of one group of inputs, with its columns in another order."""
+        other = copy.copy(self)
+        vars(other).pop("factor", None)
+        other.in_given_order = square = self.in_given_order[group, None]
+        other.matrix = square[:, order[:, None], order]
+        return other.factor[0]
+
     def residual_importance(self) -> Tensor:
         """What an error in each column costs after the later columns have made up for it."""
         return self.restore(self.factor.diagonal(0, 1, 2).square()[:, None])[:, 0]

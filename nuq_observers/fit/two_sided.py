@@ -5,7 +5,7 @@ inputs, an error E costs about ``trace(E^T G E H)``, as in YAQA (Tseng et al., a
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -48,18 +48,11 @@ def round_for_output(
     samples: int,
 ) -> tuple[Tensor, Tensor]:
     """As `feedback.round_with_feedback`, for a matrix and the diagonal blocks of its G."""
-    bands: list[_Band] = []
     blocks = grid.blocks
-    for square in curvature:
-        first = sum(len(band.rows) for band in bands)
-        bands.append(_Band(square.to(weight.device), first, weight, samples))
     codes, scale = torch.empty_like(weight, dtype=torch.uint8), grid.scale.clone()
     has_own_scales = blocks.has_groups or blocks.axis == 0
-    for number in range(_STAGES):
-        parts = [(band, band.stage(number)) for band in bands]
-        if not len(rows := torch.cat([band.rows[own] for band, own in parts])):
-            continue
-        target = torch.cat([band.target(own) for band, own in parts])
+
+    def round_rows(rows: Tensor, target: Tensor) -> Tensor:
         levels, steps = blocks.of_rows(grid.levels, scale, rows)
         zeros = None if grid.zeros is None else grid.zeros[rows]
         target = target if zeros is None else target.masked_fill(zeros, 0)
@@ -75,7 +68,28 @@ def round_for_output(
         if has_own_scales:
             scale[rows] = steps
         rounded = levels.expand(len(rows), -1).gather(1, codes[rows].long())
-        rounded = (rounded * part.blocks.spread(steps)).split([o.stop - o.start for _, o in parts])
+        return rounded * part.blocks.spread(steps)
+
+    in_stages(weight, curvature, samples, round_rows)
+    return codes, scale
+
+
+def in_stages(
+    weight: Tensor,
+    curvature: Sequence[Tensor],
+    samples: int,
+    round_rows: Callable[[Tensor, Tensor], Tensor],
+) -> None:
+    """`round_rows` gets the numbers of some rows and their targets, and gives their new values."""
+    bands: list[_Band] = []
+    for square in curvature:
+        first = sum(len(band.rows) for band in bands)
+        bands.append(_Band(square.to(weight.device), first, weight, samples))
+    for number in range(_STAGES):
+        parts = [(band, band.stage(number)) for band in bands]
+        if not len(rows := torch.cat([band.rows[own] for band, own in parts])):
+            continue
+        target = torch.cat([band.target(own) for band, own in parts])
+        rounded = round_rows(rows, target).split([o.stop - o.start for _, o in parts])
         for (band, own), values in zip(parts, rounded, strict=True):
             band.errors[own] -= values
-    return codes, scale

@@ -11,6 +11,7 @@ from nuq_observers.nn import hooks, members
 from nuq_observers.nn.kinds import kind_of, never_called, weight_names
 from nuq_observers.nn.names import join
 from nuq_observers.nn.rounding import WEIGHT_SUFFIX
+from nuq_observers.observers.factory import for_weight
 
 FORWARD, INPUT, OUTPUT = "forward", "input", "output"
 # The first tells our choice of a layer from torch.ao's, which hands a qconfig to every module. The
@@ -60,7 +61,8 @@ def of_layers(model: nn.Module, chosen: dict[str, Any]) -> dict[Site, Any]:
         if has_input and not config.stays_float(qconfig.activation, "activation"):
             found[Site(path, INPUT)] = qconfig.activation
         if not config.stays_float(qconfig.weight, "weight"):
-            found |= {Site(path, key): qconfig.weight for key in layer_weights(path, layer)}
+            for key in layer_weights(path, layer):
+                found[Site(path, key)] = for_weight(qconfig.weight, key)
     return found
 
 

@@ -40,6 +40,21 @@ class Factory:
         return f"{self.__name__}.with_args({arguments})"
 
 
+@pickled
+class ByWeight:
+    """In a QConfig, a factory for each of a layer's weights. Called, it stands for the first."""
+
+    def __init__(self, factories: dict[str, Any]) -> None:
+        self.factories = factories
+
+    def __call__(self) -> Any:
+        return next(iter(self.factories.values()))()
+
+
+def for_weight(constructor: Any, key: str) -> Any:
+    return constructor.factories[key] if isinstance(constructor, ByWeight) else constructor
+
+
 def _same(a: Any, b: Any) -> bool:
     if isinstance(a, str) != isinstance(b, str):  # A format's name, against a table.
         return False

@@ -68,11 +68,13 @@ class ScaleRule(NamedTuple):
         reaches = (largest.abs() / larger).round() * larger > size.float() * abs(last)
         clips = (size < torch.finfo(self.dtype).tiny) & (size < exact.abs())
         size = torch.where(clips & reaches, larger.to(self.dtype), size)
-        wide = torch.where(exact < 0, -size, size)
+        # It is negative only where it must be, so that zeros get the same sign again.
+        must = (exact < 0) & ((largest.abs() / size).round() >= (-self.least or 1))
+        wide = torch.where(must, -size, size)
         return (spans / wide).round().clamp(self.least, most), wide
 
     def product(self, integers: Tensor, wide: Tensor) -> Tensor:
-        return integers.reshape(-1, self.span) * wide.reshape(-1, 1).float() + 0.0
+        return (integers.reshape(-1, self.span) + 0.0) * wide.reshape(-1, 1).float()
 
 
 def magnitude(low: Tensor, high: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ def qconfig(name, **options):
 
 def outside(name, x, packed):
     """Another library's values, and its bits per weight."""
-    if name in ggml.LAYOUTS:
+    if name in ggml.TYPES and name not in MICROSCALING:
         count, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name.upper()]]
         return ggml.decoded(name, packed), 8 * size / count
     if name.startswith("mx"):
@@ -131,7 +131,7 @@ def test_a_model_is_trained_calibrated_and_stored(name, tmp_path):
         torch.testing.assert_close(
             each(x), nn.functional.linear(x, each[0].weight, each[0].bias), atol=1e-4, rtol=1e-4
         )
-        assert name not in ggml.LAYOUTS or ggml.decoded(name, packed).equal(each[0].weight)
+        assert name not in ggml.TYPES or ggml.decoded(name, packed).equal(each[0].weight)
 
 
 @pytest.mark.parametrize("name", ["q4_k", "q6_k", "q5_1"])

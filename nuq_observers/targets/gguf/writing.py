@@ -1,6 +1,5 @@
 """Writes a model as one GGUF file. All that can refuse it comes before the first byte."""
 
-import collections
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ from nuq_observers.nn.packed import all_packed_weights
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.nn.replicas import unwrapped
 from nuq_observers.storage import files
-from nuq_observers.targets.gguf import description, header
+from nuq_observers.targets.gguf import description, header, mixes
 from nuq_observers.targets.gguf.architectures import Layout, Unsupported
 from nuq_observers.targets.gguf.blocks import BLOCK, PRESETS, TYPES
 from nuq_observers.targets.gguf.placement import EMBEDDING, HEAD, Place, Sources
@@ -170,10 +169,8 @@ class _Contents:
 
     def _describe(self, writer: gguf.GGUFWriter) -> None:
         self.metadata.describe(writer)
-        blocks = (entry for name, entry in self.entries.items() if name.startswith("blk."))
-        usual = collections.Counter(e.type for e in blocks if len(e.shape) > 1).most_common()[0][0]
-        label = getattr(TYPES.get(usual.name.lower()), "file_type", None) or usual.name
-        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if label == "F32" else f"MOSTLY_{label}"])
+        tensors = {name: (own.type.name.lower(), own.shape) for name, own in self.entries.items()}
+        writer.add_file_type(gguf.LlamaFileType[mixes.file_type(tensors, self.model.config)])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         if steps := tally(weight.history for weight in all_packed_weights(self.model)):
             writer.add_string(STEPS_KEY, json.dumps(steps))
@@ -217,6 +214,7 @@ def _type(name: str, source: Tensor | PackedWeight, is_float32: bool) -> Type:
 def _block_type(name: str, weight: PackedWeight) -> str:
     matrix = weight.matrix
     alike = [key for key in PRESETS if FORMATS[key].codebook.table().equal(matrix.levels.cpu())]
+    alike.sort(key=lambda key: not FORMATS[key].holds(matrix.format, matrix.levels))
     faults = ["its levels are not those of a block type"] * (not alike)
     if alike and not (own := FORMATS[alike[0]]).holds(matrix.format, matrix.levels):
         faults.append(f"it lacks a scale of {own.scales.dtype} for every {BLOCK} weights")

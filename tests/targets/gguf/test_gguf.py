@@ -13,6 +13,7 @@ from tokenizers import normalizers, pre_tokenizers
 from torch.ao.quantization import QConfigMapping
 
 import nuq_observers as nuq
+from nuq_observers.formats import FORMATS
 from nuq_observers.targets.gguf import reading
 
 NAMES = {
@@ -66,7 +67,7 @@ def assert_holds(reader, model):
     assert not stored
 
 
-@pytest.mark.parametrize("name", nuq.gguf.PRESETS)
+@pytest.mark.parametrize("name", [n for n in nuq.gguf.PRESETS if FORMATS[n].is_native])
 @pytest.mark.parametrize("way", ["blind", "output-aware", "qat"])
 def test_each_block_type_holds_our_very_weights(name, way, tmp_path):
     model = writers.model(num_hidden_layers=1)

@@ -1,8 +1,9 @@
 """Reads the weights that accelerate's hooks keep on the disk or the host, without importing it."""
 
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -52,6 +53,30 @@ class Weights:
 def stores(model: nn.Module) -> list[object]:
     """What holds the offloaded weights, which a copy of the model must share."""
     return [hook.weights_map for m in model.modules() for hook in _hooks(m) if _offloads(hook)]
+
+
+def change(layer: nn.Module, key: str, function: Callable[[Tensor], Tensor]) -> None:
+    """Applies `function` to a parameter: at once, or if it is offloaded, whenever it is read."""
+    if not (parameter := getattr(layer, key)).is_meta:
+        parameter.data.copy_(function(parameter.data))
+    for hook in filter(_offloads, _hooks(layer)):
+        hook.weights_map = _Changed(hook.weights_map, key, function)
+
+
+@dataclasses.dataclass(eq=False)
+class _Changed(Mapping[str, Tensor]):
+    store: Any
+    key: str
+    function: Callable[[Tensor], Tensor]
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self.function(self.store[key]) if key == self.key else self.store[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.store)
+
+    def __len__(self) -> int:
+        return len(self.store)
 
 
 def retie(model: nn.Module) -> None:

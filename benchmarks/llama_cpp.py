@@ -1,67 +1,72 @@
-"""`nuq quantize` beside llama-quantize, file against file. llama.cpp must be on the PATH."""
+"""`nuq quantize` beside llama-quantize, file against file. llama.cpp must be on the PATH.
+
+A row is WAY:MIX. `llama` and `imatrix` are llama-quantize without and with an importance matrix.
+`text` and `sampled` are ours, with `--text` and without. For a mix, ours also take a share of the
+size of llama.cpp's Q4_K_M, as in text:90%. A row that ends in + is the same file, measured with the
+float embedding and head, which shows what the layer blocks alone lose.
+"""
 
 import argparse
 import json
-import os
 import re
 import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import language
 import timing
 import torch
+from torch import Tensor, nn
 from transformers import AutoTokenizer
 
 import nuq_observers as nuq
-from nuq_observers.targets.gguf import reading
+from nuq_observers.targets.gguf import mixes, reading
 
-WAYS = "llama", "imatrix", "imatrix_pure", "text", "sampled"
-WINDOWS = 32
+THEIRS, OURS = ("llama", "imatrix"), ("text", "sampled")
+ROW = rf"({'|'.join(THEIRS + OURS)}):({'|'.join(mixes.MIXES)}|\d+%)(\+?)"
+USUAL, WINDOWS = "q4_k_m", 16
 
 
-def run(*command: object) -> tuple[str, float, int]:
-    """Its output, its seconds, and its peak of resident bytes."""
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        start = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - start, status
-        log.seek(0)
-        if status:
-            raise SystemExit(f"{command[0]} failed:\n{log.read()[-2000:]}")
-        return log.read(), seconds, usage.ru_maxrss * 1024
+def run(*command: object) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+    return done.stdout + done.stderr * (command[0] != "llama-bench")
 
 
 class Files:
-    """Makes each file once, in `folder`, and notes what that took."""
+    """Makes each file once, in `folder`."""
 
-    def __init__(self, model: str, calibration: Path, folder: Path) -> None:
-        self.model, self.calibration, self.folder = model, calibration, folder
+    def __init__(self, arguments: argparse.Namespace, folder: Path) -> None:
+        self.model, self.calibration = arguments.model, arguments.calibration
+        self.template, self.folder = arguments.template, folder
 
-    def made(self, way: str, kind: str) -> tuple[Path, float, int]:
-        path = self.folder / f"{way}-{kind}.gguf"
-        if not (cost := path.with_suffix(".json")).exists():
-            cost.write_text(json.dumps(run(*self._command(way, kind, path))[1:]))
-        return path, *json.loads(cost.read_text())
+    def made(self, way: str, kind: str) -> Path:
+        if not (path := self.folder / f"{way}-{kind}.gguf").exists():
+            (self._ours if way in OURS else self._theirs)(way, kind, path)
+        return path
 
-    def _command(self, way: str, kind: str, path: Path) -> list[object]:
-        if way in ("text", "sampled"):
-            text = ["--text", self.calibration] * (way == "text")
-            options = "--out", path, "--format", kind, "--quiet", "--force", *text
-            return [sys.executable, "-m", "nuq_observers", "quantize", self.model, *options]
-        options = ["--pure", "--token-embedding-type", "q8_0"] * (way == "imatrix_pure")
-        options += [] if way == "llama" else ["--imatrix", self._importance_matrix()]
-        return ["llama-quantize", *options, self._float(), path, kind, timing.THREADS]
-
-    def _float(self) -> Path:
-        if not (path := self.folder / "float.gguf").exists():
+    def float_file(self) -> Path:
+        if not (path := self.template or self.folder / "float.gguf").exists():
             tokenizer = AutoTokenizer.from_pretrained(self.model)
             nuq.gguf.export(language.load_model(self.model), tokenizer, path)
         return path
+
+    def _ours(self, way: str, kind: str, path: Path) -> None:
+        options: list[object] = ["--format", kind]
+        if kind.endswith("%"):
+            size = self.made("imatrix", USUAL).stat().st_size * int(kind[:-1]) / 100
+            options = ["--size", f"{size / 1e3:.0f}kB"]
+        options += ["--text", self.calibration] * (way == "text")
+        options += ["--template", self.template] * bool(self.template)
+        run(sys.executable, "-m", "nuq_observers", "quantize", self.model, "--out", path, *options)
+
+    def _theirs(self, way: str, kind: str, path: Path) -> None:
+        options = ["--imatrix", self._importance_matrix()] if way == "imatrix" else []
+        partial = path.with_suffix(".part")
+        run("llama-quantize", *options, self.float_file(), partial, kind, timing.THREADS)
+        partial.rename(path)
 
     def _importance_matrix(self) -> Path:
         """From all the windows that `nuq quantize` takes, the held-out ones too."""
@@ -71,7 +76,8 @@ class Files:
             batches = nuq.hf.text_batches(tokenizer, whole, tokens=10240)
             rows = (row for batch in batches for row in batch["input_ids"])
             text.write_text("".join(map(tokenizer.decode, rows)), "utf-8")
-            run("llama-imatrix", "-m", self._float(), "-f", text, "-o", path, *_windows())
+            options = "-f", text, "-o", path, "--process-output", "--no-ppl", *_windows()
+            run("llama-imatrix", "-m", self.float_file(), *options)
         return path
 
 
@@ -79,59 +85,72 @@ def _windows() -> list[object]:
     return ["-c", language.WINDOW, "-b", language.WINDOW, "-t", timing.THREADS, "--no-escape"]
 
 
-def perplexities(quantized: torch.nn.Module, path: Path, text: Path, name: str) -> str:
-    """Ours, then llama.cpp's own. It scores the second half of each of the first windows."""
-    log = run("llama-perplexity", "-m", path, "-f", text, "--chunks", 16, *_windows())[0]
-    losses, half = [], language.WINDOW // 2
-    with torch.no_grad():
-        for ids in language.read_windows(text, None, name)[:16]:
-            logits = quantized(ids[None]).logits[0, half:-1]
-            losses.append(torch.nn.functional.cross_entropy(logits, ids[half + 1 :]))
-    theirs = float(re.search(r"PPL = ([\d.]+)", log)[1])
-    return f"{torch.stack(losses).mean().exp():.2f} and {theirs:.2f}"
+def in_llama_cpp(files: Files, path: Path, text: Path) -> list[str]:
+    """Its own KL from the float file, on the second halves of the first windows, and its speed."""
+    logits, options = files.folder / "float.logits", ["--chunks", WINDOWS, *_windows()]
+    options += ["--kl-divergence-base", logits]
+    if not logits.exists():
+        run("llama-perplexity", "-m", files.float_file(), "-f", text, *options)
+    log = run("llama-perplexity", "-m", path, "--kl-divergence", *options)
+    sizes = "-p", 0, "-n", 64, "-t", timing.THREADS
+    (speed,) = json.loads(run("llama-bench", "-m", path, *sizes, "-o", "json"))
+    return [f"{float(re.search(r'Mean +KLD: +([0-9.]+)', log)[1]):.4f}", f"{speed['avg_ts']:.1f}"]
+
+
+@torch.no_grad()
+def log_shares(model: nn.Module, windows: Tensor) -> Iterator[Tensor]:
+    for ids in windows.split(2):
+        yield model(ids, use_cache=False).logits[:, :-1].log_softmax(-1)
+
+
+def divergence(expected: list[Tensor], model: nn.Module, windows: Tensor) -> float:
+    """As `nuq evaluate` has it, without running the float model for every file."""
+    pairs = zip(expected, log_shares(model, windows), strict=True)
+    return float(torch.cat([(p.exp() * (p - q)).sum(-1) for p, q in pairs]).mean())
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="+", help=f"WAY:FORMAT, with a way of {', '.join(WAYS)}")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("rows", nargs="+", help="such as text:q4_k_m. Each of ours brings its peer")
     parser.add_argument("--text", type=Path, required=True, help="UTF-8 text to evaluate on")
     parser.add_argument("--calibration", type=Path, required=True, help="other text")
     parser.add_argument("--model", default=language.MODEL)
+    parser.add_argument("--template", type=Path, help="a float file from llama.cpp's converter")
+    parser.add_argument("--run", action="store_true", help="also measure each file in llama.cpp")
     parser.add_argument("--folder", type=Path, default=Path("build/gguf"), help="keeps the files")
     arguments = parser.parse_args()
-    rows = [row.partition(":")[::2] for row in arguments.rows]
-    if any(way not in WAYS or kind not in nuq.gguf.PRESETS for way, kind in rows):
-        parser.error("a row is WAY:FORMAT, such as text:iq4_nl")
+    if not all(asked := [re.fullmatch(ROW, row) for row in arguments.rows]):
+        parser.error("a row is WAY:MIX, such as text:q4_k_m")
+    peers = {}
+    for way, kind, float_ends in (own.groups() for own in asked):
+        peer = "imatrix", USUAL if kind.endswith("%") else kind, float_ends
+        peers |= {peer: peer, (way, kind, float_ends): peer}
     (folder := arguments.folder / Path(arguments.model).name).mkdir(parents=True, exist_ok=True)
-    files = Files(arguments.model, arguments.calibration, folder)
-    # A child's peak starts at its parent's size, so the files come before any model is loaded.
-    made = {row: files.made(*row) for row in sorted(rows, key=lambda row: -WAYS.index(row[0]))}
+    files, name = Files(arguments, folder), arguments.model
+    made = {row: files.made(*row[:2]) for row in peers}
     timing.set_up()
-    test = language.read_windows(arguments.text, WINDOWS, arguments.model)
-    other, model = (
-        language.manual(arguments.model),
-        language.load_model(arguments.model),
-    )
+    texts = language.read_windows(arguments.text, WINDOWS, name), language.manual(name)
+    model, found = language.load_model(name), {}
+    expected = [list(log_shares(model, windows)) for windows in texts]
 
     def measure() -> Iterator[list[object]]:
-        for row in rows:
-            path, seconds, peak = made[row]
-            quantized = reading.load(model, path)
-            quality, on_manual = (language.quality(model, quantized, ids) for ids in (test, other))
-            yield [
-                ":".join(row),
-                f"{path.stat().st_size / 1e6:.1f}",
-                f"{quality.kl:.4f}",
-                f"{quality.perplexity:.2f}",
-                f"{quality.top_1_agreement:.1%}",
-                f"{on_manual.kl:.4f}",
-                f"{seconds:.0f}",
-                f"{peak / 1e9:.2f}",
-                perplexities(quantized, path, arguments.text, arguments.model),
+        for row, path in made.items():
+            (way, kind, float_ends), template = row, None if row[0] in OURS else files.template
+            quantized = nuq.dequantize(reading.load(model, path, template=template), inplace=True)
+            for end in mixes.ends_of(model) if float_ends else ():
+                quantized.set_submodule(end, model.get_submodule(end))
+            found[row] = [
+                divergence(p, quantized, ids) for p, ids in zip(expected, texts, strict=True)
             ]
+            ratios = (own / peer for own, peer in zip(found[row], found[peers[row]], strict=True))
+            cells = [f"{way}:{kind}{float_ends}", f"{path.stat().st_size / 1e6:.1f}"]
+            cells += [*(f"{kl:.4f}" for kl in found[row]), ", ".join(f"{r:.2f}" for r in ratios)]
+            yield cells + (in_llama_cpp(files, path, arguments.text) if arguments.run else [])
 
-    header = ["", "MB", "KL", "Perplexity", "Top-1", "KL on Python's manual", "Seconds", "Peak, GB"]
-    timing.print_table([*header, "Perplexity here, and in llama.cpp"], measure())
+    header = ["", "MB", "KL", "KL on Python's manual", "Both, over those of `imatrix`"]
+    timing.print_table(header + ["KL in llama.cpp", "Tokens/s"] * arguments.run, measure())
 
 
 if __name__ == "__main__":

@@ -92,10 +92,10 @@ def allocate_bits(
             sizes = _try(model, trial, batches, metric, weights, inputs)
 
     result = dict(trials[0])
-    for names, best in _spend(weights, "bits_per_weight", bits_per_weight, sum(tied.values())):
+    for names, best in spend(weights, "bits_per_weight", bits_per_weight, sum(tied.values())):
         result |= {name: trials[best][name] for name in names}
     if bits_per_activation is not None:
-        for (name,), best in _spend(inputs, "bits_per_activation", bits_per_activation, sizes):
+        for (name,), best in spend(inputs, "bits_per_activation", bits_per_activation, sizes):
             result[name] = result[name]._replace(activation=trials[best][name].activation)
     return _mapping(model, result, rules.as_mapping(model))
 
@@ -177,7 +177,7 @@ def _try(
     return total
 
 
-def _spend(
+def spend(
     units: _Options, name: str, budget: float, count: int
 ) -> Iterable[tuple[tuple[str, ...], int]]:
     """Starts from the cheapest options, and keeps buying what saves the most for its bits."""

@@ -27,7 +27,7 @@ _FLAGS = {
     r"(?<= )memory_budget\b": "--memory",
     r"(?<= )device='(.*?)'": r"--device \1",
     r"its calibration batches": "its calibration text (--text, --tokens, --window)",
-    r"its layers or their qconfig": "its format (--bits, --format)",
+    r"its layers or their qconfig": "its format (--bits, --format, --size)",
     r"its rotate or column_scales": "its required steps",
     r'nuq\.gguf\.preset\("(\w+)"\), and without [\w, ]+': r"--format \1",
     r"as template=": "as --template",

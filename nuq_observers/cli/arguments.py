@@ -4,23 +4,25 @@ import argparse
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import nuq_observers
 from nuq_observers.targets.compressed_tensors import SCHEMES
-from nuq_observers.targets.gguf import blocks
+from nuq_observers.targets.gguf import blocks, mixes
 
-FORMATS = blocks.PRESETS
-GGUF_BITS = " or ".join(", ".join(map(str, blocks.FOR_BITS)).rsplit(", ", 1))  # "4, 5 or 8"
+FORMATS = mixes.NAMES
 TOKENS, LEAST_WINDOWS = 8192, 4
+_UNITS = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _MODEL = "HuggingFaceTB/SmolLM2-135M"
 _SAVED = "a GGUF file, a transformers folder, or a file from nuq.save"
 _EXAMPLES = {
     "quantize": [
         f"{_MODEL} --out model.gguf",
-        f"{_MODEL} --out model.gguf --format q4_0 --text notes.txt chats.jsonl",
+        f"{_MODEL} --out model.gguf --format q4_k_m q6_k --text notes.txt chats.jsonl",
+        f"{_MODEL} --out model.gguf --size 100MB",
         f"{_MODEL} --out model.gguf --dry-run",
         "./float --out ./packed --bits 3",
         "./float --out ./for-vllm --format w4a16",
@@ -88,16 +90,20 @@ Add = Callable[..., object]
 def _quantize(add: Add, files: int | str) -> None:
     add("model", help="a name on the Hugging Face hub, or a folder")
     add("--out", type=Path, required=True, metavar="PATH", help="a .gguf file, or else a folder")
-    bits = f"2 to 8, or for GGUF {GGUF_BITS} (default: 4)"
-    add("--bits", type=int, choices=range(2, 9), metavar="N", help=bits)
-    block_type = "a block type of llama.cpp (default: by --bits, or fitted levels in a folder)"
-    block_type += f", or for a folder that vLLM loads, one of {', '.join(SCHEMES)}"
-    add("--format", type=str.lower, choices=(*FORMATS, *SCHEMES), help=block_type)
+    add("--bits", type=int, choices=range(2, 9), metavar="N", help="2 to 8 (default: 4)")
+    block_type = f"one or more of llama.cpp's mixes: {', '.join(mixes.MIXES)}"
+    block_type += " (default: by --bits, or fitted levels in a folder)"
+    block_type += f", or for folders that vLLM loads, of {', '.join(SCHEMES)}"
+    several = {"nargs": files, "action": "extend", "metavar": "NAME", "dest": "formats"}
+    add("--format", type=str.lower, choices=(*FORMATS, *SCHEMES), help=block_type, **several)
+    size = "the most that a GGUF file may take, such as 1.1GB. Each tensor's type is then chosen"
+    add("--size", type=_bytes, help=f"{size} by its measured effect")
     ends = (
-        f"of the embedding and the head, or float (default: {blocks.FOR_HEAD} for the head, and "
-        "--format for an embedding that is not tied to it; float beside fitted levels)"
+        "the block type of the embedding and the head, or float (default: as in the mix, and float "
+        "beside fitted levels)"
     )
-    add("--embedding", type=str.lower, choices=("float", *FORMATS), metavar="FORMAT", help=ends)
+    types = "float", *blocks.PRESETS
+    add("--embedding", type=str.lower, choices=types, metavar="TYPE", help=ends)
     _template(add)
     _text(add, "calibrate", files)
     add("--dry-run", action="store_true", help="print the recipe, size, time and memory, and stop")
@@ -158,6 +164,13 @@ def _hub(add: Add) -> None:
 
 def _force(add: Add) -> None:
     add("--force", action="store_true", help="replace the output if it exists")
+
+
+def _bytes(text: str) -> int:
+    found = re.fullmatch(rf"(\d{{1,15}}\.?\d*) ?({'|'.join(_UNITS)})", text.lower())
+    if found is None:
+        raise argparse.ArgumentTypeError(f"must be a size such as 900MB or 1.1GiB, got {text!r}")
+    return round(float(found[1]) * _UNITS[found[2]])
 
 
 def _between(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:

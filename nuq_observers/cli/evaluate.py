@@ -45,6 +45,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
                 progress.begin("Sampling")
                 batches = request.sample(own, _SEED, progress.report)
             del own
+        progress.begin("Evaluating")
         quality = measure(model, quantized, batches, place, way.streams, progress)
     return {"text": texts.named(options.text) or None, **quality}
 
@@ -52,7 +53,6 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 def measure(
     model: Any, quantized: Any, batches: list[Any], place: Place, streams: bool, progress: Progress
 ) -> dict[str, Any]:
-    progress.begin("Evaluating")
     ids = [batch["input_ids"] for batch in batches]
     if streams:  # Each batch reads all the weights, so few and large ones are quicker.
         most = place.budget // Shape(model).logits(2)

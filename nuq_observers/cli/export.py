@@ -1,7 +1,6 @@
 """`nuq export`: a saved model as GGUF. Also what `nuq quantize` needs of GGUF before its work."""
 
 import argparse
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ from nuq_observers._support import extras
 from nuq_observers.cli import paths
 from nuq_observers.cli.arguments import UsageError
 from nuq_observers.cli.models import Source, Way, load_saved
-from nuq_observers.model.rules import Rules
 from nuq_observers.nn.packed import all_packed_weights
 from nuq_observers.storage import files
 from nuq_observers.targets import compressed_tensors
@@ -69,16 +67,6 @@ def for_quantizing(
         return template, writing.check(source.skeleton, tokenizer, template)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{error}. An --out without .gguf gives a transformers folder.") from error
-
-
-def within(rules: Rules, model: Any, template: Any, skip: list[str]) -> Rules:
-    """Layers that share a tensor all get the type of the first."""
-    rules = Rules.of(rules, skip)
-    if not (groups := template and template.joined):
-        return rules
-    chosen = rules.select(model)
-    alike = {layer: chosen.get(group[0]) for group in groups for layer in group}
-    return dataclasses.replace(rules, paths={**rules.paths, **alike})
 
 
 def _matched(path: Path, source: Source, dtype: torch.dtype | None, out: Path) -> Any:

@@ -10,6 +10,7 @@ from pathlib import Path
 from nuq_observers.storage import files, shards
 from nuq_observers.targets.compressed_tensors import STEPS_KEY
 
+TYPES = ".nuq-types.json"  # What an unfinished run has chosen for a size.
 _GGUF_MAGIC = b"GGUF"
 _WEIGHTS = r"model\.safetensors(\.index\.json)?|(model-\d{5}-of|packed|float)-\d{5}\.safetensors"
 # transformers would read these as part of the next model. The user may have written them.
@@ -71,7 +72,7 @@ def clear_unfinished(folder: Path, out: Path) -> None:
     for code in folder.glob("*.py"):  # A model's own code is in the output too.
         if (out / code.name).is_file() and (out / code.name).read_bytes() == code.read_bytes():
             names.append(code.name)
-    for name in (*names, shards.JOB, shards.TEXT):
+    for name in (*names, shards.JOB, shards.TEXT, TYPES):
         (folder / name).unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # Someone has put files of their own into it.
         folder.rmdir()

@@ -65,13 +65,6 @@ class Timer:
         each = self._once(lambda: shards.digest([part.clone()])) / len(part)
         return each * self.shape.weights
 
-    def rounding(self, job: Job, weights: int) -> float:
-        """Without data."""
-        if self.is_trivial:
-            return 0.0
-        layer = torch.nn.Linear(1024, 1024, device=self.device)
-        return self._once(lambda: job.run(layer, None)) * weights / layer.weight.numel()
-
     def quantizing(self, job: Job, tokens: int, dtype: torch.dtype) -> float:
         """Runs the job on one block, ever wider and with ever more tokens, and extrapolates.
 

@@ -203,7 +203,7 @@ def test_a_run_that_is_interrupted_after_its_last_block_repeats_none(run, monkey
         assert cli.main(command) == 130
     monkeypatch.delattr(shards.ShardSink, "put")
     monkeypatch.setattr(pipeline.Sink, "put", lambda *_: pytest.fail("a layer was quantized again"))
-    monkeypatch.setattr("nuq_observers.cli.quantize._pack_ends", lambda *_: None)
+    monkeypatch.setattr("nuq_observers.cli.quantize.ends.pack", lambda *_: None)
     assert run(*command, "--json")["kl"] < 0.05
 
 
@@ -403,7 +403,7 @@ def test_force_replaces_only_the_earlier_model(run):
     assert found == fresh | {name: text.encode() for name, text in own.items()}
 
 
-@pytest.mark.parametrize("more, code", [((), 0), (("--bits", "3"), 2)])
+@pytest.mark.parametrize("more, code", [((), 0), (("--bits", "1"), 2)])
 def test_a_closed_pipe_changes_nothing(more, code):
     reader, writer = os.pipe()
     os.close(reader)
@@ -472,9 +472,8 @@ def test_mistakes_get_one_line(fails):
         fails(cause, "quantize", model, "--out", "x.gguf", *more, code=code)
 
     fails("required: COMMAND", code=2)
-    quantize("--bits 4, 5 or 8", "--bits", 3, code=2)
     quantize("has 5 bits", "--bits", 4, "--format", "q5_0", code=2)
-    quantize("invalid choice", "--format", "q4_k_m", code=2)
+    quantize("invalid choice", "--format", "q4_k_xl", code=2)
     quantize("--tokens: must be from", "--tokens", "many", code=2)
     quantize("takes 512 tokens at most", "--window", 513, code=2)
     quantize("needs --tokens 2048", "--window", 512, "--tokens", 1024, code=2)
@@ -617,4 +616,4 @@ def test_the_examples_of_the_help_are_valid(command, capsys):
         cli.main([*command.split(), "--help"])
     examples = capsys.readouterr().out.partition("examples:\n")[2].splitlines()
     assert examples and all(cli.arguments.parse(line.split()[1:]) for line in examples)
-    assert cli.arguments.FORMATS == nuq.gguf.PRESETS
+    assert set(cli.arguments.FORMATS) >= set(nuq.gguf.PRESETS)

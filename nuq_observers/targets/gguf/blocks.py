@@ -169,10 +169,8 @@ TYPES = {
     "q6_k": BlockType(FORMATS["q6_k"], _Q6_K, narrow="q8_0"),
 }
 PRESETS = tuple(TYPES)
-# What the command takes for each width, and for the output head.
-FOR_BITS, FOR_HEAD = {4: "iq4_nl", 5: "q5_0", 8: "q8_0"}, "q8_0"
-# The steps that a recipe must leave out, with the reason.
-BARRED = dict.fromkeys((COLUMN_SCALES, ROTATION), "GGUF has no place for it")
+# The steps that a recipe must leave out, with the reason. `folding` stands in for the first.
+BARRED = {COLUMN_SCALES: "no layer before can take them", ROTATION: "GGUF has no place for it"}
 
 
 def preset(name: str) -> Any:

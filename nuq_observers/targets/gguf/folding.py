@@ -18,7 +18,9 @@ from nuq_observers.model.preparation import require_float_model
 from nuq_observers.model.workspace import Workspace, blocks
 from nuq_observers.nn import members, offload
 from nuq_observers.nn.basis import column_scale
+from nuq_observers.nn.history import COLUMN_SCALES
 from nuq_observers.nn.kinds import kind_of, weight_view
+from nuq_observers.nn.packed import packed_weights
 from nuq_observers.nn.replicas import Model, copy_sharing
 from nuq_observers.targets.gguf.mixes import ends_of
 
@@ -44,7 +46,7 @@ class Fold(NamedTuple):
         return int(self.channels.max()) + 1
 
 
-def fold_column_scales(model: Model, *, inplace: bool = False) -> Model:
+def fold_column_scales(model: Model, *, template: Any = None, inplace: bool = False) -> Model:
     """A float model that computes the same, and whose columns are more alike in size.
 
     It stands in for `column_scales=True`, for which GGUF has no place. The scales go into the norm
@@ -52,17 +54,24 @@ def fold_column_scales(model: Model, *, inplace: bool = False) -> Model:
 
     Args:
         model: a float causal language model of transformers. It may be offloaded.
+        template: the `Template` of its export, which may rule out some folds.
         inplace: changes `model` itself, and not a copy.
     """
     require_float_model(model)
     ends_of(model)
-    with statistics_mode():
-        folds = find(model)
-        apply(model := model if inplace else copy_sharing(model), folds)
+    folds = find(model, template)
+    apply(model := model if inplace else copy_sharing(model), folds)
     return model
 
 
-def find(model: Any) -> list[Fold]:
+def find(model: Any, template: Any = None) -> list[Fold]:
+    """Without those that would change a tensor whose form in the template is unknown."""
+    kept = {name.rpartition(".")[0] for name in template.placement.kept} if template else set()
+    with statistics_mode():
+        return [fold for fold in _sound(model) if kept.isdisjoint((fold.source, *fold.readers))]
+
+
+def _sound(model: Any) -> list[Fold]:
     """Layer blocks that are built alike are tried together."""
     space, count = Workspace(model), model.get_input_embeddings().weight.shape[0]
     batch = 0, {"input_ids": torch.arange(_TRIAL_TOKENS, device="cpu")[None] * 7 % count}
@@ -83,6 +92,7 @@ def find(model: Any) -> list[Fold]:
     return [f for own in alike.values() for f in next(filter(changes_nothing, own.values()), [])]
 
 
+@torch.no_grad()
 def apply(model: nn.Module, folds: Sequence[Fold]) -> None:
     # On the CPU, every run finds the very same scales.
     weights = offload.Weights(model, torch.device("cpu"))
@@ -112,6 +122,13 @@ def apply(model: nn.Module, folds: Sequence[Fold]) -> None:
             _replace(layer, "bias", _rounded_like(old := weights.fetch(layer.bias), old * factor))
         for reader in readers:
             _multiply_matrix(model.get_submodule(reader), 1 / scale[channels][None])
+
+
+def note(quantized: nn.Module, folds: Sequence[Fold]) -> None:
+    """Tells each packed weight's history that its columns were scaled."""
+    for layer in (quantized.get_submodule(name) for fold in folds for name in fold.readers):
+        for weight in packed_weights(layer).values():
+            weight.history = weight.history.then(COLUMN_SCALES).explained(weight.history.left_out)
 
 
 def _multiply_matrix(layer: Any, factor: Tensor) -> None:

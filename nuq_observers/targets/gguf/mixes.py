@@ -19,6 +19,7 @@ from nuq_observers.nn.kinds import experts
 from nuq_observers.nn.names import join
 from nuq_observers.observers.factory import ByWeight
 from nuq_observers.targets.gguf.blocks import TYPES, preset
+from nuq_observers.targets.gguf.placement import Sources
 
 _KEYS, _VALUES, _OUTPUT, _DOWN = "keys", "values", "attention's output", "down"
 _ROLES = {"ATTN_K": _KEYS, "ATTN_OUT": _OUTPUT}
@@ -138,8 +139,8 @@ def is_tied(model: Any) -> bool:
 
 
 def inner_layers(model: nn.Module) -> list[str]:
-    """Those with matrices, but for the head and the routers."""
-    skip = ends_of(model)[1], *experts.routers(model)
+    """Those with matrices, but for the head, the routers and any vision tower."""
+    skip = ends_of(model)[1], *experts.routers(model), *Sources(model).others
     return list(Rules.of(config.qconfig(preset("q8_0")), skip).select(model))
 
 

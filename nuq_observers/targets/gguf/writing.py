@@ -1,6 +1,10 @@
 """Writes a model as one GGUF file. All that can refuse it comes before the first byte."""
 
+import contextlib
 import json
+import math
+import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +33,7 @@ from nuq_observers.targets.gguf.vocabulary import Vocabulary
 
 _FLOATS = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
 STEPS_KEY, _ENDS = "quantize.nuq_observers.steps", (EMBEDDING, HEAD)
+_STEPS_BYTES = 4096  # More than their tally takes.
 
 
 class _Entry(NamedTuple):
@@ -92,6 +97,24 @@ def check(model: nn.Module, tokenizer: Any, template: Template | None = None) ->
     return skip
 
 
+def bytes_beside(
+    model: nn.Module, tokenizer: Any, template: Any, packed: Collection[str], itemsize: int
+) -> int:
+    """The most that a file takes beside the weights in `packed`, if floats have this `itemsize`."""
+    contents = _Contents(model, tokenizer, template)
+    with tempfile.TemporaryDirectory() as folder:
+        with contextlib.closing(gguf.GGUFWriter(path := Path(folder, "header"), "")) as writer:
+            contents.write_header(writer)
+        size = path.stat().st_size + _STEPS_BYTES
+    for source, shape, _ in contents.entries.values():
+        size += gguf.GGUF_DEFAULT_ALIGNMENT
+        if not isinstance(source, Place):
+            size += source.nbytes
+        elif source.parts[0].source not in packed:
+            size += math.prod(shape) * (4 if source.is_float32 else itemsize)
+    return size
+
+
 class _BuiltIn:
     """What we write ourselves, where there is no template."""
 
@@ -142,7 +165,7 @@ class _Contents:
         entries |= {name: _Entry(data, shape, kind) for name, (kind, shape, data) in copied.items()}
         self.entries = {name: entries[name] for name in self.metadata.names}
 
-    def write(self, writer: gguf.GGUFWriter) -> None:
+    def write_header(self, writer: gguf.GGUFWriter) -> None:
         for name, entry in self.entries.items():
             shape = gguf.quant_shape_to_byte_shape(entry.shape, entry.type)
             size = torch.Size(shape).numel()
@@ -151,6 +174,9 @@ class _Contents:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+
+    def write(self, writer: gguf.GGUFWriter) -> None:
+        self.write_header(writer)
         for source, _, kind in self.entries.values():
             data = self._bytes(source, kind) if isinstance(source, Place) else source
             writer.write_tensor_data(data.view(_Bytes))

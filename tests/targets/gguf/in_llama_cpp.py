@@ -22,7 +22,9 @@ import nuq_observers as nuq
 from nuq_observers import cli
 from nuq_observers.adapters.hf.splitting import as_stored
 from nuq_observers.nn.kinds.experts import routers
-from nuq_observers.targets.gguf import header, reading
+from nuq_observers.targets.gguf import header, mixes, reading
+from nuq_observers.targets.gguf.architectures import Layout
+from nuq_observers.targets.gguf.placement import Sources
 
 WINDOW, CHUNKS = 256, 2
 HARD_TEXT = (
@@ -91,6 +93,18 @@ OTHERS = [
     ),
     ("mamba", "f32", {"intermediate_size": 128, "time_step_rank": 32}),
 ]
+_WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+_DEEP = _WIDE | {"num_hidden_layers": 18}
+# Models that reach each rule of the mixes.
+MIXED = [
+    ("llama", _DEEP),
+    ("qwen3", _DEEP | _TIED | {"num_key_value_heads": 1}),
+    ("llama", _DEEP | {"hidden_size": 96, "num_key_value_heads": 1}),
+    ("llama", _WIDE | {"num_hidden_layers": 80, "intermediate_size": 32, "head_dim": 16}),
+    ("phi3", _DEEP),
+    ("mixtral", _WIDE | {"num_hidden_layers": 4}),
+    ("qwen3_moe", _DEEP | _EXPERTS | {"moe_intermediate_size": 96}),
+]
 # The converter leaves these to llama.cpp's defaults, or to its guesses from the tokens' text.
 ONLY_OURS = re.compile(
     r"tokenizer.ggml.(add_\w+|clean_spaces|eo[tm]_token_id)|quantize\..*|.*window_pattern"
@@ -158,7 +172,7 @@ def differences(ours, theirs):
     return {key: (own.get(key), other.get(key)) for key in keys if own.get(key) != other.get(key)}
 
 
-def assert_runs_alike(model, tokenizer, folder, template=None):
+def assert_runs_alike(model, tokenizer, folder, template=None, batch=WINDOW):
     nuq.gguf.export(model, tokenizer, path := folder / "model.gguf", template=template)
     tokenizer = as_stored(tokenizer)
     (text := folder / "text").write_bytes(HARD_TEXT.encode())
@@ -166,7 +180,7 @@ def assert_runs_alike(model, tokenizer, folder, template=None):
     assert ids == tokenizer(HARD_TEXT)["input_ids"]
 
     text.write_text(writers.TEXT[:6000])
-    sizes = "-c", WINDOW, "-b", WINDOW, "--chunks", CHUNKS, "--no-escape"
+    sizes = "-c", WINDOW, "-b", WINDOW, "-ub", batch, "--chunks", CHUNKS, "--no-escape"
     llama("perplexity", "-m", path, "-f", text, *sizes, "--save-all-logits", folder / "out")
     theirs = log_shares(folder / "out")
     # It starts each window as a text, and scores the second half.
@@ -232,6 +246,36 @@ def test_a_template(architecture, dtype, options, tmp_path, convert):
     assert_runs_alike(quantized, writers.tokenizer("gpt-2"), tmp_path, template)
     reloaded = reading.load(model, tmp_path / "model.gguf")
     torch.testing.assert_close(tiny.logits(reloaded), tiny.logits(quantized))
+
+
+@pytest.mark.parametrize("name", nuq.gguf.PRESETS)
+def test_each_block_type_after_folding_and_gptq(name, tmp_path):
+    model = writers.model(**_WIDE, num_hidden_layers=1, initializer_range=0.04)
+    folded, qconfig = nuq.gguf.fold_column_scales(model), nuq.qconfig(nuq.gguf.preset(name))
+    mapping = QConfigMapping().set_global(qconfig).set_module_name("model.embed_tokens", qconfig)
+    quantized = nuq.quantize_model(folded, mapping, tiny.batches(2), progress=False)
+    # Few tokens at a time go through llama.cpp's integer products, and not through BLAS.
+    assert_runs_alike(quantized, writers.tokenizer(), tmp_path, batch=16)
+
+
+@pytest.mark.parametrize(("architecture", "options"), MIXED)
+def test_the_mixes_are_those_of_llama_quantize(architecture, options, tmp_path):
+    model = writers.model(architecture, **options)
+    nuq.gguf.export(model, writers.tokenizer(), path := tmp_path / "float.gguf")
+    (text := tmp_path / "text").write_text(writers.TEXT[:2000])
+    importance = tmp_path / "imatrix.gguf"
+    llama("imatrix", "-m", path, "-f", text, "-o", importance, "-c", 32, "--chunks", 1, "-t", 1)
+    places = Layout(model.config).placement(Sources(model), not mixes.is_tied(model)).places
+    for name, mix in mixes.MIXES.items():
+        if name == "mxfp4":  # llama.cpp has that only for experts.
+            continue
+        options = ["--imatrix", importance] * (name not in ("q4_0", "q5_0"))
+        log = llama("quantize", "--dry-run", *options, path, name)
+        theirs = re.findall(r"\] (\S+) +- \[.* MiB \((\w+)\)", log.stdout + log.stderr)
+        types = mixes.types_of(mix, model, mixes.inner_layers(model))
+        types |= mixes.types_of_ends(mix, model)
+        ours = {key: types.get(place.parts[0].source) for key, place in places.items()}
+        assert {key: own for key, own in ours.items() if own} == {k: t.lower() for k, t in theirs}
 
 
 def test_the_template_of_qwen_3_5_is_matched(tmp_path, convert):

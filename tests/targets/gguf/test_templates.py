@@ -1,5 +1,6 @@
 """Templates, from a small converter of this file's own. in_llama_cpp.py uses the real one."""
 
+import argparse
 import json
 from pathlib import Path
 
@@ -14,9 +15,8 @@ from torch.ao.quantization import QConfigMapping
 
 import nuq_observers as nuq
 from nuq_observers import cli
-from nuq_observers.cli import export
-from nuq_observers.model.rules import Rules
-from nuq_observers.targets.gguf import header, matching, placement, reading
+from nuq_observers.cli import mixing
+from nuq_observers.targets.gguf import header, matching, mixes, placement, reading
 
 Type, DATA = gguf.GGMLQuantizationType, Path(__file__).parents[2] / "data"
 SHUFFLED = np.random.default_rng(0).permutation(64)
@@ -207,8 +207,12 @@ def test_joined_layers_need_one_type():
     mapping.set_module_name(template.joined[0][2], qconfig("q8_0"))
     with pytest.raises(ValueError, match=r"one type: .*v_proj.weight is Q8_0"):
         nuq.gguf.export(packed(model, mapping), None, "x.gguf", template=template)
-    rules = export.within(Rules.of(mapping), model, template, ["lm_head"])
-    assert len({rules.select(model)[layer] for layer in template.joined[0]}) == 1
+    options, layers = (
+        argparse.Namespace(embedding=None, format=None, bits=None),
+        mixes.inner_layers(model),
+    )
+    types = mixing.Types(options, "q4_k_m", model, layers, [], template.joined).inner
+    assert {types[f"{layer}.weight"] for layer in template.joined[0]} == {"q8_0"}
 
 
 def nudged(name, index):

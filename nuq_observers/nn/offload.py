@@ -59,7 +59,9 @@ def change(layer: nn.Module, key: str, function: Callable[[Tensor], Tensor]) -> 
     """Applies `function` to a parameter: at once, or if it is offloaded, whenever it is read."""
     if not (parameter := getattr(layer, key)).is_meta:
         parameter.data.copy_(function(parameter.data))
-    for hook in filter(_offloads, _hooks(layer)):
+    elif (hook := next(filter(_offloads, _hooks(layer)), None)) is None:
+        raise ValueError(f"cannot change the {key} of a {type(layer).__name__} that has no values")
+    else:
         hook.weights_map = _Changed(hook.weights_map, key, function)
 
 

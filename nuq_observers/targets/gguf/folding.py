@@ -22,7 +22,7 @@ from nuq_observers.nn.history import COLUMN_SCALES
 from nuq_observers.nn.kinds import kind_of, weight_view
 from nuq_observers.nn.packed import packed_weights
 from nuq_observers.nn.replicas import Model, copy_sharing
-from nuq_observers.targets.gguf.mixes import ends_of
+from nuq_observers.targets.gguf.mixes import ends_of, heads_of
 
 _TRIAL_TOKENS, _TOLERANCE = 16, 1e-5
 _SHARE = 0.7  # Of the differences between the columns, in logarithms, that are evened out.
@@ -79,9 +79,8 @@ def _sound(model: Any) -> list[Fold]:
         expected = space.run(space.model, batch).logits.float()
     alike = collections.defaultdict[Any, dict[Any, list[Fold]]](dict)
     for fold in _candidates(space.model, calls):
-        readers, source = (
-            re.sub(r"\.\d+\.", "..", str(own)) for own in (fold.readers, fold.source)
-        )
+        names = re.sub(r"\.\d+\.", "..", " ".join([fold.source, *fold.readers]))
+        source, _, readers = names.partition(" ")
         alike[readers].setdefault((source, fold.outputs), []).append(fold)
 
     def changes_nothing(folds: list[Fold]) -> bool:
@@ -149,17 +148,22 @@ def _rounded_like(old: Tensor, new: Tensor) -> Tensor:
 class _Call(NamedTuple):
     name: str
     layer: Any
-    x: Tensor
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
     output: Any
+
+    @property
+    def x(self) -> Any:
+        return self.args[0]
 
 
 @contextlib.contextmanager
 def _tracing(model: nn.Module) -> Iterator[list[list[_Call]]]:
     """For each layer block, the calls of the modules that have a weight."""
 
-    def note(calls: list[_Call], name: str, layer: nn.Module, args: Any, output: Any) -> None:
-        if args and isinstance(args[0], Tensor):
-            calls.append(_Call(name, layer, args[0], output))
+    def keep(calls: list[_Call], *call: Any) -> None:
+        if (own := _Call(*call)).args and isinstance(own.x, Tensor):
+            calls.append(own)
 
     found: list[list[_Call]] = []
     with contextlib.ExitStack() as exits:
@@ -167,8 +171,8 @@ def _tracing(model: nn.Module) -> Iterator[list[list[_Call]]]:
             found.append([])
             for name, layer in block.named_modules(prefix=prefix):
                 if members.parameters(layer).get("weight") is not None:
-                    hook = functools.partial(note, found[-1], name)
-                    exits.enter_context(layer.register_forward_hook(hook))
+                    hook = functools.partial(keep, found[-1], name)
+                    exits.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
         yield found
 
 
@@ -197,9 +201,7 @@ def _candidates(model: nn.Module, traced: list[list[_Call]]) -> Iterator[Fold]:
 
 def _ways_to_read(config: Any, columns: int, outputs: int) -> Iterator[Tensor]:
     """As they are, or as values that several heads share."""
-    config, channels = config.get_text_config(), torch.arange(columns, device="cpu")
-    heads = getattr(config, "num_attention_heads", 1)
-    shared = getattr(config, "num_key_value_heads", None) or heads
+    channels, (heads, shared) = torch.arange(columns, device="cpu"), heads_of(config)
     if columns <= outputs:
         yield channels
     if shared < heads and columns % heads == 0 and (count := columns // heads * shared) <= outputs:
@@ -207,13 +209,16 @@ def _ways_to_read(config: Any, columns: int, outputs: int) -> Iterator[Tensor]:
 
 
 def _offset(norm: _Call) -> float | None:
-    """None unless some weight silences the norm. Gemma's gain is one more than its weight."""
-    zeros = {key: norm.x.new_zeros(p.shape) for key, p in norm.layer.named_parameters()}
-    for offset in (0.0, 1.0):
-        silent = zeros | {"weight": zeros["weight"] - offset}
-        if not torch.func.functional_call(norm.layer, silent, norm.x).any():
-            return offset
-    return None
+    """None unless twice the gain and the bias give twice the output. Gemma's gain has one more."""
+    keys = dict(norm.layer.named_parameters()).keys()
+
+    def output(size: float, offset: float) -> Tensor:
+        values = {"weight": size - offset, "bias": size}
+        own = {key: norm.x.new_full(norm.layer.weight.shape, values[key]) for key in keys}
+        return torch.func.functional_call(norm.layer, own, norm.args, norm.kwargs)
+
+    offsets = (0.0, 1.0) if keys <= {"weight", "bias"} else ()
+    return next((own for own in offsets if output(2, own).allclose(2 * output(1, own))), None)
 
 
 @contextlib.contextmanager

@@ -138,6 +138,13 @@ def is_tied(model: Any) -> bool:
     return model.get_input_embeddings().weight is model.get_output_embeddings().weight
 
 
+def heads_of(settings: Any) -> tuple[int, int]:
+    """Of queries, and of keys and values. Both are one if a configuration has no single number."""
+    heads = getattr(settings := settings.get_text_config(), "num_attention_heads", None)
+    shared = getattr(settings, "num_key_value_heads", None) or heads
+    return (heads, shared) if isinstance(heads, int) and isinstance(shared, int) else (1, 1)
+
+
 def inner_layers(model: nn.Module) -> list[str]:
     """Those with matrices, but for the head, the routers and any vision tower."""
     skip = ends_of(model)[1], *experts.routers(model), *Sources(model).others
@@ -211,14 +218,13 @@ def file_type(tensors: Mapping[str, tuple[str, Sequence[int]]], settings: Any) -
 
 def _types(chosen: Mix, columns: Mapping[str, int], settings: Any) -> dict[str, str]:
     """The names are those of transformers or of GGUF."""
-    settings = settings.get_text_config()
-    heads, blocks = getattr(settings, "num_attention_heads", 1), settings.num_hidden_layers
-    sharing = heads // (getattr(settings, "num_key_value_heads", None) or heads)
+    settings, (heads, shared) = settings.get_text_config(), heads_of(settings)
     counts = ("num_local_experts", "num_experts", "n_routed_experts")
     has_eight = any(getattr(settings, key, None) == 8 for key in counts)
     parts = {name: re.search(r"\.(\d+)\.(.+?)(\.weight)?$", name) for name in columns}
     roles = {name: own and _roles().get(own[2]) for name, own in parts.items()}
     numbers = {name: int(own[1]) for name, own in parts.items() if own}
+    sharing, blocks = heads // shared, max(numbers.values(), default=0) + 1
     with_values = sorted(numbers[name] for name, role in roles.items() if role == _VALUES)
 
     def wider(rules: Mapping[str, Any], number: int, count: int) -> str:

@@ -72,6 +72,9 @@ def fit(
             search.refine(0.5 ** (step / 2))
             if moves_levels:
                 search.move_levels()
+    # Shifts can stand for any move of the whole table. So zero stays a level, and needs no shift.
+    moved = search.table[seen.table == 0].sum()
+    search.table, search.offset = search.table - moved, search.offset + search.gain * moved
     growth = search.table.abs().max() / seen.table.abs().max()
     search.table = search.table / growth
     search.gain = (seen.scale * search.gain * growth).bfloat16().double() / seen.scale

@@ -37,6 +37,8 @@ ATTRIBUTES = {
     "compat.LinearAPoT.weight",
     "compress.HookState.bytes_sent",
     "compress.HookState.steps",
+    "gguf.Template.joined",
+    "gguf.Template.skip",
 }
 
 

@@ -117,7 +117,7 @@ def test_the_report_tells_why_it_did_not_run():
     model, batches = Network().eval(), list(torch.randn(2, 8, 6, 4, 4))
     for options, reason in (
         ({"error_feedback": False}, "it needs GPTQ"),
-        ({"device": "cpu"}, "no backward pass"),
+        ({"device": "cpu"}, "it needs the whole model in memory"),
     ):
         record = nuq.report(model, best(model, QCONFIG, batches, **options))[0]
         assert reason in record["left_out"]["reconstruction"]

@@ -28,7 +28,7 @@ from nuq_observers import cli
 from nuq_observers._kernels import abi, cpu, cuda
 from nuq_observers.adapters.hf import evaluation, sampling
 from nuq_observers.calibrate import pipeline, solver
-from nuq_observers.cli import progress, timing
+from nuq_observers.cli import planning, progress, timing
 from nuq_observers.cli.models import load_saved
 from nuq_observers.storage import shards
 from nuq_observers.storage.files import write
@@ -271,6 +271,7 @@ def test_a_run_of_release_0_2_resumes(run, monkeypatch):
     command = "quantize", "float", "--out", "packed", *map(str, SHORT), "--memory", "1"
     with monkeypatch.context() as patch:
         patch.setattr(shards.ShardSink, "put", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr(planning, "_OWN_SHARE", 0)  # Release 0.2 added no text of its own.
         assert cli.main(command) == 130
     job = shards.unfinished_job(folder := Path(".packed.unfinished")) | {"version": 1}
     del job["inputs"]["recipe"], job["inputs"][shards.REQUIRED]
@@ -461,8 +462,9 @@ def test_advice_names_the_flags_and_no_keywords(run, capsys, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(shards.ShardSink, "put", lambda *_: signal.raise_signal(signal.SIGTERM))
         said(*command, 1, "--force")
-    advice = said(*command, 1, "--force", "--bits", 8, "--tokens", 1024)
-    assert "--bits" in advice and "--tokens" in advice and ".x.gguf.unfinished" in advice
+    for flag, value in (("--bits", 8), ("--tokens", 1024)):
+        advice = said(*command, 1, "--force", flag, value)
+        assert flag in advice and ".x.gguf.unfinished" in advice
     run("quantize", "float", "--out", "packed", *SHORT)
     assert "with --format iq4_nl" in said("export", "packed", "--out", "y.gguf")
 

@@ -180,11 +180,13 @@ def test_a_converted_models_activations_over_their_batches(bits):
     before = snapshot(model)
     (ax,) = nuq.plot.layers(model, x.split(30), role="activation", log=False).axes
     levels, (shares, edges, _) = drawn_levels(ax), ax.patches[0].get_data()
-    np.testing.assert_allclose(levels[-1], model.activation_post_process(x).max(), rtol=1e-6)
+    rounded, units = model.activation_post_process(x), model.activation_post_process.equalization
+    assert (units is None) == (bits == 8)
+    if units is not None:
+        x = (x - units.shift[:, None, None]) / units.scale[:, None, None]
+    np.testing.assert_allclose(levels[-1], rounded.max(), rtol=1e-6)
     np.testing.assert_allclose(shares, np.histogram(x.numpy(), edges)[0] / x.numel(), atol=2e-3)
-    clipped = (
-        ((model.activation_post_process(x) - x).abs() > np.diff(levels).max() / 2).numpy().mean()
-    )
+    clipped = ((rounded - x).abs() > np.diff(levels).max() / 2).numpy().mean()
     assert float(re.search(r"(\S+)%", note(ax))[1]) == pytest.approx(100 * clipped, rel=0.1)
     bars = [path.vertices[:, 0] for path in ax.collections[-1].get_paths()]
     expected = [(float(x[:, c].min()), float(x[:, c].max())) for c in (1, 2, 0)]

@@ -108,7 +108,7 @@ def test_the_reference_has_every_public_name_and_no_other(tmp_path):
         for line in lines
         for argument in re.findall(r"(?:\(|, )(\w+)", line)
     }
-    assert not shown - public - arguments - ATTRIBUTES
+    assert not sorted(shown - public - arguments - ATTRIBUTES)
     assert not re.findall(r">(_[A-Za-z]\w*)<", html)  # As in a default value or an annotation.
 
 

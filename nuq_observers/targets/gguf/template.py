@@ -57,13 +57,13 @@ class Template:
             names = Names(self.architecture, max(matching.block_of(n) or 0 for n in tensors) + 1)
             try:
                 rest = {name: tensor for name, tensor in tensors.items() if name not in own}
-                self.placement = matching.match(rest, sources, names)
+                found = matching.match(rest, sources, names)
             except ValueError as error:
                 raise ValueError(
                     f"{error} Convert this very model, and load it in the dtype of its files"
                 ) from error
         self._require_same_settings(plain.config, tensors)
-        self.names, kept = list(tensors), self.placement.kept
+        self.placement, self.names, kept = found, list(tensors), found.kept
         self._digests = {name: _digest(sources, name) for name in kept}
         self.skip = _unpackable(sources, kept) + sources.others
         fused = (own.parts for own in self.placement.places.values() if own.parts[1:])

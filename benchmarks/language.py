@@ -1,5 +1,6 @@
 """Measures a quantized language model against its float original."""
 
+import functools
 import sysconfig
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -81,6 +82,18 @@ def spread(every: Tensor, count: int) -> Tensor:
 def quality(model: nn.Module, quantized: nn.Module, tokens: Tensor) -> Quality:
     """As `nuq evaluate` measures it."""
     return evaluation.compare(model, quantized, tokens.split(2))
+
+
+class Remembered(nn.Module):
+    """Stands for the float model in `quality`, and runs it only once for each batch."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.head = model.get_output_embeddings()  # It tells the device.
+        self.run = functools.cache(lambda rows: model(torch.tensor(rows), use_cache=False))
+
+    def forward(self, input_ids: Tensor, use_cache: bool) -> object:
+        return self.run(tuple(map(tuple, input_ids.tolist())))
 
 
 def batches(tokens: Tensor) -> list[dict[str, object]]:

@@ -134,10 +134,10 @@ def main() -> None:
     texts = language.spread(test, arguments.windows), *others
     timing.set_up(threads=arguments.threads)
     model = language.load_model(arguments.model)
-    ways = Ways(model, seen, arguments)
+    ways, original = Ways(model, seen, arguments), language.Remembered(model)
 
     def judged(quantized: nn.Module) -> list[language.Quality]:
-        return [language.quality(model, quantized, text) for text in texts]
+        return [language.quality(original, quantized, text) for text in texts]
 
     nf4 = judged(language.quantize(model, language.NF4, progress=False))
 

@@ -16,8 +16,6 @@ from pathlib import Path
 
 import language
 import timing
-import torch
-from torch import Tensor, nn
 from transformers import AutoTokenizer
 
 import nuq_observers as nuq
@@ -97,18 +95,6 @@ def in_llama_cpp(files: Files, path: Path, text: Path) -> list[str]:
     return [f"{float(re.search(r'Mean +KLD: +([0-9.]+)', log)[1]):.4f}", f"{speed['avg_ts']:.1f}"]
 
 
-@torch.no_grad()
-def log_shares(model: nn.Module, windows: Tensor) -> Iterator[Tensor]:
-    for ids in windows.split(2):
-        yield model(ids, use_cache=False).logits[:, :-1].log_softmax(-1)
-
-
-def divergence(expected: list[Tensor], model: nn.Module, windows: Tensor) -> float:
-    """As `nuq evaluate` has it, without running the float model for every file."""
-    pairs = zip(expected, log_shares(model, windows), strict=True)
-    return float(torch.cat([(p.exp() * (p - q)).sum(-1) for p, q in pairs]).mean())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -133,7 +119,7 @@ def main() -> None:
     timing.set_up()
     texts = language.read_windows(arguments.text, WINDOWS, name), language.manual(name)
     model, found = language.load_model(name), {}
-    expected = [list(log_shares(model, windows)) for windows in texts]
+    original = language.Remembered(model)
 
     def measure() -> Iterator[list[object]]:
         for row, path in made.items():
@@ -141,9 +127,7 @@ def main() -> None:
             quantized = nuq.dequantize(reading.load(model, path, template=template), inplace=True)
             for end in mixes.ends_of(model) if float_ends else ():
                 quantized.set_submodule(end, model.get_submodule(end))
-            found[row] = [
-                divergence(p, quantized, ids) for p, ids in zip(expected, texts, strict=True)
-            ]
+            found[row] = [language.quality(original, quantized, ids).kl for ids in texts]
             ratios = (own / peer for own, peer in zip(found[row], found[peers[row]], strict=True))
             cells = [f"{way}:{kind}{float_ends}", f"{path.stat().st_size / 1e6:.1f}"]
             cells += [*(f"{kl:.4f}" for kl in found[row]), ", ".join(f"{r:.2f}" for r in ratios)]

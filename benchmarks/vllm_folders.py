@@ -73,6 +73,7 @@ def main() -> None:
     torch.set_num_threads(arguments.threads)
     test = language.read_windows(arguments.text, WINDOWS, arguments.model)
     other, model = language.manual(arguments.model), language.load_model(arguments.model)
+    original = language.Remembered(model)
 
     def measure() -> Iterator[list[str]]:
         for way, name in rows:
@@ -80,7 +81,7 @@ def main() -> None:
                 own = llm_compressor(model, folders[name], OBSERVERS[way], arguments.calibration)
             else:
                 own = load_saved(folders[name], model)
-            quality, on_manual = (language.quality(model, own, ids) for ids in (test, other))
+            quality, on_manual = (language.quality(original, own, ids) for ids in (test, other))
             figures = f"{quality.kl:.4f}", f"{quality.perplexity:.2f}", f"{on_manual.kl:.4f}"
             yield [f"{way}:{name}", *figures]
 

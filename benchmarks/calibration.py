@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import subprocess
@@ -19,6 +20,7 @@ import transformers
 from torch import Tensor, nn
 
 import nuq_observers as nuq
+import nuq_observers.hf
 
 LARGE, T5 = "HuggingFaceTB/SmolLM2-1.7B", "google/flan-t5-small"
 TEXTS = ["KL on --text", "On Python's manual", "On code"]
@@ -55,30 +57,28 @@ class Tables:
         yield ["Calibrated on", *TEXTS]
         model, own = self._first_blocks, language.batches(self._seen)
         added = language.added_text(self._seen.numel(), self.name)
+        original = language.Remembered(model)
         for title, data in {"Nothing": None, "Text": own, "And sampled text": own + added}.items():
             options = {"output_aware": data is not None, "progress": False}
             quantized = language.quantize(model, nuq.gguf.preset("iq4_nl"), data, **options)
-            yield [title, *self._judged(model, quantized)]
+            yield [title, *self._judged(original, quantized)]
 
     def command(self) -> Rows:
         """`nuq quantize` on the whole model, with its own text and the best recipe."""
-        yield ["--memory", "Block by block", "Seconds", "/ a forward pass", "Peak, GiB", "KL"]
-        forward = self._forward(language.load_model(self.name), 8192)
-        threads = {"OMP_NUM_THREADS": str(self.arguments.threads)}
-        for memory in self.arguments.memory:
+        yield ["", "Block by block", "Seconds", "/ a forward pass", "Peak, GiB", *TEXTS]
+        model = language.load_model(self.name)
+        forward, original = self._forward(model, 8192), language.Remembered(model)
+        nf4 = language.quantize(model, language.NF4, progress=False)
+        yield ["NF4", *[""] * 4, *self._judged(original, nf4)]
+        del nf4
+        for bits, memory in itertools.product(self.arguments.bits, self.arguments.memory):
             with tempfile.TemporaryDirectory() as folder:
-                command = [sys.executable, "-m", "nuq_observers", "quantize", self.name, "--json"]
-                command += ["--out", str(Path(folder, "packed")), "--memory", str(memory)]
-                start, peak = time.perf_counter(), 0
-                with subprocess.Popen(
-                    command, stdout=subprocess.PIPE, env=os.environ | threads
-                ) as run:
-                    while run.poll() is None:
-                        peak = max(peak, _anonymous(run.pid))
-                        time.sleep(0.05)
-                    seconds, result = time.perf_counter() - start, json.load(run.stdout)
-            costs = f"{seconds:.0f}", f"{seconds / forward:.1f}", f"{peak / 2**30:.1f}"
-            yield [memory, result["block_by_block"], *costs, f"{result['kl']:.4f}"]
+                out = Path(folder, "packed")
+                options = "--out", out, "--bits", bits, "--memory", memory
+                result, seconds, peak = self._quantize(*options)
+                costs = f"{seconds:.0f}", f"{seconds / forward:.1f}", f"{peak / 2**30:.1f}"
+                kl = self._judged(original, language.load_model(out))
+            yield [f"--bits {bits} --memory {memory:g}", result["block_by_block"], *costs, *kl]
 
     def t5(self) -> Rows:
         """At 3 bits, on its own sampled text. The figures are KL / that without data."""
@@ -100,6 +100,17 @@ class Tables:
         blind, own = judged(None), nuq.hf.sample_batches(model, progress=False)
         for title, recipe in {"GPTQ": None, "The best recipe": "best"}.items():
             yield [title, *(f"{ratio:.2f}" for ratio in judged(own, recipe=recipe) / blind)]
+
+    def _quantize(self, *options: object) -> tuple[dict, float, int]:
+        """The command's result, its seconds, and the peak of its anonymous memory."""
+        command = sys.executable, "-m", "nuq_observers", "quantize", self.name, "--json", *options
+        environment = os.environ | {"OMP_NUM_THREADS": str(self.arguments.threads)}
+        start, peak = time.perf_counter(), 0
+        with subprocess.Popen(map(str, command), stdout=subprocess.PIPE, env=environment) as run:
+            while run.poll() is None:
+                peak = max(peak, _anonymous(run.pid))
+                time.sleep(0.05)
+            return json.load(run.stdout), time.perf_counter() - start, peak
 
     @functools.cached_property
     def _first_blocks(self) -> nn.Module:
@@ -157,6 +168,7 @@ def main() -> None:
     parser.add_argument("--model", default=LARGE)
     parser.add_argument("--blocks", type=int, default=2, help="for speed and texts")
     parser.add_argument("--windows", type=int, default=6, help="of each text, to evaluate on")
+    parser.add_argument("--bits", type=int, nargs="+", default=[4], help="for command")
     parser.add_argument("--memory", type=float, nargs="+", default=[7], help="GiB, for command")
     parser.add_argument("--alone", action="store_true", help="without llm-compressor")
     parser.add_argument("--cpu-time", action="store_true", help="for speed, on a busy machine")

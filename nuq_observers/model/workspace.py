@@ -100,7 +100,7 @@ class Workspace:
             base = saved if saved._base is None else saved._base
             placeholder, version = self._lent.get(base, (None, None))
             if version == saved._version and base.dtype is saved.dtype:
-                offset = saved.storage_offset() - base.storage_offset()
+                offset = int(saved.storage_offset() - base.storage_offset())
                 return functools.partial(part_of, placeholder, saved.shape, saved.stride(), offset)
             is_plain = type(saved) is Tensor and saved.layout is torch.strided
             stays = isinstance(base, nn.Parameter) or saved.is_nested or not is_plain

@@ -190,7 +190,7 @@ class Target:
             self._as_stored({name: part.cpu().view(*view.shape[:-1], -1)})
             for part in (matrix.levels[matrix.codes().int()], scale)
         )
-        found = {}
+        found = dict[str, Tensor]()
         for key, own in levels.items():
             parts = {_SCALE: factors[key].clone(memory_format=torch.contiguous_format)}
             if self.is_integer:

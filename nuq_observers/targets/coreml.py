@@ -132,7 +132,7 @@ class _Palette(PackedWeight):
         weight.register_buffer("indices", view.from_matrix(matrix.codes()))
         weight.register_buffer("table", torch.stack(columns, -1)[..., None])
         weight.register_buffer("factors", _for_blocks(scale, view))
-        weight.rotation = None
+        weight.register_buffer("rotation", None)
         if weight.column_scale is not None:
             weight.column_scale = weight.column_scale.float()
         forwards.change_class(weight, cls)

@@ -82,16 +82,27 @@ class Sparse(nn.Module):
         return self.down(self.up(x).relu())
 
 
-def test_the_recipe_improves_on_gptq_also_in_place_and_from_an_iterator(monkeypatch):
+def test_the_recipe_gives_the_same_in_place_and_from_an_iterator():
     model, (*batches, x) = nn.Sequential(Sparse(), nn.Linear(8, 4)), torch.randn(9, 32, 8, 8)
     qconfig, twin = nuq.qconfig(optimal(bits=2, axis=0), optimal(bits=5)), copy.deepcopy(model)
     trained = best(model, qconfig, batches)
     assert best(twin, qconfig, iter(batches), inplace=True) is twin
     assert_same_bits(twin(x), trained(x))
     assert all("reconstruction" in nuq.report(model, m)[0]["steps"] for m in (trained, twin))
+
+
+def test_the_recipe_improves_on_gptq(monkeypatch):
+    """The gain on a single model depends on the last bits of GPTQ's sums."""
+    models = [nn.Sequential(Sparse(), nn.Linear(8, 4)) for _ in range(4)]
+    *batches, x = torch.randn(9, 32, 8, 8)
+    qconfig = nuq.qconfig(optimal(bits=2, axis=0), optimal(bits=8))
+
+    def error():
+        return sum(relative_error(best(model, qconfig, batches)(x), model(x)) for model in models)
+
+    trained = error()
     monkeypatch.setattr(reconstruction, "reconstruct", lambda *_: None)
-    plain = best(model, qconfig, batches)
-    assert relative_error(trained(x), model(x)) < 0.95 * relative_error(plain(x), model(x))
+    assert trained < 0.95 * error()
 
 
 def test_what_is_stored_is_what_the_student_computes():

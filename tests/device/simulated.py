@@ -11,7 +11,6 @@ import importlib.resources
 
 import torch
 import yaml
-from torch.utils import _pytree as pytree
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("toy")
@@ -93,25 +92,40 @@ def _run(operator, *args, **kwargs):
         return target
     if name.rstrip("_") not in _KNOWN:
         raise NotImplementedError(f"MPS has no {operator}")
-    leaves, structure = pytree.tree_flatten((args, kwargs))
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    hosts = {}
+
+    def moved(value):
+        if not isinstance(value, torch.Tensor):
+            return _CPU if _is_ours(value) else value
+        if id(value) not in hosts:
+            hosts[id(value)] = value, _writable(value)
+        return hosts[id(value)][1]
+
+    args, kwargs = _each(moved, args), {key: _each(moved, own) for key, own in kwargs.items()}
+    tensors = [tensor for tensor, _ in hosts.values()]
     is_indexing = name.lstrip("_").removesuffix("_impl_") in ("index", "index_put")
-    if any(t.device.type != "toy" and t.dim() for t in tensors) and not is_indexing:
+    if any(t.is_cpu and t.dim() for t in tensors) and not is_indexing:
         raise RuntimeError(f"{operator} got tensors on two devices")
     if name in _WAITS or (is_indexing and any(t.dtype is torch.bool for t in tensors)):
         _note_wait(name)
-    hosts = {id(tensor): _writable(tensor) for tensor in tensors}
-    moved = [hosts.get(id(leaf), _CPU if _is_ours(leaf) else leaf) for leaf in leaves]
-    args, kwargs = pytree.tree_unflatten(moved, structure)
     if name.startswith(("bitwise_", "remainder")) and isinstance(args[-1], int):
         args = args[0], torch.tensor(args[1], dtype=args[0].dtype)  # It was a tensor in C++.
     result = operator(*args, **kwargs)
-    given = {id(hosts[id(tensor)]): tensor for tensor in tensors}
+    given = {id(host): tensor for tensor, host in hosts.values()}
 
     def returned(host):
+        if not isinstance(host, torch.Tensor):
+            return host
         return _point_at(given[id(host)], host) if id(host) in given else _on_device(host)
 
-    return pytree.tree_map_only(torch.Tensor, returned, result)
+    return _each(returned, result)
+
+
+def _each(function, value):
+    """This runs for every operator, and pytree is slow."""
+    if isinstance(value, list | tuple):
+        return type(value)(_each(function, own) for own in value)
+    return function(value)
 
 
 def _writable(tensor):

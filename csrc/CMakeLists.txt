@@ -123,7 +123,7 @@ foreach(name ${instruction_sets})
 endforeach()
 
 # As sources of the library itself, Make would compile these only after the instruction sets.
-add_library(nuq_common OBJECT cpu/api.cpp cpu/optimal.cpp cpu/selection.cpp cpu/step.cpp cpu/sweep.cpp)
+add_library(nuq_common OBJECT cpu/api.cpp cpu/optimal.cpp cpu/selection.cpp cpu/step.cpp)
 target_compile_definitions(nuq_common PRIVATE ${available})
 # The linker keeps the first copy of an inline function, which must run on every processor.
 list(POP_BACK objects generic_objects)

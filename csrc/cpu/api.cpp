@@ -5,7 +5,6 @@
 #include <new>
 
 #include "cpu/dispatch.h"
-#include "cpu/sweep.h"
 
 namespace nuq {
 namespace {
@@ -218,6 +217,6 @@ int nuq_round_block_float(const nuq_target* on, const nuq_block_float* job, cons
 
 int nuq_sweep_columns(const nuq_target* on, const nuq_sweep* job) {
   if (!kernels_on(on) || !is_sweep(job)) return NUQ_BAD_ARGUMENT;
-  return parallel(job->rows, ceil_div(kTile, job->columns),
-                  [&](int64_t first, int64_t last) { sweep_rows(*job, first, last); });
+  return parallel(job->rows, ceil_div(4 * kTile, job->columns),
+                  [&](int64_t first, int64_t last) { kernels_on(on)->sweep(*job, first, last); });
 }

@@ -10,6 +10,7 @@
 #include "cpu/rotation.h"
 #include "cpu/rounding.h"
 #include "cpu/step_passes.h"
+#include "cpu/sweep.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "packing assumes little-endian words");
 
@@ -198,6 +199,6 @@ const Kernels kKernels = {
     fake_quantize, scale_and_round, scales_from_ranges, quantize,     dequantize,
     mask_gradient, run_range,       accumulate,         pack,         unpack,
     linear,        rotate,          block_float,        measure_runs, measure_columns,
-    run_gradients, level_gradients};
+    run_gradients, level_gradients, sweep_rows};
 
 }  // namespace nuq::NUQ_ISA

@@ -60,6 +60,7 @@ struct Kernels {
   void (*sum_runs)(const nuq_grid&, int64_t first_run, int64_t end_run, const nuq_backward&,
                    double* sums);
   void (*sum_levels)(const nuq_grid&, int64_t part, const nuq_backward&, double* sums);
+  void (*sweep)(const nuq_sweep&, int64_t first_row, int64_t end_row);
 };
 
 // clang-format off

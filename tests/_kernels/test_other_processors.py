@@ -8,7 +8,7 @@ from nuq_observers._kernels.abi import INSTRUCTION_SETS
 pytestmark = [pytest.mark.kernels, pytest.mark.xdist_group("toolchain")]
 KERNELS = [
     f"-I{SOURCE}",
-    *(SOURCE / f"cpu/{name}.cpp" for name in ("api", "kernels", "step", "sweep")),
+    *(SOURCE / f"cpu/{name}.cpp" for name in ("api", "kernels", "step")),
 ]
 
 

@@ -222,7 +222,7 @@ def test_the_sweep_of_error_feedback(native, count, tables):
     assert_parity(native, lambda: loader.kernels_for(target.device).sweep(*arguments))
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (30, 9), (3, 32), (2, 96), (2, 130)])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (30, 9), (3, 32), (2, 96), (17, 130)])
 def test_sweeps_of_any_width_with_ties_and_non_finite_targets(native, rows, columns):
     target, base = torch.randint(-8, 9, (2, 2, rows, columns)) / 2
     coupling = torch.randint(-1, 2, (2, columns, columns)) * (torch.rand(columns) < 0.2) / 2

@@ -3,6 +3,7 @@
 They are the largest matrices and are often tied, so they go by themselves, some rows at a time.
 """
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from nuq_observers.adapters.hf import sources
 from nuq_observers.calibrate.rounding import pack_weight
+from nuq_observers.fit import narrow
 from nuq_observers.fit.feedback import Hessian
 from nuq_observers.fit.precision import full_float32
 from nuq_observers.model.plan import LayerPlan, Plan, naming
@@ -66,6 +68,10 @@ def _inputs_of(model: Any, head: str, batches: Sequence[Any], device: Any) -> tu
     with (
         sources.running(model, device) as (running, place),
         running.get_submodule(head).register_forward_pre_hook(add),
+        # These are only samples, and their sums stay float32.
+        torch.autocast(place.type, narrow.NARROW)
+        if narrow.is_native(narrow.NARROW, place)
+        else contextlib.nullcontext(),
     ):
         for batch in batches:
             running(input_ids=batch["input_ids"].to(place), use_cache=False)

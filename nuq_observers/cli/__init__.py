@@ -33,10 +33,13 @@ _FLAGS = {
     r"as template=": "as --template",
     r"load it with a language modelling head, .* text_batches": "pass --text",
 }
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code."""
+    if argv is None and _HUGE_PAGES.is_dir():  # Large tensors then cost torch far fewer faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with contextlib.redirect_stderr(_Lossy(sys.stderr, OSError)):
         return _main(argv)
 

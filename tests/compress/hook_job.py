@@ -5,6 +5,7 @@ import gc
 import io
 import math
 import pickle
+import time
 from unittest import mock
 
 import pytest
@@ -251,7 +252,10 @@ def the_hooks_connection_ends_with_it(group):
         (job := Job(group, "none")).gradient(0)
         assert not abort.called
         del job
-        gc.collect()
+        # The hook's thread lets go of its last exchange only after that has given its result.
+        deadline = time.monotonic() + 30
+        while not abort.called and time.monotonic() < deadline:
+            gc.collect()
     abort.assert_called_once()
 
 

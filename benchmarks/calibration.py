@@ -37,7 +37,6 @@ class Tables:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments, self.name = arguments, arguments.model
-        self.clock = time.process_time if arguments.cpu_time else time.perf_counter
 
     def speed(self) -> Rows:
         """Plain GPTQ at 4 bits, on the first blocks."""
@@ -49,7 +48,7 @@ class Tables:
             ways["llm-compressor"] = lambda: language_peers.llm_compressor(model, 4, seen)[0]
         forward = self._forward(model.model, seen.numel())  # The head takes no part in GPTQ.
         for title, way in ways.items():
-            start, quantized, end = self.clock(), way(), self.clock()
+            start, quantized, end = time.perf_counter(), way(), time.perf_counter()
             yield [title, f"{(end - start) / forward:.1f}", *self._judged(model, quantized)]
 
     def texts(self) -> Rows:
@@ -133,10 +132,10 @@ class Tables:
         """In float32, from the second and third of three batches."""
         first, *others = self._seen[:6].split(2)
         model(first, use_cache=False)
-        start = self.clock()
+        start = time.perf_counter()
         for ids in others:
             model(ids, use_cache=False)
-        return (self.clock() - start) * tokens / sum(ids.numel() for ids in others)
+        return (time.perf_counter() - start) * tokens / sum(ids.numel() for ids in others)
 
 
 def _anonymous(process: int) -> int:
@@ -171,7 +170,6 @@ def main() -> None:
     parser.add_argument("--bits", type=int, nargs="+", default=[4], help="for command")
     parser.add_argument("--memory", type=float, nargs="+", default=[7], help="GiB, for command")
     parser.add_argument("--alone", action="store_true", help="without llm-compressor")
-    parser.add_argument("--cpu-time", action="store_true", help="for speed, on a busy machine")
     parser.add_argument("--threads", type=int, default=timing.THREADS)
     arguments = parser.parse_args()
     timing.set_up(threads=arguments.threads)

@@ -14,7 +14,6 @@ from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.observers.placement import is_pruned
 
 NAMES = None, "best"
-NO_BACKWARD_PASS = "it needs the whole model in memory"
 KEYWORDS = {ROTATION: "rotate", COLUMN_SCALES: "column_scales", OUTPUT_AWARE: "output_aware"}
 _NO_DATA, _NO_GPTQ = "it needs calibration batches", "it needs error_feedback=True"
 _UNCOVERED = "it does not cover this kind of layer"

@@ -16,7 +16,6 @@ from tqdm import tqdm
 
 from nuq_observers._support import ranks
 from nuq_observers.calibrate import outputs, training
-from nuq_observers.calibrate.recipe import NO_BACKWARD_PASS
 from nuq_observers.model.batches import Numbered
 from nuq_observers.model.pairs import floats_in
 from nuq_observers.model.workspace import Workspace, blocks
@@ -99,7 +98,8 @@ def _shares(
 ) -> dict[str, list[Shares]]:
     """For each block that every batch calls once, in their order. Its first output counts."""
     if teacher.streams or not batches:
-        raise outputs.NoGradientError(NO_BACKWARD_PASS if teacher.streams else "it needs GPTQ")
+        need = "the whole model in memory" if teacher.streams else "GPTQ"
+        raise outputs.NoGradientError(f"it needs {need}")
     found, taps = collections.defaultdict(list), collections.defaultdict(list)
     generator = torch.Generator().manual_seed(ranks.place()[0])
 

@@ -8,7 +8,7 @@ import torch
 
 import nuq_observers as nuq
 from nuq_observers._support import extras
-from nuq_observers.cli import paths
+from nuq_observers.cli import outputs, paths
 from nuq_observers.cli.arguments import UsageError
 from nuq_observers.cli.models import Source, Way, load_saved
 from nuq_observers.nn.packed import all_packed_weights
@@ -55,7 +55,7 @@ def for_quantizing(
     options: argparse.Namespace, source: Source, tokenizer: Any, way: Way
 ) -> tuple[Any, list[str]]:
     """Any template, and the modules that must stay float. It refuses what `export` would."""
-    if options.out.suffix.lower() != ".gguf":
+    if not outputs.is_gguf(options):
         if options.template:
             raise UsageError("--template needs an --out that ends in .gguf")
         return None, []

@@ -38,13 +38,9 @@ SHORT = "--text", "text.txt", "--tokens", 1024
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def folder(command_folder):
     writers.saved("float", dtype=torch.bfloat16, tie_word_embeddings=True)
     Path("text.txt").write_text(writers.TEXT[:20_000], "utf-8")
-    verbosity = transformers.logging.get_verbosity()
-    yield
-    transformers.logging.set_verbosity(verbosity)
 
 
 @pytest.fixture

@@ -1,14 +1,13 @@
 """Mixes, sizes and several formats in `nuq quantize`."""
 
 import collections
-import json
+import functools
 import signal
 from pathlib import Path
 
 import gguf
 import pytest
 import torch
-import transformers
 import writers
 
 import nuq_observers as nuq
@@ -21,19 +20,9 @@ TEXT = "--text", "text.txt", "--tokens", 512
 
 
 @pytest.fixture
-def quantize(tmp_path, monkeypatch, capsys):
-    def run(*arguments, code=0):
-        capsys.readouterr()
-        command = "quantize", "float", "--out", "x.gguf", "--quiet", "--json", *arguments
-        found, said = cli.main(list(map(str, command))), capsys.readouterr()
-        assert found == code, said.err
-        return said.err if code else json.loads(said.out)
-
-    monkeypatch.chdir(tmp_path)
+def quantize(run_for_json):
     Path("text.txt").write_text(writers.TEXT[:8000], "utf-8")
-    verbosity = transformers.logging.get_verbosity()
-    yield run
-    transformers.logging.set_verbosity(verbosity)
+    return functools.partial(run_for_json, "quantize", "float", "--out", "x.gguf")
 
 
 def types(path):

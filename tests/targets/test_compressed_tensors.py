@@ -7,10 +7,8 @@ import pytest
 import safetensors.torch
 import tiny
 import torch
-import transformers
 import writers
 
-from nuq_observers import cli
 from nuq_observers.cli.models import load_saved
 from nuq_observers.formats import scales
 from nuq_observers.nn.packed import packed_weights
@@ -23,26 +21,13 @@ E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def folder(command_folder):
     Path("text.txt").write_text(writers.TEXT[:6000], "utf-8")
-    verbosity = transformers.logging.get_verbosity()
-    yield
-    transformers.logging.set_verbosity(verbosity)
 
 
 @pytest.fixture
-def run(capsys):
-    """The command's result, or with `code` its error."""
-
-    def running(*arguments, code=0):
-        capsys.readouterr()
-        quiet = ["--quiet"] * (arguments[0] in ("quantize", "evaluate"))
-        found, output = cli.main([*map(str, arguments), "--json", *quiet]), capsys.readouterr()
-        assert found == code, output.err
-        return output.err if code else json.loads(output.out) | {"said": output.err}
-
-    return running
+def run(run_for_json):
+    return run_for_json
 
 
 @pytest.fixture

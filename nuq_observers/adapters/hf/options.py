@@ -133,6 +133,6 @@ def resolve(
     samples = needs_sampling(model, calibration, name)
     has_data = samples or calibration is not None
     recipe = Recipe.resolve(name, has_data=has_data, **steps)
-    return recipe, sample_batches(
-        model, progress=progress, device=device
-    ) if samples else calibration
+    if samples:
+        calibration = sample_batches(model, progress=progress, device=device)
+    return recipe, calibration

@@ -2,12 +2,11 @@
 
 import argparse
 import functools
-import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -63,21 +62,14 @@ class Tables:
             yield [title, *self._judged(original, quantized)]
 
     def command(self) -> Rows:
-        """`nuq quantize` on the whole model, with its own text and the best recipe."""
-        yield ["", "Block by block", "Seconds", "/ a forward pass", "Peak, GiB", *TEXTS]
-        model = language.load_model(self.name)
-        forward, original = self._forward(model, 8192), language.Remembered(model)
-        nf4 = language.quantize(model, language.NF4, progress=False)
-        yield ["NF4", *[""] * 4, *self._judged(original, nf4)]
-        del nf4
-        for bits, memory in itertools.product(self.arguments.bits, self.arguments.memory):
-            with tempfile.TemporaryDirectory() as folder:
-                out = Path(folder, "packed")
-                options = "--out", out, "--bits", bits, "--memory", memory
-                result, seconds, peak = self._quantize(*options)
-                costs = f"{seconds:.0f}", f"{seconds / forward:.1f}", f"{peak / 2**30:.1f}"
-                kl = self._judged(original, language.load_model(out))
-            yield [f"--bits {bits} --memory {memory:g}", result["block_by_block"], *costs, *kl]
+        """What `nuq quantize` costs on the whole model, with its own text and the best recipe."""
+        yield ["", "Block by block", "Seconds", "/ a forward pass", "Peak, GiB"]
+        forward = self._forward(language.load_model(self.name), 8192)
+        for bits in self.arguments.bits:
+            shutil.rmtree(self._folder(bits), ignore_errors=True)
+            result, seconds, peak = self._quantize(bits)
+            costs = f"{seconds:.0f}", f"{seconds / forward:.1f}", f"{peak / 2**30:.1f}"
+            yield [f"--bits {bits}", result["block_by_block"], *costs]
 
     def t5(self) -> Rows:
         """At 3 bits, on its own sampled text. The figures are KL / that without data."""
@@ -100,8 +92,12 @@ class Tables:
         for title, recipe in {"GPTQ": None, "The best recipe": "best"}.items():
             yield [title, *(f"{ratio:.2f}" for ratio in judged(own, recipe=recipe) / blind)]
 
-    def _quantize(self, *options: object) -> tuple[dict, float, int]:
+    def _folder(self, bits: int) -> Path:
+        return self.arguments.folder / f"{Path(self.name).name}-{bits}"
+
+    def _quantize(self, bits: int) -> tuple[dict, float, int]:
         """The command's result, its seconds, and the peak of its anonymous memory."""
+        options = "--out", self._folder(bits), "--bits", bits, "--memory", self.arguments.memory
         command = sys.executable, "-m", "nuq_observers", "quantize", self.name, "--json", *options
         environment = os.environ | {"OMP_NUM_THREADS": str(self.arguments.threads)}
         start, peak = time.perf_counter(), 0
@@ -168,7 +164,8 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, default=2, help="for speed and texts")
     parser.add_argument("--windows", type=int, default=6, help="of each text, to evaluate on")
     parser.add_argument("--bits", type=int, nargs="+", default=[4], help="for command")
-    parser.add_argument("--memory", type=float, nargs="+", default=[7], help="GiB, for command")
+    parser.add_argument("--memory", type=float, default=7, help="GiB, for the command")
+    parser.add_argument("--folder", type=Path, default=Path("build"), help="keeps its results")
     parser.add_argument("--alone", action="store_true", help="without llm-compressor")
     parser.add_argument("--threads", type=int, default=timing.THREADS)
     arguments = parser.parse_args()

@@ -71,6 +71,21 @@ class Tables:
             costs = f"{seconds:.0f}", f"{seconds / forward:.1f}", f"{peak / 2**30:.1f}"
             yield [f"--bits {bits}", result["block_by_block"], *costs]
 
+    def widths(self) -> Rows:
+        """The whole model. It takes what `--folder` holds already, and makes the rest."""
+        yield ["", *TEXTS]
+        ways = {"Ours": self._ours} | (
+            {} if self.arguments.alone else {"llm-compressor": self._peer}
+        )
+        made = [(f"{way}, {b} bits", ways[way](b)) for b in self.arguments.bits for way in ways]
+        original = language.Remembered(model := language.load_model(self.name))
+        yield [
+            "NF4",
+            *self._judged(original, language.quantize(model, language.NF4, progress=False)),
+        ]
+        for title, folder in made:
+            yield [title, *self._judged(original, language.load_model(folder))]
+
     def t5(self) -> Rows:
         """At 3 bits, on its own sampled text. The figures are KL / that without data."""
         yield ["flan-t5-small", *PROMPTS]
@@ -94,6 +109,20 @@ class Tables:
 
     def _folder(self, bits: int) -> Path:
         return self.arguments.folder / f"{Path(self.name).name}-{bits}"
+
+    def _ours(self, bits: int) -> Path:
+        if not self._folder(bits).exists():
+            self._quantize(bits)
+        return self._folder(bits)
+
+    def _peer(self, bits: int) -> Path:
+        """In the model's own dtype, as its users run it. The folder has the rounded weights."""
+        if not (folder := Path(f"{self._folder(bits)}-peer")).exists():
+            model = transformers.AutoModelForCausalLM.from_pretrained(self.name)
+            rounded = language_peers.llm_compressor(model, bits, self._seen)[0].state_dict()
+            model.load_state_dict({key: rounded[key] for key in model.state_dict()})
+            model.save_pretrained(folder)
+        return folder
 
     def _quantize(self, bits: int) -> tuple[dict, float, int]:
         """The command's result, its seconds, and the peak of its anonymous memory."""
@@ -163,7 +192,7 @@ def main() -> None:
     parser.add_argument("--model", default=LARGE)
     parser.add_argument("--blocks", type=int, default=2, help="for speed and texts")
     parser.add_argument("--windows", type=int, default=6, help="of each text, to evaluate on")
-    parser.add_argument("--bits", type=int, nargs="+", default=[4], help="for command")
+    parser.add_argument("--bits", type=int, nargs="+", default=[4], help="of the whole model")
     parser.add_argument("--memory", type=float, default=7, help="GiB, for the command")
     parser.add_argument("--folder", type=Path, default=Path("build"), help="keeps its results")
     parser.add_argument("--alone", action="store_true", help="without llm-compressor")

@@ -323,7 +323,7 @@ class _Run:
         if not (names := [name for name in names if is_aware or self._is_table(name)]):
             return {}
         shelf = Shelf(survey.budget - survey.held, self.job.scratch)
-        rooms = shelf, survey.held - 2 * self.space.block_bytes()
+        rooms = shelf, survey.spare_in_backward()
         try:
             return curvature.measure(self.space, names, batches, self.job.progress, *rooms)
         except NoGradientError as error:

@@ -30,6 +30,7 @@ _REMEASURED = 1.5
 # A waiting runner's stacks, and its copy of a module.
 _RUNNER_BYTES, _MODULE_BYTES = 48 << 10, 2 << 10
 _FRAGMENTATION = 1.25  # What the allocator takes, for each byte of the waiting activations.
+_WITH_NARROW_COPY, _OUTPUT_COPIES = 1.5, 4
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly, and fall in step with no pattern.
 _NARROW_ERROR = 0.03  # The most that narrow products may change an output, relative to its spread.
 
@@ -58,6 +59,7 @@ class Survey:
         """`names` are the layers whose weights have one of our observers."""
         self.space, self.budget, self.held, self._is_cut_short = space, budget, 0.0, False
         self.layers = {n: m for n, m in prepared.named_modules() if hasattr(m, hooks.INPUT_ENERGY)}
+        self._output_bytes = 0
         calls, footprint = self._measure(first)
         self.footprints = [footprint]
         # Every rank must take the layers in one order.
@@ -134,6 +136,12 @@ class Survey:
             )
         return [entry[-1] for entry in sorted(kept, key=operator.itemgetter(1))]
 
+    def spare_in_backward(self) -> float:
+        """What a backward pass leaves of `held`. It needs weights, and the output's gradients."""
+        space = self.space
+        weights = 2 * space.block_bytes() + _WITH_NARROW_COPY * space.bytes_outside_blocks()
+        return self.held - weights - _OUTPUT_COPIES * self._output_bytes
+
     def bears_narrow_products(self, batch: Numbered) -> bool:
         """Whether they are faster here, and hardly change the model's output."""
         space = self.space
@@ -206,7 +214,8 @@ class Survey:
                 layer, hook = model.get_submodule(name), functools.partial(note, name)
                 exits.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
             with live:
-                self.space.run(model, batch)
+                output = self.space.run(model, batch)
+        self._output_bytes = max(self._output_bytes, sum(_sizes((0, output))))
         return calls, _Footprint(_sizes(batch), waiting, moving)
 
 

@@ -122,6 +122,11 @@ class Workspace:
         sizes = (sum(p.nbytes for p in b.parameters()) for b in blocks(self.model).values())
         return max(sizes, default=0) * self.streams
 
+    def bytes_outside_blocks(self) -> int:
+        """The size of the other weights that have to be loaded, such as a language model's head."""
+        inside = {id(p) for block in blocks(self.model).values() for p in block.parameters()}
+        return sum(p.nbytes for p in self.model.parameters() if id(p) not in inside) * self.streams
+
     @contextlib.contextmanager
     def loading(self, model: nn.Module) -> Iterator[None]:
         """Meanwhile a block has its weights while a batch is inside it, and other layers always."""

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
 
-from nuq_observers._support import checks
+from nuq_observers._support import checks, memory
+from nuq_observers._support.devices import seeded
 from nuq_observers.adapters.hf import sources
 from nuq_observers.adapters.hf.text import as_batches, chat
 from nuq_observers.nn.replicas import unwrapped
@@ -115,7 +116,7 @@ class Request:
         step = dataclasses.replace(self, window=window).rows(config, model.dtype)
         with sources.running(model, self.device) as (own, device):
             if isinstance(seed, int):  # A GPU would wait for the host's random numbers.
-                seed = torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(seed)
+                seed = seeded(device, seed)
             writer = _Writer(own, device, seed, lambda done: report(done / (count * window)))
             writer.repeats_0_2 = self.repeats_0_2
             if self.tokenizer is not None and self.tokenizer.chat_template:
@@ -185,7 +186,7 @@ class _Writer:
         self, model: Any, device: torch.device, generator: torch.Generator, report: Any
     ) -> None:
         self.model, self.device, self.generator, self.report = model, device, generator, report
-        own, self.done = model.generation_config, 0
+        own, self.done, self.trim = model.generation_config, 0, memory.Trimmer()
         self.first_token, self.ends = own.bos_token_id, _listed(own.eos_token_id)
         # After its end, an encoder-decoder model writes only padding.
         self.banned = (self.ends + _listed(own.pad_token_id)) * model.config.is_encoder_decoder
@@ -212,6 +213,7 @@ class _Writer:
             raise ValueError("the model's logits hold NaN, so it cannot write text")
         self.done += len(logits)
         self.report(self.done)
+        self.trim()  # Each token leaves the holes of a cache that was a little shorter.
         logits[:, self.banned] = -math.inf
         chosen = self._drawn(logits)
         if self.conversations:

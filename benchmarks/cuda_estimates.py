@@ -125,7 +125,7 @@ def hot_loops() -> Iterator[tuple[str, str, Callable[[Code], float]]]:
         yield f"Rounding and packing, {dtype}", f"8quantize{symbol}", through(packing, 8)
         yield f"Dequantizing, {dtype}", f"10dequantize{symbol}", through([STORE, "LDG"], values)
     for bits, rows in ((4, 8), (4, 16), (4, 32), (3, 8), (2, 8)):
-        symbol = f"tensor_productINS_8BFloat16ELi{bits}E.*Li{rows // 8}EEE"
+        symbol = f"tensor_productINS_8BFloat16ELi{bits}E.*Li{rows // 8}ELi1EEE"
         title = f"Product, {bits} bits, {rows} rows"
         yield title, symbol, functools.partial(for_each_weight, row_tiles=rows // 8)
     yield "GPTQ's sweep", "5sweep", through(["VOTE", "SHFL", "SHFL"], 1)

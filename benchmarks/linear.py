@@ -1,6 +1,7 @@
-"""A converted Linear, beside float32 and torch's own int4 product."""
+"""A converted Linear, beside the float layer and torch's own int4 product."""
 
 import functools
+from collections.abc import Iterator
 
 import timing
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 import nuq_observers as nuq
 
 WIDTH, SMALL_WIDTH, GROUP = 4096, 576, 64
+BITS, DTYPES = (2, 3, 4, 8), (torch.bfloat16, torch.float32)
 
 
 def converted(layer: nn.Linear, bits: int) -> nn.Module:
@@ -16,39 +18,35 @@ def converted(layer: nn.Linear, bits: int) -> nn.Module:
     return nuq.quantize_model(layer, qconfig, progress=False)
 
 
-def measure(layer: nn.Linear, packed: dict[int, nn.Module], rows: int) -> list[str]:
-    x, aten = torch.randn(rows, WIDTH), torch.ops.aten
-    codes = aten._convert_weight_to_int4pack_for_cpu(torch.randint(16, (WIDTH, WIDTH)).int(), 1)
-    scales, narrow = torch.rand(WIDTH // GROUP, WIDTH, 2), x.bfloat16()
-    narrow_scales = scales.bfloat16()
-    work = {"float": lambda: layer(x)}
-    work |= {f"{bits}": lambda module=module: module(x) for bits, module in packed.items()}
-    work["bfloat16"] = lambda: aten._weight_int4pack_mm_for_cpu(narrow, codes, GROUP, narrow_scales)
-    if rows == 1:  # It has no vector path for float32, and would take minutes.
-        work["float32"] = lambda: aten._weight_int4pack_mm_for_cpu(x, codes, GROUP, scales)
-    times = timing.race(work, seconds=4)
-    ratios = [
-        f"{times['float'] / seconds:.2f}" for name, seconds in times.items() if name != "float"
-    ]
-    return [str(rows), *ratios, *[""] * (rows > 1)]
+def measure(width: int, dtype: torch.dtype, counts: list[int]) -> Iterator[list[str]]:
+    """Torch's operator has no vector path for float32, and so always gets bfloat16."""
+    layer, aten = nn.Linear(width, width, bias=False, dtype=dtype), torch.ops.aten
+    layers = {"float": layer} | {f"{bits}": converted(layer, bits) for bits in BITS}
+    codes = aten._convert_weight_to_int4pack_for_cpu(torch.randint(16, (width, width)).int(), 1)
+    weight = codes, GROUP, torch.rand(width // GROUP, width, 2).bfloat16()
+    for rows in counts:
+        x = torch.randn(rows, width, dtype=dtype)
+        work = {name: functools.partial(each, x) for name, each in layers.items()}
+        work["int4"] = functools.partial(aten._weight_int4pack_mm_for_cpu, x.bfloat16(), *weight)
+        # Two at a time, or the others would push their weights out of the cache.
+        pairs = [*((f"{bits}", "int4") for bits in BITS), ("4", "float")]
+        times = (timing.race({name: work[name] for name in pair}, 0.5).values() for pair in pairs)
+        title = f"{width} x {width}, {str(dtype).removeprefix('torch.')}", str(rows)
+        yield [*title, *(f"{ours / peer:.2f}" for ours, peer in times)]
 
 
 @torch.no_grad()
 def main() -> None:
     timing.set_up()
-    layer = nn.Linear(WIDTH, WIDTH, bias=False)
-    packed = {bits: converted(layer, bits) for bits in (2, 3, 4, 8)}
-    peers = "torch's int4, bfloat16 input", "torch's int4, float32 input"
-    header = ["Times faster than float32, by rows", *(f"{bits} bits" for bits in packed), *peers]
-    timing.print_table(header, (measure(layer, packed, rows) for rows in (1, 2, 4, 8, 16, 64, 512)))
-
-    small, x = nn.Linear(SMALL_WIDTH, SMALL_WIDTH, bias=False), torch.randn(1, SMALL_WIDTH)
-    layers = {"float": small, "packed": converted(small, 4)}
-    times = timing.race({name: functools.partial(each, x) for name, each in layers.items()})
-    print(
-        f"{SMALL_WIDTH} x {SMALL_WIDTH}, 4 bits, one row: {times['float'] / times['packed']:.2f} "
-        f"times as fast as float32, which takes {1e6 * times['float']:.0f} us"
-    )
+    header = [
+        "Time / torch's int4",
+        "Rows",
+        *(f"{b} bits" for b in BITS),
+        "4 bits / the float layer",
+    ]
+    sizes = (WIDTH, [1, 4, 16, 128]), (SMALL_WIDTH, [1])
+    cases = ((width, dtype, rows) for dtype in DTYPES for width, rows in sizes)
+    timing.print_table(header, (row for case in cases for row in measure(*case)))
 
 
 if __name__ == "__main__":

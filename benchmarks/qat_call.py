@@ -63,15 +63,15 @@ def repeated(module: nn.Module, x: Tensor) -> Callable[[], object]:
 
 
 def calls() -> Iterator[list[str]]:
-    small, large = (torch.randn(shape, requires_grad=True) for shape in ((2, 64), (4096, 4096)))
+    shapes = (2, 64), (64, 64), (4096, 4096)
+    small, square, large = (torch.randn(shape, requires_grad=True) for shape in shapes)
     for name, options in CASES.items():
-        few = timing.race(
-            {
-                "ours": repeated(ours(options, small), small),
-                "torch": repeated(torchs(options), small),
-            },
-            1,
-        )
+        few = [
+            timing.race(
+                {"ours": repeated(ours(options, x), x), "torch": repeated(torchs(options), x)}, 0.5
+            )
+            for x in (small, square)
+        ]
         mine, theirs = ours(options, large), torchs(options)
         many = timing.race(
             {
@@ -81,7 +81,7 @@ def calls() -> Iterator[list[str]]:
             }
         )
         ratios = (
-            few["ours"] / few["torch"],
+            *(times["ours"] / times["torch"] for times in few),
             *(many[key] / many["copy"] for key in ("ours", "torch")),
         )
         yield [name, operators(ours(options, small), small), *(f"{r:.2f}" for r in ratios)]
@@ -111,7 +111,7 @@ def graphs() -> int:
 def main() -> None:
     timing.set_up()
     header = ["A training call", "Operators, forward and backward", "128 values: time / torch's"]
-    timing.print_table([*header, "2^24 values: time / `clone()`", "Torch's"], calls())
+    timing.print_table([*header, "64 x 64", "2^24 values: time / `clone()`", "Torch's"], calls())
     x = torch.randn(256, 1024)
     for observer in (nuq.AMQObserver, nuq.APoTObserver):  # Imports and caches come first.
         refit_times(observer, "weight", x[:8])

@@ -35,9 +35,22 @@ static inline void with_dtype(int64_t dtype, Body body) {
   if (dtype == NUQ_FLOAT64) body(double{});
 }
 
+// The same for products, which take no float64.
+template <class Body>
+static inline void with_product_dtype(int64_t dtype, Body body) {
+  if (dtype == NUQ_FLOAT32) return body(float{});
+  if (dtype == NUQ_FLOAT16) return body(Half{});
+  body(BFloat16{});
+}
+
 template <class Body>
 static inline void with_real(int64_t dtype, Body body) {
   dtype == NUQ_FLOAT64 ? body(double{}) : body(float{});
+}
+
+template <class Real>
+NUQ_INLINE Real hadamard_norm(int64_t width) {
+  return static_cast<Real>(1 / sqrt(static_cast<double>(width)));
 }
 
 // A run is rotated in passes over `width` values, a power of two. If that is less than its length,
@@ -52,11 +65,6 @@ struct RotatedRun {
   }
 
   NUQ_MEMBER int64_t first(int pass) const { return begin + pass % 2 * (length - width); }
-
-  template <class Real>
-  NUQ_MEMBER Real norm() const {
-    return static_cast<Real>(1 / sqrt(static_cast<double>(width)));
-  }
 
   int64_t begin, length, width = 1;
   int passes;
@@ -126,7 +134,17 @@ static inline bool is_product(const nuq_grid* grid, const uint8_t* packed,
   return is_grid_with_levels(grid, packed, product) && product->x && product->out &&
          product->rows > 0 && grid->dtype != NUQ_FLOAT64 && grid->row % 8 == 0 &&
          grid->run % 8 == 0 && grid->table_run % grid->row == 0 &&
-         grid->scale_count % runs_in_row(*grid) == 0;
+         grid->scale_count % runs_in_row(*grid) == 0 && product->scale_dtype >= NUQ_FLOAT32 &&
+         product->scale_dtype <= NUQ_BFLOAT16;
+}
+
+constexpr int kWidestBasis = 64;
+
+static inline bool is_basis(const nuq_basis* job, const void* x, const void* out) {
+  return job && x && out && job->rows > 0 && job->columns > 0 && job->width > 0 &&
+         kWidestBasis % job->width == 0 && job->columns % job->width == 0 &&
+         job->dtype >= NUQ_FLOAT32 && job->dtype <= NUQ_BFLOAT16 &&
+         (!job->gains || (!job->back && x != out));
 }
 
 static inline bool is_rotation(const nuq_rotation* job, const void* x, const void* out) {

@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#define NUQ_ABI_VERSION 7
+#define NUQ_ABI_VERSION 8
 #define NUQ_EXPORT __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -40,6 +40,9 @@ typedef struct {
   const double* scale_weight;  // one for each scale
   const double* value_weight;  // one for each value, or null
   int64_t* left_out;           // counts the values that were NaN, infinite or masks
+  // CUDA alone, which adds in integers: no weight is greater, and four zeros for each bin.
+  const double* heaviest;
+  int64_t* tallies;
 } nuq_histogram;
 
 // out = x W^T + bias, where W is a grid of codes whose rows and runs are multiples of 8 long, and
@@ -48,8 +51,18 @@ typedef struct {
   const void *x, *bias;  // rows x grid.row; one for each row of the grid, or null
   void* out;
   int64_t rows;
-  int64_t scale_dtype;  // of the grid's scales: float32, or on the CPU also float16 or bfloat16
+  int64_t scale_dtype;  // of the grid's scales: float32, float16 or bfloat16
+  const float* gains;   // CUDA alone: what each row of x has been divided by, or null
 } nuq_product;
+
+// Multiplies each column of a matrix by its scale, and then takes the Hadamard transform of each
+// `width` neighbours. With `back`, the transform comes first. Each step rounds to the dtype, which
+// is not float64.
+typedef struct {
+  int64_t rows, columns, width, dtype, back;
+  const void* column_scale;  // bfloat16, or null
+  float* gains;  // CUDA alone, or null: gets powers of two that keep each row within float16
+} nuq_basis;
 
 // Rounding to packed codes, in one pass that can also compute the grid's scales. Each run must then
 // have its own scale, and start on a multiple of 8 values.
@@ -157,7 +170,9 @@ NUQ_EXPORT int nuq_unpack(const nuq_target* on, const uint8_t* packed, int64_t c
 NUQ_EXPORT int nuq_linear(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed,
                           const nuq_product* product);
 NUQ_EXPORT int nuq_sweep_columns(const nuq_target* on, const nuq_sweep* job);
-// In these two, `out` may be `x`.
+// In these three, `out` may be `x`, unless there are gains.
+NUQ_EXPORT int nuq_change_basis(const nuq_target* on, const nuq_basis* job, const void* x,
+                                void* out);
 NUQ_EXPORT int nuq_rotate(const nuq_target* on, const nuq_rotation* job, const void* x, void* out);
 NUQ_EXPORT int nuq_round_block_float(const nuq_target* on, const nuq_block_float* job,
                                      const void* x, void* out);
@@ -169,7 +184,7 @@ NUQ_EXPORT const char* nuq_device_error(void);
 // Whether the device, and this library's code for it, are of sm_80 or later.
 NUQ_EXPORT int nuq_has_tensor_cores(const nuq_target* on, int* answer);
 // nuq_linear for float16 and bfloat16, with one table of 2 to 4 bits, which it rounds to that type.
-// Rows and runs are multiples of 64 long. The inputs start on 16 bytes, and the codes on 8.
+// Rows are multiples of 64 long, and runs of 32. The inputs start on 16 bytes, and the codes on 8.
 NUQ_EXPORT int nuq_linear_on_tensor_cores(const nuq_target* on, const nuq_grid* grid,
                                           const uint8_t* packed, const nuq_product* product);
 

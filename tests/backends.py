@@ -12,7 +12,6 @@ from helpers import assert_same_bits
 from torch.utils import _pytree as pytree
 
 from nuq_observers._kernels import abi, cuda, loader
-from nuq_observers._kernels.reference_step import Kernels
 
 # tests/_kernels/test_emulator.py sets this, for a second run of the suite under the sanitizers.
 EMULATOR = os.environ.get("NUQ_TEST_EMULATOR")
@@ -32,21 +31,25 @@ class OnGpu:
     """Takes CPU tensors to the real kernels, and brings the results back."""
 
     name = "cuda"
-    prepare_linear = Kernels.prepare_linear
 
     def __getattr__(self, kernel):
-        def call(*arguments):
-            moved = pytree.tree_map_only(torch.Tensor, _on_gpu, arguments)
-            result = getattr(gpu_kernels(), kernel)(*moved)
-            if kernel == "step" and (job := arguments[-1]).sample is not None:
-                job.sample.copy_(moved[-1].sample), job.counts.copy_(moved[-1].counts)
-            if kernel == "accumulate":
-                return [arguments[i].copy_(moved[i]) for i in range(2)]
-            if kernel in ("rotate", "block_float"):
-                return arguments[-1].copy_(moved[-1])
-            return result.cpu() if torch.is_tensor(result) else tuple(r.cpu() for r in result)
+        return _through_the_gpu(kernel, getattr(gpu_kernels(), kernel))
 
-        return call
+
+def _through_the_gpu(kernel, function):
+    def call(*arguments):
+        result = function(*(moved := pytree.tree_map_only(torch.Tensor, _on_gpu, arguments)))
+        if kernel == "step" and (job := arguments[-1]).sample is not None:
+            job.sample.copy_(moved[-1].sample), job.counts.copy_(moved[-1].counts)
+        if kernel == "accumulate":
+            return [arguments[i].copy_(moved[i]) for i in range(2)]
+        if kernel in ("rotate", "block_float"):
+            return arguments[-1].copy_(moved[-1])
+        if callable(result):
+            return _through_the_gpu("", result)
+        return result.cpu() if torch.is_tensor(result) else tuple(r.cpu() for r in result)
+
+    return call if callable(function) else function
 
 
 def _on_gpu(tensor):

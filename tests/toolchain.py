@@ -30,6 +30,17 @@ def output_of(*command, **variables):
     return result.stdout
 
 
+def emulated_kernels(folder, *options):
+    """The CUDA source as a library for this processor. emulator/cuda_runtime.h says how."""
+    require("g++")
+    folders = f"-I{SOURCE}", f"-I{ROOT}/tests/_kernels/emulator"
+    flags = *OPTIONS, *options, "-Wno-unknown-pragmas", "-shared", "-fPIC", *folders
+    output_of(
+        "g++", *flags, "-x", "c++", SOURCE / "cuda/api.cu", "-o", path := folder / "libemu.so"
+    )
+    return path
+
+
 def sanitizer_runtimes():
     """What Python must preload before it opens a library built with GCC's AddressSanitizer."""
     names = "libasan.so", "libstdc++.so"

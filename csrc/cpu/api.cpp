@@ -185,10 +185,7 @@ int nuq_unpack(const nuq_target* on, const uint8_t* packed, int64_t count, int b
 
 int nuq_linear(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed,
                const nuq_product* product) {
-  if (!is_product(grid, packed, product)) return NUQ_BAD_ARGUMENT;
-  if (product->scale_dtype < NUQ_FLOAT32 || product->scale_dtype > NUQ_BFLOAT16) {
-    return NUQ_BAD_ARGUMENT;
-  }
+  if (!is_product(grid, packed, product) || product->gains) return NUQ_BAD_ARGUMENT;
   if (const int status = check(on, grid, packed)) return status;
   std::atomic<bool> complete{true};
   const int64_t grain = ceil_div(4 * kGrain, grid->row * product->rows);
@@ -196,6 +193,13 @@ int nuq_linear(const nuq_target* on, const nuq_grid* grid, const uint8_t* packed
     if (!kernels_on(on)->linear(*grid, first, last, packed, *product)) complete = false;
   });
   return complete ? status : NUQ_NO_MEMORY;
+}
+
+int nuq_change_basis(const nuq_target* on, const nuq_basis* job, const void* x, void* out) {
+  if (!kernels_on(on) || !is_basis(job, x, out) || job->gains) return NUQ_BAD_ARGUMENT;
+  return parallel(job->rows, ceil_div(kGrain, job->columns), [&](int64_t first, int64_t last) {
+    kernels_on(on)->change_basis(*job, first, last, x, out);
+  });
 }
 
 int nuq_rotate(const nuq_target* on, const nuq_rotation* job, const void* x, void* out) {

@@ -59,6 +59,23 @@ class ChunkDecoder {
     }
   }
 
+#ifdef NUQ_ISA_AVX512
+  // Puts a word of a chunk at the low end of each lane.
+  NUQ_INLINE I words_of(__m512i pieces) {
+    constexpr int width = kWordCodes * kBits;
+    if constexpr (width == 32) return bit_cast<I>(pieces);
+    // Each word lies within two neighbours of the chunk's 32-bit pieces.
+    using W = Lanes<float>::Words;
+    const W start = W{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * width;
+    const auto piece = [pieces](W at) {
+      return bit_cast<W>(_mm512_permutex2var_epi32(pieces, bit_cast<__m512i>(at), pieces));
+    };
+    const W low = piece(start / 32) >> start % 32;
+    if constexpr (32 % width == 0) return bit_cast<I>(low);
+    return bit_cast<I>(low | piece((start + 31) / 32) << (32 - start % 32) % 32);
+  }
+#endif
+
  private:
 #ifdef NUQ_ISA_AVX512
   // Its permutes ignore the bits above a table of 16 or more.
@@ -75,16 +92,7 @@ class ChunkDecoder {
       return __builtin_convertvector(load<Halves>(chunk), I);
     }
 #ifdef NUQ_ISA_AVX512
-    // Each word lies within two neighbours of the chunk's 32-bit pieces.
-    using W = Lanes<float>::Words;
-    const W start = W{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * width;
-    const __m512i pieces = _mm512_maskz_loadu_epi8(~uint64_t{0} >> (64 - kBytes), chunk);
-    const auto piece = [pieces](W at) {
-      return bit_cast<W>(_mm512_permutex2var_epi32(pieces, bit_cast<__m512i>(at), pieces));
-    };
-    const W low = piece(start / 32) >> start % 32;
-    const W high = piece((start + 31) / 32) << (32 - start % 32) % 32;
-    return bit_cast<I>(low | high);
+    return words_of(_mm512_maskz_loadu_epi8(~uint64_t{0} >> (64 - kBytes), chunk));
 #else
     I words{};
 #pragma GCC unroll 16

@@ -10,7 +10,7 @@ class Accumulator {
   using Real = RealOf<Stored>;
   static constexpr int kZeroOctave = PartialHistogram::kOctaves - 1;
   // A tally holds a count above this bit, and below it the sum of the bits that the bin omits.
-  static constexpr int kCountShift = 41;
+  static constexpr int kCountShift = 41, kLine = 16;
   static constexpr int64_t kMostTallied = int64_t{1} << 22;
 
  public:
@@ -66,10 +66,16 @@ class Accumulator {
         find_bins(tile, values);
         values = scaled_;
       }
-#pragma GCC unroll 4
-      for (int i = 0; i < count; ++i) {
+      const auto add_one = [&](int i) {
         tallies[bin_[i]] += uint64_t{1} << kCountShift | (bit_cast<uint32_t>(values[i]) & omitted);
+      };
+      int i = 0;
+      for (; i + kLine <= count; i += kLine) {
+        prefetch(static_cast<const Stored*>(x_) + tile.begin + i, 2 * kTile);
+#pragma GCC unroll 16
+        for (int j = 0; j < kLine; ++j) add_one(i + j);
       }
+      for (; i < count; ++i) add_one(i);
     });
 
     const double weight = *histogram_.scale_weight;

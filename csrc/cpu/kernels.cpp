@@ -2,6 +2,7 @@
 // set.
 #include "cpu/kernels.h"
 
+#include "cpu/basis.h"
 #include "cpu/block_float.h"
 #include "cpu/histogram.h"
 #include "cpu/linear.h"
@@ -195,10 +196,12 @@ void accumulate(const nuq_grid& grid, int64_t begin, int64_t end, const void* x,
 
 }  // namespace
 
-const Kernels kKernels = {
-    fake_quantize, scale_and_round, scales_from_ranges, quantize,     dequantize,
-    mask_gradient, run_range,       accumulate,         pack,         unpack,
-    linear,        rotate,          block_float,        measure_runs, measure_columns,
-    run_gradients, level_gradients, sweep_rows};
+const Kernels kKernels = {fake_quantize,   scale_and_round, scales_from_ranges,
+                          quantize,        dequantize,      mask_gradient,
+                          run_range,       accumulate,      pack,
+                          unpack,          linear,          change_basis,
+                          rotate,          block_float,     measure_runs,
+                          measure_columns, run_gradients,   level_gradients,
+                          sweep_rows};
 
 }  // namespace nuq::NUQ_ISA

@@ -49,6 +49,8 @@ struct Kernels {
   // Returns false if it ran out of memory.
   bool (*linear)(const nuq_grid&, int64_t first_row, int64_t end_row, const uint8_t* packed,
                  const nuq_product&);
+  void (*change_basis)(const nuq_basis&, int64_t first_row, int64_t end_row, const void* x,
+                       void* out);
   void (*rotate)(const nuq_rotation&, int64_t first_run, int64_t end_run, const void* x, void* out);
   void (*block_float)(const nuq_block_float&, int64_t first_patch, int64_t end_patch, const void* x,
                       void* out);

@@ -3,6 +3,9 @@
 
 #include "cpu/batch_product.h"
 #include "cpu/row_product.h"
+#ifdef NUQ_ISA_AVX512
+#include "cpu/pair_product.h"
+#endif
 
 namespace nuq::NUQ_ISA {
 
@@ -21,6 +24,14 @@ static bool linear(const nuq_grid& grid, int64_t first, int64_t end, const uint8
                    const nuq_product& operands) {
   const int bits = bits_for(grid.level_count);
   bool complete = true;
+#ifdef NUQ_ISA_AVX512
+  if (multiplies_pairs(grid)) {
+    const auto run = bits == 2   ? multiply_pairs<2>
+                     : bits == 3 ? multiply_pairs<3>
+                                 : multiply_pairs<4>;
+    return run(grid, first, end, packed, operands);
+  }
+#endif
   int64_t row = 0;
   while (complete && grid.table_count == 1 && operands.rows - row > most_for_row_product(bits)) {
     const int rows = static_cast<int>(lesser<int64_t>(operands.rows - row, BatchProduct<2>::kRows));

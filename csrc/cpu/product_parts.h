@@ -11,26 +11,18 @@ namespace nuq::NUQ_ISA {
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(int64_t count) : memory_(calloc(count * sizeof(T) + kVectorBytes, 1)) {}
+  explicit Scratch(int64_t count)
+      : memory_(calloc(count * sizeof(T) + kVectorBytes, 1)),
+        aligned_(memory_ ? (reinterpret_cast<uintptr_t>(memory_) | (kVectorBytes - 1)) + 1 : 0) {}
   Scratch(const Scratch&) = delete;
   ~Scratch() { free(memory_); }
 
-  T* get() const {
-    const auto address = reinterpret_cast<uintptr_t>(memory_);
-    return memory_ ? reinterpret_cast<T*>((address | (kVectorBytes - 1)) + 1) : nullptr;
-  }
+  T* get() const { return reinterpret_cast<T*>(aligned_); }
 
  private:
   void* const memory_;
+  const uintptr_t aligned_;
 };
-
-// Calls body(Stored{}) with float, Half or BFloat16.
-template <class Body>
-NUQ_INLINE void with_product_dtype(int64_t dtype, Body body) {
-  if (dtype == NUQ_FLOAT32) return body(float{});
-  if (dtype == NUQ_FLOAT16) return body(Half{});
-  body(BFloat16{});
-}
 
 __attribute__((noinline)) static void read_floats(const void* tensor, int64_t dtype, int64_t begin,
                                                   int64_t count, float* to) {

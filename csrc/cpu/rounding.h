@@ -46,7 +46,9 @@ class Rounder {
         return round_by_bytes(tile, x, out);
     }
     if constexpr (kCanShortcut) {
-      if (use_shortcut_) return round_by_shortcut(tile, x, out);
+      if (use_shortcut_) return round_after_search(shortcut_, tile, x, out);
+    } else if constexpr (kIsFloat && kDepth == 8) {
+      return round_after_search(table_, tile, x, out);
     }
     round_with(
         tile, out,
@@ -89,19 +91,22 @@ class Rounder {
     });
   }
 
-  template <class Out>
-  void round_by_shortcut(const Tile<Real>& tile, const Real* x, Out* out) const {
+  template <class Searcher, class Out>
+  void round_after_search(const Searcher& searcher, const Tile<Real>& tile, const Real* x,
+                          Out* out) const {
     alignas(64) Real quotients[kTile];
     alignas(64) Index codes[kTile];
     tile.scales.for_each_vector(
         [&](int i, V scale) { store(quotients + i, load<V>(x + i) / divisor(scale)); });
-    shortcut_.search(quotients, (tile.count + kLanes - 1) / kLanes * kLanes, codes);
+    searcher.search(quotients, (tile.count + kLanes - 1) / kLanes * kLanes, codes);
     const auto code = [&](int i) { return load<Indices<Real>>(codes + i); };
     round_with(
-        tile, out, [&](int i, V) { return load<V>(quotients + i); },
+        tile, out,
         [&](int i, V) {
-          return Choice<Real>{code(i), table_.level(code(i))};
+          prefetch(x + i, ahead_);
+          return load<V>(quotients + i);
         },
+        [&](int i, V) { return Choice<Real>{code(i), table_.level(code(i))}; },
         [&](int i, V scaled, V draw) { return table_.stochastic_from(code(i), scaled, draw); });
   }
 

@@ -84,6 +84,19 @@ class Table {
     return {lesser(choice.code, I{} + last_code_), choice.level};
   }
 
+  // Writes the number of thresholds below each value. The steps of a deep search wait for each
+  // other, so from the fourth on each is a pass of its own.
+  template <int kSteps = kDepth>
+  void search(const Real* scaled, int count, typename Lanes<Real>::Index* __restrict codes) const {
+    constexpr int width = 1 << (kSteps - 1);
+    if constexpr (kSteps > 3) search<kSteps - 1>(scaled, count, codes);
+    for (int i = 0; i < count; i += Lanes<Real>::kCount) {
+      const V value = load<V>(scaled + i);
+      const I node = kSteps > 3 ? load<I>(codes + i) : descend<2>(value);
+      store(codes + i, plus_one_above(node + node, value, look_up<width>(tree_ + width, node)));
+    }
+  }
+
   NUQ_METHOD Choice<Real> stochastic_from(I below, V scaled, V draw) const {
     return choose(below, level(below), look_up<kSize>(levels_ + 1, below), scaled, draw);
   }

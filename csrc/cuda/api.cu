@@ -1,6 +1,8 @@
 // The C interface on CUDA: checks arguments, and enqueues kernels on the caller's stream.
+#include "cuda/basis.cuh"
 #include "cuda/block_float.cuh"
 #include "cuda/codes.cuh"
+#include "cuda/histogram.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/one_scale.cuh"
 #include "cuda/quantize.cuh"
@@ -63,25 +65,36 @@ int step_backward(const Call<Stored>& call, const nuq_grid& grid, const nuq_back
     status = launch(call.on, parts.count * kThreads, sum_levels<Stored>, call.grid, parts, x,
                     gradient, level_sums);
   }
+  const int64_t gains = job.of_gain ? job.gain_count : 0, runs = call.grid.runs;
+  const bool in_parts = gains > 0 && runs > gains * kRunsInPart;
+  if (status == NUQ_OK && in_parts) {
+    const int64_t blocks = ceil_div(runs, gains * kRunsInPart) * gains;
+    status = launch(call.on, blocks * kThreads, sum_parts, job.scratch, runs, gains);
+  }
   if (status != NUQ_OK || (!job.of_gain && !job.of_gaps)) return status;
-  const int64_t gains = job.of_gain ? job.gain_count : 0;
-  const int64_t threads = gains == call.grid.runs ? gains : gains * kThreads;
+  const int64_t threads = gains == runs ? gains : gains * kThreads;
   return launch(call.on, greater(threads, grid.table_count * kThreads), finish_gradients<Stored>,
-                call.grid, job, parts, job.scratch, level_sums);
+                call.grid, job, parts, job.scratch, in_parts ? kRunsInPart : 1, level_sums);
 }
 
-template <class Stored, int kBits>
-int linear_on_tensor_cores(const Call<Stored>& call, const uint8_t* packed,
-                           const nuq_product& product) {
+template <class Stored, int kBits, int kScales>
+int in_tiles(const Call<Stored>& call, const uint8_t* packed, const nuq_product& product) {
   const int64_t outputs = call.grid.size / call.grid.row.value;
-  const auto in_tiles = [&](auto tile) {
+  const auto of = [&](auto tile) {
     using Tile = decltype(tile);
     const int64_t tiles = ceil_div(outputs, Tile::kOutputs);
     return launch(call.on, tiles * kThreads, tensor_product<Stored, kBits, Tile>, call.grid, packed,
                   product);
   };
-  if (product.rows <= 8) return in_tiles(ProductTile<1, 1>{});
-  return product.rows <= 16 ? in_tiles(ProductTile<2, 2>{}) : in_tiles(ProductTile<2, 4>{});
+  if (product.rows <= 8) return of(ProductTile<1, 1, kScales>{});
+  return product.rows <= 16 ? of(ProductTile<2, 2, kScales>{}) : of(ProductTile<2, 4, kScales>{});
+}
+
+template <class Stored, int kBits>
+int linear_on_tensor_cores(const Call<Stored>& call, const uint8_t* packed,
+                           const nuq_product& product) {
+  return call.grid.run.value % kChunk == 0 ? in_tiles<Stored, kBits, 1>(call, packed, product)
+                                           : in_tiles<Stored, kBits, 2>(call, packed, product);
 }
 
 }  // namespace
@@ -172,9 +185,13 @@ int nuq_run_range(const nuq_target* on, const nuq_grid* grid, const void* x, voi
 
 int nuq_accumulate(const nuq_target* on, const nuq_grid* grid, const void* x,
                    const nuq_histogram* into) {
-  if (!is_grid(grid, x) || !is_histogram(into)) return NUQ_BAD_ARGUMENT;
+  if (!is_grid(grid, x) || !is_histogram(into) || !into->heaviest || !into->tallies)
+    return NUQ_BAD_ARGUMENT;
   const auto body = [&](auto stored, auto call) {
-    return call.by_pack(accumulate<decltype(stored)>, call.in(x), *into);
+    using Real = RealOf<decltype(stored)>;
+    const Binning binning(*into, grid->size, static_cast<Real>(into->pivot));
+    const int status = call.by_pack(tally<decltype(stored)>, call.in(x), binning);
+    return status != NUQ_OK ? status : launch(on, binning.zero_bin + 1, add_tallies, binning);
   };
   return dispatch(on, grid, body, x);
 }
@@ -223,7 +240,7 @@ int nuq_has_tensor_cores(const nuq_target* on, int* answer) {
   // A new device can also run a build for sm_75 alone, whose kernel is empty.
   cudaFuncAttributes code;
   if (failed(cudaSetDevice(static_cast<int>(on->unit))) ||
-      failed(cudaFuncGetAttributes(&code, tensor_product<Half, 4, ProductTile<1, 1>>))) {
+      failed(cudaFuncGetAttributes(&code, tensor_product<Half, 4, ProductTile<1, 1, 1>>))) {
     return NUQ_DEVICE_ERROR;
   }
   *answer = code.ptxVersion >= 80;
@@ -247,6 +264,18 @@ int nuq_linear_on_tensor_cores(const nuq_target* on, const nuq_grid* grid, const
 int nuq_sweep_columns(const nuq_target* on, const nuq_sweep* job) {
   if (!is_sweep(job)) return NUQ_BAD_ARGUMENT;
   return launch(on, job->rows * kWarp, sweep, *job);
+}
+
+int nuq_change_basis(const nuq_target* on, const nuq_basis* job, const void* x, void* out) {
+  if (!is_basis(job, x, out)) return NUQ_BAD_ARGUMENT;
+  int status = NUQ_BAD_ARGUMENT;
+  with_product_dtype(job->dtype, [&](auto stored) {
+    using Stored = decltype(stored);
+    const Divisor strips(ceil_div(job->columns, kStrip));
+    status = launch(on, job->rows * strips.value * kThreads, change_basis<Stored>, *job, strips,
+                    hadamard_norm<float>(job->width), Call<Stored>::in(x), Call<Stored>::out(out));
+  });
+  return status;
 }
 
 int nuq_rotate(const nuq_target* on, const nuq_rotation* job, const void* x, void* out) {

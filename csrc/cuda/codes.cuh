@@ -73,6 +73,38 @@ NUQ_KERNEL dequantize(const __grid_constant__ Grid<Stored> grid, const uint8_t* 
   });
 }
 
+// The scales of a row of a product's weight, as they are stored.
+class RowScales {
+ public:
+  template <class Stored>
+  __device__ __forceinline__ void point_at(const Grid<Stored>& grid, int dtype, int64_t start) {
+    first_ = reinterpret_cast<const uint16_t*>(grid.scale) +
+             (grid.run_at(start).index << (dtype == NUQ_FLOAT32));
+  }
+
+  __device__ __forceinline__ uint32_t bits(int dtype, int64_t run) const {
+    return dtype == NUQ_FLOAT32 ? reinterpret_cast<const uint32_t*>(first_)[run] : first_[run];
+  }
+
+  __device__ __forceinline__ static float value(int dtype, uint32_t bits) {
+    if (dtype == NUQ_FLOAT16) return widen(Half{static_cast<uint16_t>(bits)});
+    return bit_cast<float>(dtype == NUQ_FLOAT32 ? bits : bits << 16);
+  }
+
+ private:
+  const uint16_t* first_;
+};
+
+// Writes one result of a product.
+template <class Stored>
+__device__ __forceinline__ void write_sum(const nuq_product& product, int64_t input, int64_t output,
+                                          int64_t outputs, float sum) {
+  const auto* bias = static_cast<const Stored*>(product.bias);
+  if (product.gains) sum *= product.gains[input];
+  narrow(sum + (bias ? widen(bias[output]) : 0),
+         static_cast<Stored*>(product.out)[input * outputs + output]);
+}
+
 // Eight inputs, whether or not they start on 16 bytes.
 template <class Stored>
 __device__ __forceinline__ void read_inputs(const Stored* from, float (&inputs)[8]) {
@@ -97,13 +129,14 @@ NUQ_KERNEL linear(const __grid_constant__ Grid<Stored> grid, const uint8_t* pack
   float* const table = tables[threadIdx.x / kWarp];
   const int lane = threadIdx.x % kWarp;
   const int64_t columns = grid.row.value, outputs = grid.row.quotient(grid.size);
-  const auto* bias = static_cast<const Stored*>(product.bias);
+  const int scale_dtype = static_cast<int>(product.scale_dtype);
 
   for (int64_t output = thread_number() / kWarp; output < outputs;
        output += thread_count() / kWarp) {
     const int64_t start = output * columns;
     const float* levels = grid.levels_at(start);
-    const float* scales = grid.scale + grid.run_at(start).index;
+    RowScales scales;
+    scales.point_at(grid, scale_dtype, start);
     for (int i = lane; i < 1 << grid.bits; i += kWarp)
       table[i] = levels[lesser(i, grid.level_count - 1)];
     __syncwarp();
@@ -113,7 +146,8 @@ NUQ_KERNEL linear(const __grid_constant__ Grid<Stored> grid, const uint8_t* pack
       float sums[kRows] = {};
       for (int64_t column = 8 * lane; column < columns; column += 8 * kWarp) {
         const uint64_t word = read_codes(packed, start + column, 8, grid.bits);
-        const float scale = scales[grid.run.quotient(column)];
+        const float scale =
+            RowScales::value(scale_dtype, scales.bits(scale_dtype, grid.run.quotient(column)));
         float weights[8], inputs[8];
         for (int i = 0; i < 8; ++i) weights[i] = table[code_in(word, i, grid.bits)] * scale;
 #pragma unroll
@@ -126,8 +160,8 @@ NUQ_KERNEL linear(const __grid_constant__ Grid<Stored> grid, const uint8_t* pack
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         if (r >= rows) break;
-        const float sum = warp_sum(sums[r]) + (bias ? widen(bias[output]) : 0);
-        if (lane == 0) narrow(sum, static_cast<Stored*>(product.out)[(row + r) * outputs + output]);
+        const float sum = warp_sum(sums[r]);
+        if (lane == 0) write_sum<Stored>(product, row + r, output, outputs, sum);
       }
     }
     __syncwarp();  // Only orders memory: the shuffles have already waited.

@@ -26,7 +26,7 @@ NUQ_KERNEL rotate(const __grid_constant__ nuq_rotation job, const Real* x, Real*
         const uint32_t word = sign_word(key, first, pass, static_cast<uint32_t>(i / kSignsInWord));
         if (word >> i % kSignsInWord & 1) part[i] = -part[i];
       };
-      const Real norm = parts.norm<Real>();
+      const Real norm = hadamard_norm<Real>(parts.width);
       each(parts.width, [&](int64_t i) {
         part[i] *= norm;
         if (!job.inverse) flip(i);

@@ -1,4 +1,4 @@
-// Kernels that measure values: ranges, the scales that follow from them, and histograms.
+// Kernels that measure values: ranges, and the scales that follow from them.
 #pragma once
 
 #include "cuda/walk.cuh"
@@ -59,80 +59,6 @@ NUQ_KERNEL scales_from_ranges(const __grid_constant__ Grid<Stored> grid, int dty
                               const Real* lows, const Real* highs) {
   for (int64_t i = thread_number(); i < grid.scale_count.value; i += thread_count()) {
     grid.scale[i] = scale_of(grid.run_number(i), grid, lows[i], highs[i], dtype, cover);
-  }
-}
-
-// The bins that a block meets first, in shared memory. Most values fall into a few octaves, so few
-// additions have to go to the histogram itself.
-struct BinCache {
-  static constexpr int kSlots = 2048, kFree = -1;
-
-  __device__ void clear() {
-    for (int slot = threadIdx.x; slot < kSlots; slot += kThreads) {
-      owner[slot] = kFree, weight[slot] = 0, sum[slot] = 0;
-    }
-  }
-
-  __device__ bool add(int bin, bool negative, double more_weight, double more_sum) {
-    const int slot = (bin + negative * (kSlots / 2)) % kSlots;
-    const int holder = atomicCAS(&owner[slot], kFree, bin);
-    if (holder != kFree && holder != bin) return false;
-    atomicAdd(&weight[slot], more_weight);
-    atomicAdd(&sum[slot], more_sum);
-    return true;
-  }
-
-  int owner[kSlots];
-  double weight[kSlots], sum[kSlots];
-};
-
-template <class Stored>
-NUQ_KERNEL accumulate(const __grid_constant__ Grid<Stored> grid, const Stored* x,
-                      const __grid_constant__ nuq_histogram into) {
-  using Real = RealOf<Stored>;
-  __shared__ BinCache cache;
-  cache.clear();
-  __syncthreads();
-
-  const int mantissa_bits = static_cast<int>(into.mantissa_bits);
-  const auto add_to_histogram = [&](int bin, double weight, double sum) {
-    atomicAdd(into.bins + 2 * bin, weight);
-    atomicAdd(into.bins + 2 * bin + 1, sum);
-  };
-  // Half of a ReLU's outputs are zero. In one bin, they would all wait for each other.
-  double zero_weight = 0;
-  unsigned long long left_out = 0;
-  for_each_pack(grid, [&](auto width, int64_t first, int64_t index) {
-    constexpr int N = decltype(width)::kValue;
-    const auto values = load<N>(x + first);
-    const Real scale = divisor(grid.scale[index]);
-    const double shared_weight = into.scale_weight[index];
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const Real value = widen(values.item[i]), scaled = value / scale;
-      const double weight = shared_weight * (into.value_weight ? into.value_weight[first + i] : 1);
-      if (!is_ordinary<Stored>(value)) {
-        ++left_out;
-      } else if (scaled == 0) {
-        zero_weight += weight;
-      } else {
-        const int bin = bin_of(scaled, static_cast<Real>(into.pivot), mantissa_bits);
-        if (!cache.add(bin, bin >> (8 + mantissa_bits), weight, weight * scaled)) {
-          add_to_histogram(bin, weight, weight * scaled);
-        }
-      }
-    }
-  });
-
-  zero_weight = warp_sum(zero_weight), left_out = warp_sum(left_out);
-  if (threadIdx.x % kWarp == 0) {
-    if (zero_weight != 0) add_to_histogram(512 << mantissa_bits, zero_weight, 0);
-    if (left_out != 0) atomicAdd(reinterpret_cast<unsigned long long*>(into.left_out), left_out);
-  }
-  __syncthreads();
-  for (int slot = threadIdx.x; slot < BinCache::kSlots; slot += kThreads) {
-    if (cache.owner[slot] == BinCache::kFree) continue;
-    add_to_histogram(cache.owner[slot], cache.weight[slot], cache.sum[slot]);
   }
 }
 

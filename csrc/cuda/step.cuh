@@ -7,19 +7,6 @@
 
 namespace nuq {
 
-// Combines a value over the block, for every thread. The whole block must call it.
-template <class T, class Combine>
-__device__ __forceinline__ T reduce_block(T value, Combine combine) {
-  __shared__ T of_warps[kThreads / kWarp];
-  value = reduce_lanes(value, kWarp, combine);
-  __syncthreads();  // The last call's readers are done.
-  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = value;
-  __syncthreads();  // Every warp has written.
-  value = of_warps[0];
-  for (int warp = 1; warp < kThreads / kWarp; ++warp) value = combine(value, of_warps[warp]);
-  return value;
-}
-
 __device__ __forceinline__ double block_sum(double value) {
   return reduce_block(value, [](double a, double b) { return a + b; });
 }
@@ -53,7 +40,7 @@ NUQ_KERNEL prepare_step(const __grid_constant__ Grid<Stored> grid,
   }
   if (ranges.are_blocks) return;
   __syncthreads();  // The tables are written.
-  Real low, high;
+  Real low = 0, high = 0;
   if (scales == 1) {
     ranges.of_stripe(0, 1, threadIdx.x, kThreads, low, high);
     low = reduce_block(low, [](Real a, Real b) { return lesser(a, b); });
@@ -207,11 +194,28 @@ NUQ_KERNEL sum_levels(const __grid_constant__ Grid<Stored> grid,
   }
 }
 
+// Where a gain has more runs than this, blocks first add up parts of as many, each into its first.
+constexpr int64_t kRunsInPart = 16 * kThreads;
+
+static NUQ_KERNEL sum_parts(double* run_sums, int64_t runs, int64_t gains) {
+  const int64_t span = kRunsInPart * gains;
+  for (int64_t part = blockIdx.x; part < ceil_div(runs, span) * gains; part += gridDim.x) {
+    const int64_t first = part / gains * span + part % gains, end = lesser(first + span, runs);
+    double total = 0;
+    for (int64_t run = first + threadIdx.x * gains; run < end; run += kThreads * gains) {
+      total += run_sums[run];
+    }
+    total = block_sum(total);
+    if (threadIdx.x == 0) run_sums[first] = total;
+  }
+}
+
+// Of a gain's runs, those that are `apart` hold its sums.
 template <class Stored>
 NUQ_KERNEL finish_gradients(const __grid_constant__ Grid<Stored> grid,
                             const __grid_constant__ nuq_backward job,
                             const __grid_constant__ TableParts parts, const double* run_sums,
-                            const double* level_sums) {
+                            int64_t apart, const double* level_sums) {
   __shared__ double of_levels[kMaxLevels];
   const int64_t gains = job.of_gain ? job.gain_count : 0, scales = grid.scale_count.value;
   const int capacity = grid.level_count;
@@ -227,7 +231,9 @@ NUQ_KERNEL finish_gradients(const __grid_constant__ Grid<Stored> grid,
     for (int64_t gain = blockIdx.x; gain < gains; gain += gridDim.x) {
       double total = 0, size = 0;
       const int64_t first = gain + threadIdx.x * gains, step = kThreads * gains;
-      for (int64_t run = first; run < grid.runs; run += step) total += run_sums[run];
+      for (int64_t run = gain + threadIdx.x * gains * apart; run < grid.runs; run += step * apart) {
+        total += run_sums[run];
+      }
       for (int64_t i = first; i < scales; i += step) size += fabs(double{grid.scale[i]});
       total = block_sum(total), size = block_sum(size);
       if (threadIdx.x == 0) write_gain(gain, total, size / static_cast<double>(scales / gains));

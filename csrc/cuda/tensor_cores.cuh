@@ -3,8 +3,10 @@
 // The terms of a sum may come in any order. So each lane loads 16 neighbouring codes and their
 // inputs, and hands both to mma as they lie. Four lanes cover a chunk of 64 columns, which has one
 // scale. That multiplies the chunk's sum in float32, so of a weight only the level is rounded.
+// Where each half of a chunk has its own scale, lanes first trade codes, to have eight from each.
 #pragma once
 
+#include "cuda/codes.cuh"
 #include "cuda/mma.cuh"
 
 namespace nuq {
@@ -14,15 +16,15 @@ constexpr int kChunk = 64, kLaneCodes = 16, kWarps = kThreads / kWarp;
 static inline bool suits_tensor_cores(const nuq_grid* grid, const uint8_t* packed,
                                       const nuq_product* product) {
   return is_product(grid, packed, product) && grid->table_count == 1 && grid->row % kChunk == 0 &&
-         grid->run % kChunk == 0 && grid->row <= INT32_MAX / 2 &&
+         grid->run % (kChunk / 2) == 0 && grid->row <= INT32_MAX / 2 &&
          reinterpret_cast<uintptr_t>(packed) % 8 == 0 &&
          reinterpret_cast<uintptr_t>(product->x) % 16 == 0;
 }
 
-// What a block computes at a time: M x N results of mma.
-template <int M, int N>
+// What a block computes at a time: M x N results of mma, from chunks with this many scales.
+template <int M, int N, int S>
 struct ProductTile {
-  static constexpr int kM = M, kN = N, kOutputs = 16 * M, kRows = 8 * N;
+  static constexpr int kM = M, kN = N, kScales = S, kOutputs = 16 * M, kRows = 8 * N;
 };
 
 // The levels of every pair of codes, so that one read gives two. Each lane has its own copy, in its
@@ -68,66 +70,88 @@ class PairTable {
 };
 
 // A lane's view of one row of the weight.
-template <int kBits>
+template <int kBits, int kScales>
 class CodeRow {
  public:
   // As it was loaded. Nothing is computed from it, so that no instruction waits for the load.
   struct Piece {
-    uint32_t low, high;
-    float scale;
+    uint32_t low, high, scales[kScales];
 
-    __device__ __forceinline__ uint64_t codes() const {
-      const uint64_t both = uint64_t{high} << 32 | low;
-      return kBits == 3 ? both >> threadIdx.x % 2 * 16 : both;  // Six bytes may start in mid-word.
+    // This lane's codes under each scale. The whole warp must call it.
+    __device__ __forceinline__ void codes(uint64_t (&under)[kScales]) const {
+      uint64_t own = uint64_t{high} << 32 | low;
+      if constexpr (kBits == 3) own >>= threadIdx.x % 2 * 16;  // Six bytes may start in mid-word.
+      if constexpr (kScales == 1) {
+        under[0] = own;
+      } else {
+        const auto early = static_cast<uint32_t>(own);
+        const auto late = static_cast<uint32_t>(own >> 8 * kBits);
+        const bool in_second_half = threadIdx.x & 2;
+        const uint32_t traded = __shfl_xor_sync(kWholeWarp, in_second_half ? early : late, 2);
+        under[0] = in_second_half ? traded : early, under[1] = in_second_half ? late : traded;
+      }
     }
   };
 
+  // Where in a chunk the first or the second eight of those codes lie.
+  __device__ __forceinline__ static int column(int eight) {
+    const int place = threadIdx.x % 4;
+    return kScales == 1 ? 16 * place + 8 * eight : 32 * eight + place % 2 * 16 + place / 2 * 8;
+  }
+
   template <class Stored>
   __device__ __forceinline__ void point_at(const Grid<Stored>& grid, const uint8_t* packed,
-                                           int64_t output) {
+                                           int scale_dtype, int64_t output) {
     const int64_t start = output * grid.row.value;
     words_ = reinterpret_cast<const uint32_t*>(packed) + start / 32 * kBits +
              threadIdx.x % 4 * kLaneCodes * kBits / 32;
-    scales_ = grid.scale + grid.run_at(start).index;
+    scales_.point_at(grid, scale_dtype, start);
   }
 
-  __device__ __forceinline__ Piece fetch(int chunk, int run) const {
+  __device__ __forceinline__ Piece fetch(int chunk, int scale_dtype,
+                                         const int (&runs)[kScales]) const {
     const uint32_t* from = words_ + chunk * (kChunk * kBits / 32);
+    Piece piece;
     if constexpr (kBits == 4) {
       const auto words = load<2>(from);
-      return {words.item[0], words.item[1], scales_[run]};
+      piece.low = words.item[0], piece.high = words.item[1];
     } else {
-      return {from[0], kBits == 3 ? from[1] : 0, scales_[run]};
+      piece.low = from[0], piece.high = kBits == 3 ? from[1] : 0;
     }
+#pragma unroll
+    for (int i = 0; i < kScales; ++i) piece.scales[i] = scales_.bits(scale_dtype, runs[i]);
+    return piece;
   }
 
  private:
   const uint32_t* words_;
-  const float* scales_;
+  RowScales scales_;
 };
 
 // A warp's share of the columns of one tile. Past the last output or row, it repeats that one.
 template <class Stored, int kBits, class Tile>
 class WarpProduct {
-  static constexpr int M = Tile::kM, N = Tile::kN;
+  static constexpr int M = Tile::kM, N = Tile::kN, S = Tile::kScales;
   static constexpr int kAhead = N <= 2 ? 4 : 2;  // The chunks of codes on their way from memory.
-  using Piece = typename CodeRow<kBits>::Piece;
+  using Row = CodeRow<kBits, S>;
+  using Piece = typename Row::Piece;
   using Inputs = Pack<uint32_t, 4>[N][2];
 
  public:
   __device__ __forceinline__ WarpProduct(const Grid<Stored>& grid, const uint8_t* packed,
                                          const nuq_product& product, int64_t first_output,
                                          int64_t outputs, int64_t first_row)
-      : grid_(grid) {
+      : grid_(grid), scale_dtype_(static_cast<int>(product.scale_dtype)) {
     const int line = threadIdx.x % kWarp / 4;
 #pragma unroll
-    for (int i = 0; i < 2 * M; ++i)
-      rows_[i].point_at(grid, packed, lesser(first_output + 8 * i + line, outputs - 1));
+    for (int i = 0; i < 2 * M; ++i) {
+      const int64_t output = lesser(first_output + 8 * i + line, outputs - 1);
+      rows_[i].point_at(grid, packed, scale_dtype_, output);
+    }
 #pragma unroll
     for (int n = 0; n < N; ++n) {
       const int64_t row = lesser(first_row + 8 * n + line, product.rows - 1);
-      inputs_[n] = static_cast<const Stored*>(product.x) + row * grid.row.value +
-                   threadIdx.x % 4 * kLaneCodes;
+      inputs_[n] = static_cast<const Stored*>(product.x) + row * grid.row.value + Row::column(0);
     }
   }
 
@@ -159,15 +183,20 @@ class WarpProduct {
 
  private:
   __device__ __forceinline__ void fetch(int chunk, Piece (&pieces)[2 * M]) const {
-    const int run = static_cast<int>(grid_.run.quotient(static_cast<uint32_t>(chunk * kChunk)));
+    int runs[S];
 #pragma unroll
-    for (int i = 0; i < 2 * M; ++i) pieces[i] = rows_[i].fetch(chunk, run);
+    for (int i = 0; i < S; ++i) {
+      const auto column = static_cast<uint32_t>(chunk * kChunk + i * kChunk / S);
+      runs[i] = static_cast<int>(grid_.run.quotient(column));
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * M; ++i) pieces[i] = rows_[i].fetch(chunk, scale_dtype_, runs);
   }
 
   __device__ __forceinline__ void fetch(int chunk, Inputs& inputs) const {
 #pragma unroll
     for (int i = 0; i < 2 * N; ++i) {
-      const Stored* from = inputs_[i / 2] + chunk * kChunk + i % 2 * kPackSize<Stored>;
+      const Stored* from = inputs_[i / 2] + chunk * kChunk + Row::column(i % 2) - Row::column(0);
       inputs[i / 2][i % 2] = load<4>(reinterpret_cast<const uint32_t*>(from));
     }
   }
@@ -177,29 +206,36 @@ class WarpProduct {
                                            float (&sums)[M][N][4]) const {
 #pragma unroll
     for (int m = 0; m < M; ++m) {
-      float of_chunk[N][4] = {};
+      uint64_t codes[2][S];
+      pieces[2 * m].codes(codes[0]), pieces[2 * m + 1].codes(codes[1]);
 #pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        uint32_t weights[4];
+      for (int part = 0; part < S; ++part) {
+        float of_part[N][4] = {};
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          weights[i] = table.levels(pieces[2 * m + i % 2].codes(), 2 * step + i / 2);
+        for (int step = 0; step < 4 / S; ++step) {
+          uint32_t weights[4];
 #pragma unroll
-        for (int n = 0; n < N; ++n) {
-          const auto& words = inputs[n][step / 2].item;
-          mma<Stored>(of_chunk[n], weights, {words[step % 2 * 2], words[step % 2 * 2 + 1]});
+          for (int i = 0; i < 4; ++i)
+            weights[i] = table.levels(codes[i % 2][part], 2 * step + i / 2);
+#pragma unroll
+          for (int n = 0; n < N; ++n) {
+            const auto& words = inputs[n][part + step / 2].item;
+            mma<Stored>(of_part[n], weights, {words[step % 2 * 2], words[step % 2 * 2 + 1]});
+          }
         }
-      }
 #pragma unroll
-      for (int i = 0; i < 4 * N; ++i) {
-        const float scale = pieces[2 * m + i % 4 / 2].scale * table.unit();
-        sums[m][i / 4][i % 4] = fmaf(of_chunk[i / 4][i % 4], scale, sums[m][i / 4][i % 4]);
+        for (int i = 0; i < 4 * N; ++i) {
+          const uint32_t stored = pieces[2 * m + i % 4 / 2].scales[part];
+          const float scale = RowScales::value(scale_dtype_, stored) * table.unit();
+          sums[m][i / 4][i % 4] = fmaf(of_part[i / 4][i % 4], scale, sums[m][i / 4][i % 4]);
+        }
       }
     }
   }
 
   const Grid<Stored>& grid_;
-  CodeRow<kBits> rows_[2 * M];
+  const int scale_dtype_;
+  Row rows_[2 * M];
   const Stored* inputs_[N];
 };
 
@@ -214,7 +250,6 @@ __device__ __forceinline__ void write_tile(const float (&sums)[M][N][4], const n
   const int line = threadIdx.x % kWarp / 4, place = threadIdx.x % 4;
   const int row = threadIdx.x / kOutputs, column = threadIdx.x % kOutputs;
   const int64_t output = first_output + column;
-  const auto* bias = static_cast<const Stored*>(product.bias);
 #pragma unroll
   for (int n = 0; n < N; ++n) {
 #pragma unroll
@@ -225,8 +260,7 @@ __device__ __forceinline__ void write_tile(const float (&sums)[M][N][4], const n
     if (row < 8 && input < product.rows && output < outputs) {
       float sum = 0;
       for (int warp = 0; warp < kWarps; ++warp) sum += of_warps[warp][row][column];
-      narrow(sum + (bias ? widen(bias[output]) : 0),
-             static_cast<Stored*>(product.out)[input * outputs + output]);
+      write_sum<Stored>(product, input, output, outputs, sum);
     }
     __syncthreads();  // The sums have been read.
   }

@@ -55,6 +55,19 @@ __device__ __forceinline__ T warp_sum(T value) {
   return reduce_lanes(value, kWarp, [](T a, T b) { return a + b; });
 }
 
+// Combines a value over the block, for every thread. The whole block must call it.
+template <class T, class Combine>
+__device__ __forceinline__ T reduce_block(T value, Combine combine) {
+  __shared__ T of_warps[kThreads / kWarp];
+  value = reduce_lanes(value, kWarp, combine);
+  __syncthreads();  // The last call's readers are done.
+  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = value;
+  __syncthreads();  // Every warp has written.
+  value = of_warps[0];
+  for (int warp = 1; warp < kThreads / kWarp; ++warp) value = combine(value, of_warps[warp]);
+  return value;
+}
+
 // Divides numbers below 2^63 by a multiplication, as a GPU has no instruction for division.
 struct Divisor {
   explicit Divisor(int64_t divisor) : value(divisor) {

@@ -17,15 +17,15 @@ from torch import Tensor
 from nuq_observers._kernels import step
 from nuq_observers.formats import Blocks
 
-VERSION = 7
+VERSION = 8
 INSTRUCTION_SETS = {"avx512": 2, "avx2": 1, "neon": 3, "generic": 0}  # Fastest first.
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float64: 3}
 BAD_LEVELS, NO_MEMORY, DEVICE_ERROR = 2, 3, 4
 
-TARGET, HISTOGRAM, PRODUCT, SWEEP = map(struct.Struct, ("qP", "PqdPPP", "PPPqq", "5q6P"))
+TARGET, HISTOGRAM, PRODUCT, SWEEP = map(struct.Struct, ("qP", "Pqd5P", "PPPqqP", "5q6P"))
 ROTATION, BLOCK_FLOAT, PACKING = map(struct.Struct, ("4qP", "6q2P", "2qd2P"))
 STEP_HEAD, STEP_MEMORY, SAMPLE, BACKWARD = map(struct.Struct, ("4q5P", "2P", "2P4q", "6P2qd"))
-MARKING, SELECTION = struct.Struct("2qdPqd"), struct.Struct("4q3P")
+MARKING, SELECTION, BASIS = map(struct.Struct, ("2qdPqd", "4q3P", "5q2P"))
 _GRID_SIZES, GRID_ADDRESSES = struct.Struct("8q"), struct.Struct("3P")
 _SHORTEST_RUN, _SLAB_LINES, _TABLE_PART = 16, 64, 16384
 
@@ -46,6 +46,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "pack": _ON_CODES,
     "unpack": _ON_CODES,
     "linear": [*_ON_GRID, c_void_p, c_char_p],
+    "change_basis": [*_ON_GRID, c_void_p, c_void_p],
     "rotate": [*_ON_GRID, c_void_p, c_void_p],
     "round_block_float": [*_ON_GRID, c_void_p, c_void_p],
     "sweep_columns": [c_char_p, c_char_p],

@@ -9,8 +9,11 @@ from torch import Tensor
 
 from nuq_observers._kernels import abi
 from nuq_observers._kernels.native import Native
-from nuq_observers._kernels.reference_product import Product, ProductForm
-from nuq_observers.formats import packed_size
+from nuq_observers._kernels.reference_product import ProductForm
+from nuq_observers._support import devices
+from nuq_observers.formats import code_bits, packed_size
+
+_MOST_BY_PAIRS = 256  # Rows, for csrc/cpu/pair_product.h. Torch's products with AMX beat it.
 
 
 class Cpu(Native):
@@ -22,20 +25,19 @@ class Cpu(Native):
         super().__init__(library, name)
         self._target = abi.TARGET.pack(abi.INSTRUCTION_SETS[name], 0)
 
-    def fused_rows(self, bits: int, has_one_table: bool) -> int:
-        if has_one_table:
+    def _fused_rows(self, form: ProductForm) -> int:
+        bits, blocks = code_bits(form.table[-1]), form.blocks
+        by_pairs = self.name == "avx512" and form.x_dtype is torch.bfloat16 and 2 <= bits <= 4
+        by_pairs &= blocks.run % 32 == 0 or blocks.run == blocks.row
+        if by_pairs and devices.cpu_has("avx512_bf16") and not devices.cpu_has("amx_bf16"):
+            return _MOST_BY_PAIRS
+        if len(form.table) == 1:
             return {"avx512": 32, "avx2": 64, "neon": 16}.get(self.name, 8)
         widest_in_registers = {"avx512": 8, "generic": 0}.get(self.name, 4)
         return 16 if bits <= widest_in_registers else 8
 
     def _call(self, function: Any, *arguments: Any) -> int:
         return function(self._target, *arguments)
-
-    def prepare_linear(self, form: ProductForm) -> Product:
-        """A small layer's product takes less time than working out its arguments."""
-        if not self._fuses(form):
-            return super().prepare_linear(form)
-        return self._product(self._library.nuq_linear, form)
 
     def mark_above(self, x: Tensor, threshold: float) -> tuple[Tensor, int, float]:
         x, bitmap = x.contiguous(), x.new_empty(packed_size(len(x), 1), dtype=torch.uint8)

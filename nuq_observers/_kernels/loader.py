@@ -13,6 +13,7 @@ from nuq_observers._kernels import abi, cpu, cuda, self_check
 from nuq_observers._kernels.portable import Portable
 from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers._support import checks, torch_c
+from nuq_observers._support.devices import is_cuda
 from nuq_observers._support.tracing import exports_to_onnx
 
 _PACKAGE = "nuq_observers"
@@ -41,7 +42,7 @@ def kernels_for(device: torch.device) -> Kernels:
 
 def unchecked(device: torch.device, name: str) -> Kernels:
     """One native backend, whatever NUQ_BACKEND says. Raises OSError if it was not built."""
-    if device.type == "cuda":
+    if is_cuda(device):
         return cuda.Cuda(_open("libnuq_cuda.so"), device.index)
     return cpu.Cpu(_load_cpu_library(), name)
 
@@ -61,9 +62,9 @@ def _select(device: torch.device, forced: str) -> Kernels:
     if forced:
         allowed = ["cuda"] * torch.cuda.is_available() + cpu_backends()
         checks.one_of("NUQ_BACKEND on this machine", forced, allowed)
-    if forced == _REFERENCE.name or device.type not in ("cpu", "cuda"):
+    if forced == _REFERENCE.name or not (device.type == "cpu" or is_cuda(device)):
         return _REFERENCE
-    if device.type == "cuda":
+    if is_cuda(device):
         return _select_cuda(device, required=forced == "cuda")
     try:
         library = _load_cpu_library()

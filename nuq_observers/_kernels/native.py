@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nuq_observers._kernels import abi, step
 from nuq_observers._kernels.reference import Seed
-from nuq_observers._kernels.reference_product import Matrix, Product, ProductForm
+from nuq_observers._kernels.reference_product import Product, ProductForm
 from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers._kernels.step import Prepared, Step
 from nuq_observers._support import checks
@@ -29,7 +29,7 @@ class Native(Kernels):
     def __init__(self, library: ctypes.CDLL, name: str) -> None:
         self.name, self._library = name, library
 
-    def fused_rows(self, bits: int, has_one_table: bool) -> int:
+    def _fused_rows(self, form: ProductForm) -> int:
         """Up to this many inputs, the fused product is faster than dequantizing the weight."""
         raise NotImplementedError
 
@@ -137,42 +137,51 @@ class Native(Kernels):
         self._check(status, levels)
         return out
 
-    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
-        form = ProductForm.of(x, weight)
-        if not self._fuses(form):
-            return super().linear(x, weight, bias)
-        run = self._product(self._library.nuq_linear, form)
-        return run(x, weight.packed, weight.levels, weight.scale, bias)
+    def prepare_linear(self, form: ProductForm, transposed: bool) -> Product:
+        fused = None if transposed else self._fused(form)
+        return fused or super().prepare_linear(form, transposed)
 
-    def _fuses(self, form: ProductForm) -> bool:
-        blocks, table = form.blocks, form.table
-        columns = blocks.shape[1]
-        return (
-            math.prod(form.x_shape[:-1]) <= self.fused_rows(code_bits(table[-1]), len(table) == 1)
+    def _fused(self, form: ProductForm) -> Product | None:
+        """A product that never writes the weights, if one suits."""
+        blocks = form.blocks
+        suits = (
+            form.rows <= self._fused_rows(form)
             and torch.float64 not in (form.x_dtype, form.dtype)
             and blocks.axis != 1
-            and (columns | blocks.run) % 8 == 0
+            and (blocks.shape[1] | blocks.run) % 8 == 0
         )
+        return self._product(self._library.nuq_linear, form) if suits else None
 
     def _product(self, function: Any, form: ProductForm) -> Product:
         """One of the library's products, with all arguments worked out but the addresses."""
-        (outputs, columns), batch = form.blocks.shape, form.x_shape[:-1]
+        outputs, columns = form.blocks.shape
         sizes = abi.grid_sizes(form.blocks, form.x_dtype, form.table, form.scale_count, columns)
-        shape, rest = (*batch, outputs), (math.prod(batch), abi.DTYPES[form.scale_dtype])
+        shape, rest = (*form.x_shape[:-1], outputs), (form.rows, abi.DTYPES[form.scale_dtype])
         addresses, product = abi.GRID_ADDRESSES.pack, abi.PRODUCT.pack
 
         def run(
-            x: Tensor, packed: Tensor, levels: Tensor, scale: Tensor, bias: Tensor | None
+            x: Tensor, packed: Tensor, levels: Tensor, scale: Tensor, bias: Any, gains: int = 0
         ) -> Tensor:
             x, bias = x.contiguous(), None if bias is None else bias.contiguous()
             out = x.new_empty(shape)
             grid = sizes + addresses(levels.data_ptr(), scale.data_ptr(), 0)
-            job = product(x.data_ptr(), abi.address(bias), out.data_ptr(), *rest)
+            job = product(x.data_ptr(), abi.address(bias), out.data_ptr(), *rest, gains)
             if status := self._call(function, grid, packed.data_ptr(), job):
                 self._check(status, levels)
             return out
 
         return run
+
+    def change_basis(
+        self, x: Tensor, column_scale: Tensor | None, width: int, back: bool, gains: int = 0
+    ) -> Tensor:
+        if x.dtype is torch.float64:
+            return super().change_basis(x, column_scale, width, back)
+        x, scale = x.contiguous(), None if column_scale is None else column_scale.contiguous()
+        out, sizes = torch.empty_like(x), (x.numel() // x.shape[-1], x.shape[-1], width)
+        job = abi.BASIS.pack(*sizes, abi.DTYPES[x.dtype], back, abi.address(scale), gains)
+        self._check(self._call(self._library.nuq_change_basis, job, x.data_ptr(), out.data_ptr()))
+        return out
 
     def mask_gradient(
         self, gradient: Tensor, x: Tensor, levels: Tensor, scale: Tensor, blocks: Blocks
@@ -213,10 +222,17 @@ class Native(Kernels):
         value_weight: Tensor | None,
     ) -> None:
         binning = bins.data_ptr(), len(bins).bit_length() - 10, pivot
-        addresses = map(abi.address, (scale_weight, value_weight, left_out))
+        scratch = self._for_histogram(len(bins), scale_weight, value_weight)
+        addresses = map(abi.address, (scale_weight, value_weight, left_out, *scratch))
         into = abi.HISTOGRAM.pack(*binning, *addresses)
         grid = abi.grid(blocks, x.dtype, None, scale)
         self._check(self._call(self._library.nuq_accumulate, grid, x.data_ptr(), into))
+
+    def _for_histogram(
+        self, count: int, scale_weight: Tensor, value_weight: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Its `heaviest` and its `tallies`."""
+        return None, None
 
     def prepare_step(self, dtype: torch.dtype, blocks: Blocks, job: Step) -> Prepared:
         levels, fitted, absmax, log_gain, log_gaps, _, sample, counts, rule, narrow, rounds = job

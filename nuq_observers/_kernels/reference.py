@@ -1,7 +1,6 @@
 """The arithmetic in plain PyTorch, on any device. Every native backend equals it bit for bit."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -140,6 +139,13 @@ def hadamard(x: Tensor, width: int) -> Tensor:
     return values.reshape(x.shape).to(x.dtype)
 
 
+def change_basis(x: Tensor, column_scale: Tensor | None, width: int, back: bool) -> Tensor:
+    """Scales the columns, and then takes `hadamard`. With `back`, in the other order."""
+    x = hadamard(x, width) if back else x
+    x = x if column_scale is None else x * column_scale.to(x)
+    return x if back else hadamard(x, width)
+
+
 class Reference:
     """The kernels. Inputs are contiguous and not empty, and scales are in the compute dtype."""
 
@@ -239,16 +245,18 @@ class Reference:
             total += bins.new_zeros(len(bins)).index_add_(0, indices, terms.flatten())
         left_out += (~ordinary).sum()
 
-    def accumulate_repeatably(self, *arguments: Any) -> None:
-        """`accumulate`, with the same bits on every run in torch's deterministic mode."""
-        self.accumulate(*arguments)
-
     def pack(self, codes: Tensor, bits: int) -> Tensor:
         """Code i fills the bits from ``i * bits`` of the stream, least significant first."""
         return _regroup_bits(codes.flatten(), bits, 8, packed_size(codes.numel(), bits))
 
     def unpack(self, packed: Tensor, bits: int, count: int) -> Tensor:
         return _regroup_bits(packed, 8, bits, count)
+
+    def change_basis(
+        self, x: Tensor, column_scale: Tensor | None, width: int, back: bool
+    ) -> Tensor:
+        """The scales are bfloat16, and the width is at most 64."""
+        return change_basis(x, column_scale, width, back)
 
     def rotate(self, x: Tensor, run: int, seed: Tensor, inverse: bool, out: Tensor) -> None:
         """Writes a random rotation of each run of a float32 or float64 vector. `out` may be `x`.

@@ -1,5 +1,6 @@
 """Compares a device's kernels with the reference, before anything depends on them."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from nuq_observers import levels as tables
 from nuq_observers._kernels import step
 from nuq_observers._kernels.cpu import Cpu
 from nuq_observers._kernels.cuda import TENSOR_CORE_PRODUCT, Cuda
-from nuq_observers._kernels.reference_product import Matrix
+from nuq_observers._kernels.reference_product import Matrix, ProductForm
 from nuq_observers._kernels.reference_step import Kernels
 from nuq_observers.formats import Blocks
 
@@ -51,16 +52,34 @@ _Results = Sequence[Tensor | _Sum]
 _Case = Callable[[Kernels, _Inputs], _Results]
 
 
-def _faults(kernels: Kernels, device: torch.device) -> Iterator[tuple[str, str | None]]:
-    cases, known = dict(_CASES), kernels.disabled if isinstance(kernels, Cuda) else {}
+def cases(kernels: Kernels) -> dict[str, _Case]:
+    """By the name of each kernel."""
+    found = _CASES | (_CPU_CASES if isinstance(kernels, Cpu) else {})
     # The question fails if the library has no code for the device, or does not suit the driver.
-    if isinstance(kernels, Cuda) and kernels.has_tensor_cores:
-        cases[TENSOR_CORE_PRODUCT] = _on_tensor_cores
-    if isinstance(kernels, Cpu):
-        cases |= _CPU_CASES
-    inputs = [_inputs(dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
-    for name, case in cases.items():
-        faults = (_fault(case, kernels, device, given) for given in inputs)
+    if not (isinstance(kernels, Cuda) and kernels.has_tensor_cores):
+        del found[TENSOR_CORE_PRODUCT]
+    return found
+
+
+def inputs() -> list[_Inputs]:
+    return [_inputs(dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
+
+
+def agrees(case: _Case, kernels: Kernels, device: torch.device, given: _Inputs) -> bool:
+    with (
+        torch.device("cpu"),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
+    ):
+        expected, moved = case(_REFERENCE, given), _Inputs(*(t.to(device) for t in given))
+        return all(map(_agree, case(kernels, moved), expected))
+
+
+def _faults(kernels: Kernels, device: torch.device) -> Iterator[tuple[str, str | None]]:
+    known, every = kernels.disabled if isinstance(kernels, Cuda) else {}, inputs()
+    for name, case in cases(kernels).items():
+        faults = (_fault(case, kernels, device, given) for given in every)
         yield name, known.get(name) or next(filter(None, faults), None)
 
 
@@ -74,20 +93,13 @@ def _inputs(dtype: torch.dtype) -> _Inputs:
 
 
 def _fault(case: _Case, kernels: Kernels, device: torch.device, given: _Inputs) -> str | None:
-    with (
-        torch.device("cpu"),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast(device.type, enabled=False),
-    ):
-        expected, moved = case(_REFERENCE, given), _Inputs(*(t.to(device) for t in given))
-        try:
-            agrees = all(map(_agree, case(kernels, moved), expected))
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            return f"fails for {given.x.dtype}: {error}"
-    return None if agrees else f"differs from the reference for {given.x.dtype}"
+    try:
+        is_right = agrees(case, kernels, device, given)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        return f"fails for {given.x.dtype}: {error}"
+    return None if is_right else f"differs from the reference for {given.x.dtype}"
 
 
 def _agree(result: Tensor | _Sum, wanted: Tensor | _Sum) -> bool:
@@ -148,19 +160,31 @@ def _sweep(kernels: Kernels, given: _Inputs) -> _Results:
     return kernels.sweep(target, base, scale, x[:80].unflatten(0, (2, 40)) / 8, given.levels)
 
 
-def _product(kernels: Kernels, given: _Inputs, rows: int, bits: int, group: int) -> Tensor:
+def _product(
+    kernels: Kernels, given: _Inputs, rows: int, bits: int, group: int, width: int = 1
+) -> Tensor:
     """Of small integers, whose sums are exact in any order and in every dtype."""
     x, blocks = given.x, Blocks((40, _SHAPE[1]), None, group)
     levels = (torch.arange(2**bits, dtype=torch.float32) - 2 ** (bits - 1)).to(x.device)
-    scale = x[:40, : blocks.scale_shape[1]].float().sign().contiguous()
+    scale = x[:40, : blocks.scale_shape[1]].sign().contiguous()
     packed, inputs = given.packed[: 40 * _SHAPE[1] * bits // 8], (x[:rows] / 3).round()
-    return kernels.linear(inputs, Matrix(packed, levels, scale, blocks, x.dtype), None)
+    form = ProductForm.of(inputs, Matrix(packed, levels, scale, blocks, x.dtype))
+    if width == 1:
+        return kernels.prepare_linear(form, False)(inputs, packed, levels, scale, None)
+    return kernels.prepare_in_basis(form, False, width)(inputs, packed, levels, scale, None)
 
 
 def _on_tensor_cores(kernels: Kernels, given: _Inputs) -> _Results:
     if given.x.dtype is torch.float32:
         return []
-    return [_product(kernels, given, rows, bits, 64) for rows in (3, 11, 35) for bits in (2, 3, 4)]
+    forms = itertools.product((3, 11, 35), (2, 3, 4), (32, 64))
+    return [_product(kernels, given, *form) for form in forms]
+
+
+def _change_basis(kernels: Kernels, given: _Inputs) -> _Results:
+    x, columns = given.x[:6], given.x[6].abs().bfloat16()
+    both = [kernels.change_basis(x, columns, 64, back) for back in (False, True)]
+    return [*both, _product(kernels, given, 2, 2, 64, width=4)]
 
 
 def _selection(kernels: Kernels, given: _Inputs) -> _Results:
@@ -193,7 +217,9 @@ _CASES: dict[str, _Case] = {
     "step_gradients": _step_gradients,
     "accumulate": _accumulate,
     "sweep": _sweep,
-    "linear": lambda k, g: [_product(k, g, 2, 4, 32)],  # Tensor cores take no groups of 32.
+    "linear": lambda k, g: [_product(k, g, 2, 4, 16)],  # Tensor cores take no groups of 16.
+    TENSOR_CORE_PRODUCT: _on_tensor_cores,
+    "change_basis": _change_basis,
 }
 _CPU_CASES: dict[str, _Case] = {
     "linear of a batch": lambda k, g: [_product(k, g, 25, 4, 32)],

@@ -103,10 +103,8 @@ class Moments(NamedTuple):
 
     def hessian(self, basis: Basis, is_text: bool = False) -> Hessian:
         """It takes the tensors over."""
-        for square in (s for s in (self.own, self.drift) if basis.steps and s is not None):
-            for side in (square, square.mT):
-                for part in side.split(math.ceil(side.shape[1] / 8), 1):
-                    part.copy_(basis.inputs(part))
+        for square in (s for s in (self.own, self.drift) if s is not None):
+            _in_basis(square, basis)
         known = self.own, self.drift, self.samples, basis.rotation, self.powers
         return Hessian(*known, is_text=is_text)
 
@@ -157,7 +155,7 @@ class DenseMoments:
             return hessian
         if self.is_shareable:
             pull = (matrix.to(self.dtype) @ pull.to(self.dtype)).float()
-        return hessian.pulled(_times_basis(pull, basis)[None])
+        return hessian.pulled(basis.inputs(pull)[None])
 
 
 def _chunks(
@@ -185,18 +183,9 @@ def _chunks(
             yield own.T.contiguous(), difference if has_moved else None
 
 
-def _times_basis(rows: Tensor, basis: Basis) -> Tensor:
-    """`basis.inputs`, as one product, which is far quicker than its stages."""
-    rows = Basis(1, basis.column_scale).inputs(rows)
-    if (width := basis.rotation) == 1:
-        return rows
-    rotation = Basis(width).inputs(torch.eye(width, dtype=rows.dtype, device=rows.device))
-    return (rows.reshape(-1, width) @ rotation).view(rows.shape)
-
-
 def _in_basis(square: Tensor, basis: Basis) -> Tensor:
     """In place."""
-    for side in (square, square.T) if basis.steps else ():
-        for part in side.split(math.ceil(len(side) / 8)):
-            part.copy_(_times_basis(part, basis))
+    for side in (square, square.mT) if basis.steps else ():
+        for part in side.split(math.ceil(side.shape[-1] / 8), -2):
+            part.copy_(basis.inputs(part))
     return square

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from nuq_observers._support import devices
+
 NARROW = torch.bfloat16
 _INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
@@ -22,10 +24,9 @@ _MM, _ADDMM = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
 
 def is_native(dtype: Any, device: torch.device) -> bool:
     """Whether the device multiplies in this half precision with instructions of its own."""
-    if device.type == "cuda":
+    if devices.is_cuda(device):
         return dtype is torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
-    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return device.type == "cpu" and any(map(features.get, _INSTRUCTIONS.get(dtype, ())))
+    return device.type == "cpu" and any(map(devices.cpu_has, _INSTRUCTIONS.get(dtype, ())))
 
 
 def pays(size: int) -> bool:

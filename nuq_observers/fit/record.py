@@ -66,9 +66,7 @@ def record(
         summary.bins.mul_(one.masked_fill(ends[0] <= ends[1], 1 - momentum))
         weights = weights * one.masked_fill(summary.ends[0] <= summary.ends[1], momentum)
     merge_range(summary.ends, ends, momentum)
-    counts, kernels = (summary.bins, summary.left_out), kernels_for(x.device)
-    must_repeat = torch.are_deterministic_algorithms_enabled()
-    add = kernels.accumulate_repeatably if must_repeat else kernels.accumulate
+    counts, add = (summary.bins, summary.left_out), kernels_for(x.device).accumulate
     if weight is None:
         add(*counts, summary.pivot, x, unit, blocks, weights, None)
         return

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nuq_observers._kernels.reference import hadamard
+from nuq_observers import ops
 from nuq_observers.nn.history import COLUMN_SCALES, ROTATION
 
 # Its values are exact in the other types too, as they lie between `LEAST_COLUMN_SCALE` and 1.
@@ -16,7 +16,7 @@ _INPUT_SHARE = 0.3  # The power of the inputs' size in a column's scale.
 
 
 def rotation_width(columns: int) -> int:
-    return math.gcd(columns, 64)
+    return math.gcd(columns, ops.WIDEST_ROTATION)
 
 
 class Basis(NamedTuple):
@@ -32,17 +32,14 @@ class Basis(NamedTuple):
     def into(self, matrix: Tensor) -> Tensor:
         if self.column_scale is not None:
             matrix = matrix / self.column_scale.to(matrix)
-        return hadamard(matrix, self.rotation)
+        return ops.change_basis(matrix, None, self.rotation, False)
 
     def out_of(self, rounded: Tensor) -> Tensor:
-        return self._scaled(hadamard(rounded, self.rotation))
+        return ops.change_basis(rounded, self.column_scale, self.rotation, True)
 
     def inputs(self, x: Tensor) -> Tensor:
         """What the rounded matrix multiplies."""
-        return hadamard(self._scaled(x), self.rotation)
-
-    def _scaled(self, x: Tensor) -> Tensor:
-        return x if self.column_scale is None else x * self.column_scale.to(x)
+        return ops.change_basis(x, self.column_scale, self.rotation, False)
 
 
 def check_column_scale(scale: Tensor, columns: int) -> None:

@@ -115,13 +115,7 @@ class PackedWeight(ExactBuffers):
         if scale.itemsize > 2:
             scale = scale.to(compute_dtype(dtype))
         weight = codes, levels, scale, format.granularity, shape, dtype
-        if self.rotation_width == 1 and columns is None:
-            return ops.linear(x, *weight, bias, False)
-        basis = Basis(self.rotation_width, columns)
-        if x.dtype is torch.float16:  # In the basis, it could overflow or underflow.
-            bias = None if bias is None else bias.float()
-            return ops.linear(basis.inputs(x.float()), *weight, bias, False).half()
-        return ops.linear(basis.inputs(x), *weight, bias, False)
+        return ops.linear(x, *weight, bias, False, columns, self.rotation_width)
 
     def slab(self, rows: slice, dtype: torch.dtype | None = None) -> PackedTensor:
         """A run of the matrix's rows. It shares their codes, if they fill whole bytes."""

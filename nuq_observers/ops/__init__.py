@@ -24,5 +24,5 @@ from nuq_observers.ops.operators import (
     scale_and_round,
     unpack,
 )
-from nuq_observers.ops.product import linear
+from nuq_observers.ops.product import WIDEST_ROTATION, change_basis, linear
 from nuq_observers.ops.steps import RepeatedStep, step, step_gradients

@@ -139,7 +139,9 @@ static void run_case(int64_t dtype) {
 
   std::vector<double> bins(2 * ((512 << 7) + 1)), weights(scale.size(), 0.5);
   int64_t left_out = 0;
-  const nuq_histogram histogram = {bins.data(), 7, 0, weights.data(), nullptr, &left_out};
+  std::vector<int64_t> tallies(2 * bins.size());
+  const nuq_histogram histogram = {bins.data(), 7,         0,           weights.data(),
+                                   nullptr,     &left_out, &weights[0], tallies.data()};
   print("accumulate", nuq_accumulate(&target, &grid, x.data(), &histogram), bins);
   printf("left_out %lld\n", static_cast<long long>(left_out));
 
@@ -155,9 +157,15 @@ static void run_case(int64_t dtype) {
   const int64_t inputs = below(4) ? 1 + below(6) : 7 + below(size < 9000 ? 50 : 2);
   const auto input = draw<Stored>(inputs * row, 3, 1), bias = draw<Stored>(rows, 8, 0.25f);
   std::vector<Stored> product(inputs * rows);
-  const nuq_product operands = {input.data(), bias.data(), product.data(), inputs, NUQ_FLOAT32};
+  const nuq_product operands = {input.data(), bias.data(), product.data(),
+                                inputs,       NUQ_FLOAT32, nullptr};
   print("linear", nuq_linear(&target, &grid, packed.data(), &operands), product);
-  if (size < 9000) run_steps(grid, x);
+  if (size >= 9000) return;
+  run_steps(grid, x);
+  const auto columns = draw<BFloat16>(row, 100, 0x1p-7f);
+  const nuq_basis basis = {rows,           row,    lesser<int64_t>(row & -row, 64), dtype, below(2),
+                           columns.data(), nullptr};
+  print("basis", nuq_change_basis(&target, &basis, gradient.data(), out.data()), out);
 }
 
 static std::vector<float> whole_levels(int64_t count) {
@@ -168,17 +176,17 @@ static std::vector<float> whole_levels(int64_t count) {
 
 // With more outputs than the emulator's blocks take at once.
 template <class Stored>
-static void run_wide_product(int64_t dtype, int64_t inputs, int bits) {
+static void run_wide_product(int64_t dtype, int64_t inputs, int bits, int64_t run) {
   const int64_t outputs = 100, row = 192, size = outputs * row;
   const auto levels = whole_levels(1 << bits);
-  auto scale = draw<float>(size / 64, 2, 0.5f);
-  const nuq_grid grid = {size,  row,           64,           size / 64, size, 1, 1 << bits,
-                         dtype, levels.data(), scale.data(), nullptr};
+  auto scale = draw<Stored>(size / run, 2, 0.5f);
+  const nuq_grid grid = {size,      row,   run,           size / run,   size,   1,
+                         1 << bits, dtype, levels.data(), scale.data(), nullptr};
   std::vector<uint8_t> packed(size * bits / 8);
   for (uint8_t& byte : packed) byte = static_cast<uint8_t>(below(256));
   const auto x = draw<Stored>(inputs * row, 3, 1);
   std::vector<Stored> out(inputs * outputs);
-  const nuq_product operands = {x.data(), nullptr, out.data(), inputs, NUQ_FLOAT32};
+  const nuq_product operands = {x.data(), nullptr, out.data(), inputs, dtype, nullptr};
   const auto linear = nuq_linear_on_tensor_cores ? nuq_linear_on_tensor_cores : nuq_linear;
   print("linear", linear(&target, &grid, packed.data(), &operands), out);
 }
@@ -225,7 +233,8 @@ int main(int, char** arguments) {
   target.unit = atoi(arguments[1]);
   setvbuf(stdout, nullptr, _IOLBF, 0);  // A reader may stop at the first difference.
   run_sweep(8), run_sweep(100);
-  run_wide_product<Half>(NUQ_FLOAT16, 3, 3), run_wide_product<BFloat16>(NUQ_BFLOAT16, 20, 4);
+  run_wide_product<Half>(NUQ_FLOAT16, 3, 3, 32);
+  run_wide_product<BFloat16>(NUQ_BFLOAT16, 20, 4, 64);
   run_steps_on_channels();
   for (int i = 0; i < 120; ++i) {
     with_dtype(i % 4, [&](auto stored) { run_case<decltype(stored)>(i % 4); });

@@ -21,5 +21,5 @@ def checksums(driver):
     output_of("g++", driver, library, f"-Wl,-rpath,{library.parent}", "-o", program)
     lines = output_of(program, 0).splitlines()
     succeeded = {line.split()[0] for line in lines if line.split()[1] == "0"}
-    assert len(succeeded) == 18
+    assert len(succeeded) == 19
     return lines

@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import DTYPES, assert_same_bits
 
+import nuq_observers as nuq
 from nuq_observers import ops
 from nuq_observers._kernels import loader
 from nuq_observers.compress.selection import Marks
@@ -35,6 +36,21 @@ def test_products_of_any_number_of_rows_with_scales_as_stored(bits):
         if weight.abs().max() <= 256:  # A backend may round the weights to the input's dtype.
             out = ops.linear(x.to(dtype), packed, *grid, None, False)
             assert out.equal((exact - bias).to(dtype))
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4])
+def test_bfloat16_meets_the_dequantized_weights_in_any_number_of_rows(bits):
+    """An input that picks out one weight gives its very bits."""
+    rng = random.Random(bits)
+    for rows in (1, 2, 3, 7, 20, 21, 33, 49, 64, 70, 150):
+        shape = rng.choice([1, 5, 24, 53]), rng.choice([8, 96, 200, 576, 1032])
+        group_size, tables = rng.choice([None, 32, 64, 96, 128]), shape[:1] * rng.randrange(2)
+        levels = torch.randn(*tables, rng.choice([2**bits, 2**bits - 1])).sort().values
+        weight = nuq.quantize(torch.randn(shape).bfloat16(), levels, axis=0, group_size=group_size)
+        picked = torch.randint(shape[1], (rows,))
+        x, grid = torch.eye(shape[1])[picked].bfloat16(), weight.format.granularity
+        out = ops.linear(x, weight.data, levels, weight.scale, grid, shape, x.dtype, None, False)
+        assert out.equal(weight.dequantize().T[picked])
 
 
 def test_a_non_finite_input_spoils_only_its_row_of_a_batch():

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from toolchain import OPTIONS, ROOT, SANITIZERS, SOURCE, output_of, require, sanitizer_runtimes
+from toolchain import ROOT, SANITIZERS, SOURCE, emulated_kernels, output_of, sanitizer_runtimes
 
 pytestmark = [pytest.mark.kernels, pytest.mark.xdist_group("toolchain")]
 # Those of emulator/bugs.h, and the first sign of each: a sanitizer's words, or a kernel's name.
@@ -33,12 +33,7 @@ BARRIERS = [
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    require("g++")
-    path = tmp_path_factory.mktemp("emulator") / "libemulated.so"
-    folders = f"-I{SOURCE}", f"-I{ROOT}/tests/_kernels/emulator"
-    flags = *OPTIONS, *SANITIZERS, "-Wno-unknown-pragmas", "-Og", "-shared", "-fPIC", *folders
-    output_of("g++", *flags, "-x", "c++", SOURCE / "cuda/api.cu", "-o", path)
-    return path
+    return emulated_kernels(tmp_path_factory.mktemp("emulator"), "-Og", *SANITIZERS)
 
 
 def test_the_parity_suite(library):

@@ -40,6 +40,7 @@ class Faulty(cuda.Cuda):
     """The CPU's library in the place of CUDA's. Some of its functions do nothing, or fail."""
 
     has_tensor_cores = False
+    prepare_in_basis = reference_step.Kernels.prepare_in_basis  # That library has no gains.
 
     def __init__(self, broken, status):
         super().__init__(loader._load_cpu_library(), 0)
@@ -62,7 +63,7 @@ FUNCTIONS = {
     **{name: name for name in ("pack", "unpack", "quantize", "dequantize", "rotate", "linear")},
     **{"block_range": "run_range", "block_scale": "scale_from_range", "accumulate": "accumulate"},
     **{"step": "step_forward", "step_gradients": "step_backward", "sweep": "sweep_columns"},
-    "block_float": "round_block_float",
+    **{"block_float": "round_block_float", "change_basis": "change_basis"},
 }
 
 
@@ -100,19 +101,6 @@ def test_a_library_without_code_for_the_device_gives_way_to_the_reference(monkey
         assert select(monkeypatch, Unlaunchable(set(), 0)).name == "reference"
     with pytest.raises(RuntimeError, match="no kernel image"):
         select(monkeypatch, Unlaunchable(set(), 0), required=True)
-
-
-def test_deterministic_mode_adds_no_floats_atomically(monkeypatch):
-    kernels, x = Faulty(set(), 0), torch.randn(1000)
-    monkeypatch.setattr(loader, "_select", lambda device, forced: kernels)
-    try:
-        torch.use_deterministic_algorithms(True)
-        levels = nuq.fit_levels(x, 1, method="quantile")
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert "accumulate" not in kernels.calls and "run_range" in kernels.calls
-    torch.testing.assert_close(nuq.fit_levels(x, 1, method="quantile"), levels)
-    assert "accumulate" in kernels.calls
 
 
 def test_on_rocm_nobody_is_sent_for_nvcc(monkeypatch):

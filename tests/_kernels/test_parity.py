@@ -145,11 +145,25 @@ def test_the_thread_count_changes_nothing(native):
 
     try:
         with using(native):
-            # A GPU adds to a histogram in no fixed order.
-            tolerance = 1e-12 if native == "cuda" else 0
-            torch.testing.assert_close(compute(3), compute(1), rtol=tolerance, atol=0)
+            torch.testing.assert_close(compute(3), compute(1), rtol=0, atol=0)
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("back", [False, True])
+def test_changes_of_basis(native, dtype, back):
+    cases = []
+    for rows, columns, width in ((1, 64, 64), (3, 1088, 64), (5, 6, 2), (2, 520, 8), (40, 96, 32)):
+        x = spoil(torch.randn(rows * columns + 1).to(dtype))[1:].view(rows, columns)
+        scale = (2 ** (-10 * torch.rand(columns))).bfloat16()
+        cases += [(x, scale, width), (x.nan_to_num(0, 0, 0), None, width), (x[:, 1:], scale[1:], 1)]
+
+    def compute():
+        kernels = loader.kernels_for(torch.device("cpu"))
+        return [kernels.change_basis(*case, back) for case in cases]
+
+    assert_parity(native, compute)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)

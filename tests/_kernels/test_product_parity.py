@@ -4,22 +4,26 @@ import math
 import random
 
 import pytest
+import scipy.linalg
 import torch
 from backends import EMULATOR, Emulated, assert_parity, native_backends, using
+from helpers import relative_error
 
 import nuq_observers as nuq
 from nuq_observers import ops
 from nuq_observers._kernels import cuda
-from nuq_observers._kernels.reference_product import Matrix
+from nuq_observers._kernels.reference_product import Matrix, ProductForm
+from nuq_observers.fit.record import record
+from nuq_observers.fit.summary import Summary
 from nuq_observers.formats import Blocks
 
 on_every_backend = pytest.mark.parametrize("native", native_backends())
 in_both_dtypes = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 
 
-def product(x, weight, bias=None, transposed=False):
-    grid = weight.levels, weight.scale, weight.format.granularity
-    return ops.linear(x, weight.data, *grid, weight.shape, weight.dtype, bias, transposed)
+def product(x, weight, bias=None, transposed=False, basis=(), scale_dtype=torch.float32):
+    grid = weight.levels, weight.scale.to(scale_dtype), weight.format.granularity
+    return ops.linear(x, weight.data, *grid, weight.shape, weight.dtype, bias, transposed, *basis)
 
 
 def whole_weight(shape, bits, count, dtype, axis=None, group_size=None):
@@ -38,6 +42,8 @@ def test_every_tile_and_ragged_edge(native, dtype, bits):
     for rows, shape, axis, group_size in (
         *[(1, (50, 64), None, None), (8, (3, 2624), None, 128), (9, (33, 576), None, 64)],
         *[(16, (8, 320), 0, None), (17, (17, 448), None, 192), (64, (35, 128), 0, 64)],
+        *[(2, (19, 1088), None, 32), (12, (33, 192), None, 96), (40, (5, 640), None, 32)],
+        *[(7, (21, 200), None, 32), (3, (6, 72), 0, None), (5, (9, 64), None, 16)],
     ):
         count = rng.choice([2**bits, 2**bits - 1])
         weight = whole_weight(shape, bits, count, dtype, axis, group_size)
@@ -46,7 +52,33 @@ def test_every_tile_and_ragged_edge(native, dtype, bits):
         bias = rng.choice([None, torch.randint(9, shape[:1]).to(dtype)])
         expected = x.double() @ weight.dequantize().double().T + (0 if bias is None else bias)
         with using(native):
-            assert product(x, weight, bias).equal(expected.to(dtype))
+            for stored in (torch.float32, torch.float16, torch.bfloat16):
+                assert product(x, weight, bias, scale_dtype=stored).equal(expected.to(dtype))
+
+
+@on_every_backend
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("rows", "group_size"), [(3, 32), (3, 16), (70, 64)])
+@pytest.mark.parametrize("size", [3e4, 1, 2e-4])
+def test_float16_keeps_its_digits_in_a_basis(native, transposed, rows, group_size, size):
+    """In the basis the large inputs would overflow, and the small ones underflow."""
+    columns = torch.full((128,), 1 if size >= 1 else 2.0**-10).bfloat16()
+    unit = 2.0**-9 if size >= 1 else 2.0**9
+    weight = nuq.quantize(
+        torch.randn(128, 128).half() * unit, nuq.levels.nf4(), group_size=group_size
+    )
+    x, bias = ((torch.rand(rows, 128) + 1) * size).half(), None
+    if not transposed:
+        bias = (torch.randn(128) * size / 100).half()
+    exact = weight.dequantize().double() @ torch.block_diag(*[hadamard(64)] * 2) * columns
+    expected = x.double() @ exact if transposed else x.double() @ exact.T + bias
+    with using(native):
+        out = product(x, weight, bias, transposed, (columns, 64))
+    assert out.dtype is torch.float16 and relative_error(out, expected) < 1e-6
+
+
+def hadamard(width):
+    return torch.from_numpy(scipy.linalg.hadamard(width, float)) / width**0.5
 
 
 @on_every_backend
@@ -86,6 +118,14 @@ def test_many_rows_go_slab_by_slab(native, transposed, monkeypatch):
 
 if EMULATOR:
 
+    def test_a_histogram_does_not_depend_on_the_order_of_threads():
+        x, weight, bins = torch.randn(20_000), torch.rand(20_000), []
+        for order in native_backends():
+            with using(order):
+                record(summary := Summary(), x, weight=weight)
+            bins.append(summary.bins)
+        assert bins[0].equal(bins[1])
+
     @pytest.mark.parametrize(
         ("architecture", "disabled", "rows", "expected"),
         [
@@ -110,5 +150,5 @@ if EMULATOR:
             kernels.disable(disabled, "is under test")
         x = torch.ones(rows, 64).half()
         matrix = Matrix(weight.data, weight.levels, weight.scale, Blocks((8, 64)), x.dtype)
-        out = kernels.linear(x, matrix, None)
+        out = kernels.prepare_linear(ProductForm.of(x, matrix), False)(x, *matrix[:3], None)
         assert kernels.last == expected and out.equal(x @ weight.dequantize().T)

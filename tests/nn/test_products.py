@@ -105,11 +105,12 @@ def test_gpt2s_layer_and_a_subclass_with_its_own_forward():
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_the_operator_passes_opcheck(transposed):
+@pytest.mark.parametrize("basis", [(), (None, 4), (torch.linspace(0.1, 1, 16).bfloat16(), 16)])
+def test_the_operator_passes_opcheck(transposed, basis):
     weight = nuq.quantize(torch.randn(16, 16), nuq.levels.nf4(), group_size=8)
     form = weight.data, weight.levels, weight.scale, None, 8, weight.shape, weight.dtype
     x = torch.randn(3, 16, requires_grad=True)
-    torch.library.opcheck(torch.ops.nuq.linear, (x, *form, None, transposed))
+    torch.library.opcheck(torch.ops.nuq.linear, (x, *form, None, transposed, *basis))
     wide = (
         weight.data,
         weight.levels,
@@ -119,8 +120,22 @@ def test_the_operator_passes_opcheck(transposed):
         torch.float64,
     )
     assert torch.autograd.gradgradcheck(
-        lambda x: ops.linear(x, *wide, None, transposed).square(), x.double()
+        lambda x: ops.linear(x, *wide, None, transposed, *basis).square(), x.double()
     )
+    assert torch.autograd.gradcheck(
+        lambda x: ops.linear(x, *wide, None, transposed, *basis), x.double(), check_forward_ad=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("basis", "message"),
+    [((None, 32), "must divide 64 and 16"), ((torch.ones(15).bfloat16(), 1), "must be 16 values")],
+)
+def test_a_basis_that_does_not_fit_is_refused(basis, message):
+    weight = nuq.quantize(torch.randn(16, 16), nuq.levels.nf4())
+    form = weight.data, weight.levels, weight.scale, weight.format.granularity, (16, 16)
+    with pytest.raises(ValueError, match=message):
+        ops.linear(torch.ones(16), *form, weight.dtype, None, False, *basis)
 
 
 @pytest.mark.parametrize("grid", GRIDS, ids=str)

@@ -10,6 +10,7 @@
 #include <ucontext.h>
 
 #include <functional>
+#include <utility>
 
 #include "bugs.h"
 
@@ -29,6 +30,7 @@ inline dim3 threadIdx, blockIdx, gridDim;
 extern "C" {
 __attribute__((visibility("default"))) int emulator_runs_backwards = getenv("BACKWARDS") != nullptr;
 __attribute__((visibility("default"))) int emulator_architecture = 90;
+__attribute__((visibility("default"))) long emulator_launches = 0;
 }
 
 namespace emulator {
@@ -39,14 +41,27 @@ struct Barrier {
   int arrived = 0, rounds = 0;
 };
 
+// The sanitizer follows only swapcontext, which asks the system for the signal mask and is slow.
+#ifdef __SANITIZE_ADDRESS__
+using Place = ucontext_t;
+inline void jump(Place& from, Place& to) { swapcontext(&from, &to); }
+[[noreturn]] inline void leave_for(Place& to) { setcontext(&to), abort(); }
+#else
+using Place = void* [5];
+[[noreturn, gnu::noinline]] inline void leave_for(Place& to) { __builtin_longjmp(to, 1); }
+[[gnu::noinline]] inline void jump(Place& from, Place& to) {
+  if (!__builtin_setjmp(from)) leave_for(to);
+}
+#endif
+
 struct Fiber {
-  ucontext_t context;
+  Place start, place;
   const Barrier* waits_for;
   int round;
-  bool started, done;
+  bool can_restart, started, done;
 };
 
-inline ucontext_t scheduler;
+inline Place scheduler;
 inline Fiber fibers[kMaxThreads];
 alignas(64) inline char stacks[kMaxThreads][kStackBytes];
 inline Barrier block_barrier, warp_barriers[kMaxThreads / kWarp];
@@ -59,28 +74,39 @@ inline void wait(Barrier& barrier, int parties) {
   Fiber& self = fibers[threadIdx.x];
   self.waits_for = &barrier, self.round = barrier.rounds;
   if (++barrier.arrived == parties) barrier = {0, barrier.rounds + 1};
-  swapcontext(&self.context, &scheduler);
+  jump(self.place, scheduler);
 }
 
 inline void finish_thread() {
   fibers[threadIdx.x].done = true;
-  setcontext(&scheduler);
+  leave_for(scheduler);
 }
 
 inline void run_thread() {
+#ifndef __SANITIZE_ADDRESS__
+  fibers[threadIdx.x].can_restart = true;
+  __builtin_setjmp(fibers[threadIdx.x].start);
+#endif
   kernel();
   finish_thread();
 }
 
+[[gnu::noinline]] inline void start_afresh() {
+  static ucontext_t first;
+  getcontext(&first);
+  first.uc_stack = {stacks[threadIdx.x], 0, kStackBytes};
+  makecontext(&first, run_thread, 0);
+  first.uc_stack = {};  // Or the sanitizer forgets the stack's guards at each switch.
+#ifdef __SANITIZE_ADDRESS__
+  jump(scheduler, first);
+#else
+  if (!__builtin_setjmp(scheduler)) setcontext(&first);
+#endif
+}
+
 inline void resume(Fiber& fiber) {
-  if (!fiber.started) {
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {stacks[threadIdx.x], 0, kStackBytes};
-    makecontext(&fiber.context, run_thread, 0);
-    fiber.context.uc_stack = {};  // Or the sanitizer forgets the stack's guards at each switch.
-    fiber.started = true;
-  }
-  swapcontext(&scheduler, &fiber.context);
+  if (std::exchange(fiber.started, true)) return jump(scheduler, fiber.place);
+  fiber.can_restart ? jump(scheduler, fiber.start) : start_afresh();
 }
 
 // Returns false if threads are left waiting for others that never come.
@@ -222,6 +248,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel) {
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments... arguments) {
+  ++emulator_launches;
   gridDim = config->gridDim;
   emulator::thread_count = config->blockDim.x;
   if (gridDim.x == 0 || config->blockDim.x > emulator::kMaxThreads)

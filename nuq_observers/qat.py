@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nuq_observers._support import ao, checks
+from nuq_observers._support import ao, checks, seals
 from nuq_observers._support.tracing import is_capturing, is_traced, statistics_mode
 from nuq_observers.formats import Grid
 from nuq_observers.nn import members, passes
@@ -293,14 +293,18 @@ class FakeQuantize(StockFlowMember, ao.FakeQuantizeBase):
 
 def refresh_switch(module: FakeQuantize) -> bool:
     """Whether `module` rounds. A copy or an average of a model's buffers follows that model."""
-    if module._last_switch.is_meta:
+    saved = module._saved_switch
+    switches = [module._last_switch] + ([] if saved is None else [saved])
+    if switches[0].is_meta or all(map(seals.is_sealed, switches)):
         return module._quantizing
-    last, saved = float(module._last_switch), module._saved_switch
+    last = float(module._last_switch)
     if saved is not None and not saved.is_meta and bool(saved) != module._quantizing:
         module._quantizing = bool(saved)
         module._note_switch(abs(last) if module._quantizing else -abs(last))
     elif abs(last) > 0 and (last > 0) != module._quantizing:
         module._quantizing, module._saved_switch = last > 0, None
+    for switch in switches:
+        seals.seal(switch)
     return module._quantizing
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from nuq_observers._support.devices import is_cuda
+
 _SHARE = 0.75  # The rest is for the packed model, and for whatever else runs.
 _SLACK = 128 << 20
 # A container's limit and the line of its statistics that counts its own memory, in both versions.
@@ -18,7 +20,7 @@ _CGROUPS = (
 
 
 def default_budget(device: torch.device | None) -> int:
-    if device is not None and device.type == "cuda":
+    if device is not None and is_cuda(device):
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return int(_SHARE * (torch.cuda.mem_get_info(device)[0] + cached))
     import psutil
@@ -46,6 +48,21 @@ class Trimmer:
             self.libc.malloc_trim(0)
             self.size = self.process.memory_info().rss
         self.size = min(self.size, size)
+
+
+class ExhaustedError(torch.OutOfMemoryError):
+    """It says what ran out of memory, and what to lower."""
+
+
+def check_not_exhausted(error: BaseException, work: str) -> None:
+    """For a handler, which must not take a lack of memory for a fault of the model or its data."""
+    if isinstance(error, ExhaustedError):
+        raise error
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "CPUAllocator" in str(error):
+        raise ExhaustedError(
+            f"{work} ran out of memory. Use smaller batches, or in calibration a lower "
+            f"memory_budget. Torch says: {error}"
+        ) from error
 
 
 def gib(size: float) -> str:

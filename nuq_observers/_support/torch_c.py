@@ -20,6 +20,7 @@ saved_tensors_hooks = _C._autograd._top_saved_tensors_default_hooks
 has_forward_gradients = _C._is_fwd_grad_enabled
 subclasses_disabled = _C.DisableTorchFunctionSubclass
 shares_memory = _C._is_alias_of
+lazy_clone, is_copy_on_write = torch._lazy_clone, _C._is_cow_tensor
 
 
 def number_of(node: Any) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from nuq_observers._support import ranks
+from nuq_observers._support.devices import seeded
 from nuq_observers.calibrate import outputs
 from nuq_observers.model.batches import Numbered
 from nuq_observers.model.shelf import Shelf
@@ -114,7 +115,7 @@ def measure(
             for _ in probe_gradients(space, space.model, bar, [anchor], None, ranks.place()[0]):
                 pass  # The hooks take the gradients.
         except RuntimeError as error:
-            raise outputs.NoGradientError(f"the backward pass failed: {error}") from error
+            raise outputs.failed_backward(error) from error
     for own in found.values():
         own.samples = sum(ranks.gather("samples", own.samples))
         for band in own.bands:
@@ -130,7 +131,7 @@ def probe_gradients(
     space: Workspace, model: nn.Module, batches: Any, inputs: Any, metric: str | None, seed: int
 ) -> Iterator[Sequence[Tensor | None]]:
     """The gradients in `inputs` of each random probe."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = seeded(space.device, seed)
     for batch in batches:
         with space.differentiating():
             leaves, as_logits = outputs.differentiable(space.run(model, batch), metric)

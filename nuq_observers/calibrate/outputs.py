@@ -12,12 +12,19 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from nuq_observers._support import memory
+
 METRICS = None, "kl", "mse"
 _SLAB = 2**19  # Logits that stay in a CPU's cache.
 
 
 class NoGradientError(ValueError):
     pass
+
+
+def failed_backward(error: RuntimeError) -> NoGradientError:
+    memory.check_not_exhausted(error, "the backward pass")
+    return NoGradientError(f"the backward pass failed: {error}")
 
 
 def compared(output: Any, metric: str | None) -> tuple[list[Tensor], bool]:
@@ -63,7 +70,7 @@ def probe(output: Tensor, as_logits: bool, generator: torch.Generator) -> Tensor
 
 
 def _signs(shape: Sequence[int], generator: torch.Generator, device: torch.device) -> Tensor:
-    signs = torch.randint(2, shape, generator=generator, dtype=torch.int8, device="cpu")
+    signs = torch.randint(2, shape, generator=generator, dtype=torch.int8, device=generator.device)
     return signs.mul_(2).sub_(1).to(device)
 
 

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from tqdm import tqdm
 
 from nuq_observers._support import ranks
+from nuq_observers._support.devices import seeded
 from nuq_observers.calibrate import outputs, training
 from nuq_observers.model.batches import Numbered
 from nuq_observers.model.pairs import floats_in
@@ -101,7 +102,7 @@ def _shares(
         need = "the whole model in memory" if teacher.streams else "GPTQ"
         raise outputs.NoGradientError(f"it needs {need}")
     found, taps = collections.defaultdict(list), collections.defaultdict(list)
-    generator = torch.Generator().manual_seed(ranks.place()[0])
+    generator = seeded(teacher.device, ranks.place()[0])
 
     def tap(name: str, block: nn.Module, args: Any, output: Any) -> Any:
         first = next(iter(floats_in(output)), None)
@@ -126,7 +127,7 @@ def _shares(
                         leaves, list(once.values()), probes, True, materialize_grads=True
                     )
                 except RuntimeError as error:
-                    raise outputs.NoGradientError(f"the backward pass failed: {error}") from error
+                    raise outputs.failed_backward(error) from error
                 squares = {
                     n: squares[n] + g.float().square() for n, g in zip(once, gradients, strict=True)
                 }

@@ -24,6 +24,7 @@ from nuq_observers.nn.layers import GraphWeight, holds_a_matrix
 from nuq_observers.nn.names import list_names
 from nuq_observers.nn.offload import Weights
 from nuq_observers.nn.packed import WRITTEN, all_packed_weights, packed_weights, require_packed
+from nuq_observers.nn.replicas import beside
 
 _COLUMNS = (
     ("layer", "layer", ""),
@@ -161,7 +162,7 @@ def report(
     require_packed("quantized", quantized)
     checks.one_of("metric", metric, outputs.METRICS)
     with statistics_mode():
-        space, result = Workspace(model), Report()
+        space, result, quantized = Workspace(model), Report(), beside(quantized, model)
         pairs, roles = pairs_of(space.model, quantized), _roles(quantized)
         for name, layer in quantized.named_modules():
             if isinstance(layer, PackedLayer):

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from nuq_observers import ops
-from nuq_observers._support.devices import in_float64
+from nuq_observers._support.devices import in_float64, seeded
 from nuq_observers.calibrate import curvature, outputs
 from nuq_observers.model.batches import Numbered
 from nuq_observers.model.pairs import Pair, floats_in, lone_quantizers, pairs_of
@@ -154,7 +154,7 @@ class _Comparison:
                 weight = members.parameters(pair.original).get(key)
                 if type(weight) is nn.Parameter and not weight.is_inference():  # A borrowed one.
                     self.read.setdefault(weight.requires_grad_(), (name, pair, key))
-        generator = torch.Generator().manual_seed(0)
+        generator = seeded(self.space.device, 0)
         self.neighbours = {n: _neighbours(p.layer, generator) for n, p in self.pairs.items()}
         passes = math.ceil(curvature.LEAST_PASSES / max(len(batches), 1))
         size, as_logits = 0.0, False
@@ -183,7 +183,7 @@ class _Comparison:
             inputs = [*(tap.zeros for tap in taps), *self.read]
             found = torch.autograd.grad(leaves, inputs, probes, True, allow_unused=True)
         except RuntimeError as error:
-            raise outputs.NoGradientError(f"the backward pass failed: {error}") from error
+            raise outputs.failed_backward(error) from error
         # All the calls of a layer add up before the square is taken.
         dots: dict[tuple[str, Any], dict[str, Any]] = collections.defaultdict(dict)
         for tap, gradient in zip(taps, found, strict=False):
@@ -280,7 +280,8 @@ def _neighbours(layer: nn.Module, generator: torch.Generator) -> dict[str, Tenso
     for key, weight in packed_weights(layer).items():
         if not {GPTQ, QAT, DISTILLATION}.isdisjoint(weight.history.steps):
             codes, last = weight.matrix.codes().byte(), weight.levels.shape[-1] - 1
-            up = torch.randint(2, codes.shape, generator=generator, dtype=torch.bool, device="cpu")
+            draws: Any = {"generator": generator, "device": generator.device}
+            up = torch.randint(2, codes.shape, dtype=torch.bool, **draws)
             codes = torch.where(
                 (up.to(codes.device) | (codes == 0)) & (codes < last), codes + 1, codes - 1
             )

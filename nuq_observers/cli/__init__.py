@@ -24,6 +24,7 @@ _EXPECTED = OSError, ValueError, TypeError, ImportError, MemoryError, torch.OutO
 # The library's messages speak of its keywords, where a user of the command has flags.
 _FLAGS = {
     r", use smaller batches, or pass error_feedback=False": "",
+    r"Use smaller batches, or in calibration a lower": "Lower --window or",
     r"(?<= )memory_budget\b": "--memory",
     r"(?<= )device='(.*?)'": r"--device \1",
     r"its calibration batches": "its calibration text (--text, --tokens, --window)",

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nuq_observers import ops
 from nuq_observers._kernels import reference
-from nuq_observers._support import checks
+from nuq_observers._support import checks, devices
 from nuq_observers.compress.adaptive import Adaptive, has_fit, look_at, refit_with
 from nuq_observers.compress.base import Compressor, for_error_feedback, keeps_zeros
 from nuq_observers.compress.exchange import Exchange
@@ -171,7 +171,7 @@ class HookState:
             self._enqueue(*unfinished, [], [], True).wait()
 
     def _enqueue(self, buffer: Tensor, *contents: Any) -> Any:
-        is_cuda = buffer.is_cuda
+        is_cuda = devices.is_cuda(buffer.device)
         future: Any = torch.futures.Future(devices=[buffer.device] if is_cuda else None)
         written = torch.cuda.current_stream(buffer.device).record_event() if is_cuda else None
         self._worker.submit(self._work, future, buffer, written, *contents)

@@ -57,7 +57,7 @@ class ScaleRule(NamedTuple):
         """The integers as (spans, `span`), and each span's float16 as (spans, 1)."""
         spans, most = scale.float().reshape(-1, self.span), self.least + 2 ** (self.bits or 0) - 1
         largest, last = spans.gather(1, spans.abs().argmax(1, keepdim=True)), self.least or most
-        exact = largest / last
+        exact = _over(largest, last)
         # Rounded towards zero, it leaves the largest on the last integer, where it is found again.
         nearest = round_scale(exact.abs(), self.dtype).to(self.dtype)
         below = nearest.nextafter(torch.zeros_like(nearest))
@@ -123,7 +123,7 @@ def tensor_scale(scale: Tensor, up: bool = False) -> Tensor:
     Division alone can miss, by a last bit, the one that rounded scales were made with.
     """
     largest = torch.cat([scale.flatten().abs(), scale.new_zeros(1)]).max()
-    unit = largest / _E4M3_MOST
+    unit = _over(largest, _E4M3_MOST)
     found = _covering(largest, largest.new_full((), _E4M3_MOST)) if up else unit
     below = unit.nextafter(torch.zeros_like(unit))
     for other in (power_unit(largest), _just_above(unit), below, unit):
@@ -133,7 +133,7 @@ def tensor_scale(scale: Tensor, up: bool = False) -> Tensor:
 
 def power_unit(scale: Tensor) -> Tensor:
     """The least power of two under which E4M3 reaches the largest scale."""
-    return round_scale(scale.abs().max() / _E4M3_MOST, E8M0, up=True)
+    return round_scale(_over(scale.abs().max(), _E4M3_MOST), E8M0, up=True)
 
 
 def round_under(scale: Tensor, unit: Tensor) -> Tensor:
@@ -188,6 +188,11 @@ def scale_from_range(
         covered = scale.maximum(_covering(value, level))
         scale = torch.where((value > 0) & (level > 0), covered, scale)
     return round_scale(scale, scale_dtype, up=True)
+
+
+def _over(value: Tensor, number: float) -> Tensor:
+    """CUDA would multiply by a number's reciprocal, which can differ in the last bit."""
+    return value / value.new_full((), number)
 
 
 def _covering(value: Tensor, level: Tensor) -> Tensor:

@@ -18,7 +18,14 @@ from nuq_observers.integer.operators import Shape
 from nuq_observers.integer.stages import Accumulating, Move, Product, Stage
 from nuq_observers.integer.stages.base import units_of
 from nuq_observers.integer.stages.network import Network
-from nuq_observers.integer.tables import Table, check_batches, encode_input, one_or_all, step_in_use
+from nuq_observers.integer.tables import (
+    Table,
+    check_batches,
+    encode_input,
+    one_or_all,
+    step_in_use,
+    until_refit,
+)
 from nuq_observers.model import config, warm_start
 from nuq_observers.model.config import is_switched_off
 from nuq_observers.model.conversion import ConvertsElsewhere
@@ -154,7 +161,7 @@ class PreparedModel(ConvertsElsewhere, nn.Module):
                 return y, None
             if (tensor in padded or (stage is not None and stage.has_table)) and x.numel():
                 with torch.no_grad():
-                    table, units = _tables(self, qat.last_grid)(tensor), units_of(quantizer)
+                    table, units = _last_table(self, tensor), units_of(quantizer)
                     exact = table.decode(table.encode(x if units is None else units.apply(x)))
                 y = exact.to(y.dtype) + (y - y.detach())
             return y, quantizer
@@ -202,6 +209,16 @@ def tables_of(model: PreparedModel) -> list[Table]:
     """Those of the inputs, and of each stage's output."""
     table = _tables(model, qat.grid_of)
     return list(map(table, range(len(network_of(model).owners()))))
+
+
+def _last_table(model: PreparedModel, tensor: int) -> Table:
+    """That of the last call. Unless scales are learned, it holds until a refit at or before it."""
+    every = input_quantizers(model) + [stage.quantizer for stage in model.stages]
+    before = [quantizer for quantizer in every[: tensor + 1] if quantizer is not None]
+    work_out = functools.partial(_tables(model, qat.last_grid), tensor)
+    if any(quantizer.log_gain is not None for quantizer in before):
+        return work_out()
+    return until_refit(before, "table", work_out)
 
 
 def _tables(model: PreparedModel, grid_of: Callable[[Any], Any]) -> Callable[[int], Table]:

@@ -1,6 +1,7 @@
 """What the codes of one tensor stand for."""
 
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor
 from nuq_observers import levels as fixed
 from nuq_observers import ops, qat
 from nuq_observers._support import checks
-from nuq_observers._support.devices import in_float64
+from nuq_observers._support.devices import in_float64, sent
 from nuq_observers.formats import WHOLE
+from nuq_observers.observers.base import quantizer_of
 
 LEAST_STEP = 2.0**-60  # For a tensor or a channel of zeros, whose scale is zero.
+_KNOWN: Any = weakref.WeakKeyDictionary()
 
 
 class Table(NamedTuple):
@@ -31,11 +34,11 @@ class Table(NamedTuple):
 
     def encode(self, x: Tensor) -> Tensor:
         """The code of the nearest level. It never falls as `x` rises."""
-        step = torch.tensor(self.step, dtype=torch.float32, device=x.device)
-        return ops.encode(x.float(), self.integers.to(step), step, WHOLE, None)
+        step = x.new_full((), self.step, dtype=torch.float32)
+        return ops.encode(x.float(), sent(self.integers.float(), x.device), step, WHOLE, None)
 
     def decode(self, codes: Tensor) -> Tensor:
-        return (self.integers.to(codes.device, torch.float32) * self.step)[codes.long()]
+        return sent(self.integers.float() * self.step, codes.device)[codes.long()]
 
     def values(self) -> Tensor:
         return self.integers.double() * self.step
@@ -47,16 +50,30 @@ class Table(NamedTuple):
 
 def in_steps(levels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """The levels as integers on the CPU, and in float64 what one stands for under each scale."""
-    integers = fixed.integers(levels)
-    size = float(levels.abs().max()) / int(integers.abs().max())
+    integers, size = _integers_and_size(levels)
     return integers, in_float64(scale.detach()) * size
+
+
+def _integers_and_size(levels: Tensor) -> tuple[Tensor, float]:
+    integers = fixed.integers(levels)
+    return integers, float(levels.abs().max()) / int(integers.abs().max())
 
 
 @torch.no_grad()
 def step_in_use(quantizer: qat.FakeQuantize) -> Tensor:
     levels, scale, *_ = qat.last_grid(quantizer)
     assert scale is not None
-    return in_steps(levels, scale)[1]
+    size = until_refit([quantizer], "size", lambda: _integers_and_size(levels)[1])
+    return in_float64(scale.detach()) * size
+
+
+def until_refit(quantizers: Sequence[Any], name: str, work_out: Callable[[], Any]) -> Any:
+    """Keeps the result with the last quantizer, as reading their fits makes the host wait."""
+    fits = [quantizer_of(each.activation_post_process).stored for each in quantizers]
+    state, known = [(id(fit), fit.changes) for fit in fits], _KNOWN.setdefault(fits[-1], {})
+    if name not in known or known[name][0] != state:
+        known[name] = state, work_out()
+    return known[name][1]
 
 
 def check_batches(batches: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> None:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from nuq_observers._support import memory
+
 Numbered = tuple[int, Any]
 _NO_LABEL = -100
 
@@ -107,6 +109,7 @@ def run_batch(model: nn.Module, number: int, batch: Any, device: torch.device | 
             return model(**batch)
         return model(*batch if isinstance(batch, tuple | list) else [batch])
     except Exception as error:
+        memory.check_not_exhausted(error, f"batch {number}")
         message = f"the model rejected calibration batch {number}: {error}\n{_advice(model, batch)}"
         raise ValueError(message) from error
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from nuq_observers._support import memory
 from nuq_observers.model import products
 from nuq_observers.model.config import is_quantizer
 from nuq_observers.model.preparation import detach
@@ -94,5 +95,6 @@ def naming(layer: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, TypeError, ValueError) as error:
+        memory.check_not_exhausted(error, f"layer {layer!r}")
         kind = next(k for k in (TypeError, ValueError, RuntimeError) if isinstance(error, k))
         raise kind(f"cannot convert layer {layer!r}: {error}") from error

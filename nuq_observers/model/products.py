@@ -14,7 +14,7 @@ from nuq_observers.model.sites import INPUT, Site
 from nuq_observers.nn import forwards, hooks, members, watching
 from nuq_observers.nn.names import join
 from nuq_observers.nn.operands import OPERANDS, ROLES, Operands, operands_of
-from nuq_observers.nn.replicas import Model, unwrapped
+from nuq_observers.nn.replicas import Model, beside, unwrapped
 from nuq_observers.observers.base import tell_length
 
 Layout = dict[str, list[str]]  # The kinds of each module's products.
@@ -43,7 +43,7 @@ def attach(model: Model, found: dict[str, Finder], start: nn.Module | None = Non
         module.register_state_dict_post_hook(_save_kinds)
         module.register_load_state_dict_pre_hook(_load_kinds)
     if start is not None:
-        earlier = layout(unwrapped(start))
+        earlier = layout(start := beside(unwrapped(start), model))
         for path in earlier.keys() & found.keys():
             _restore(model.get_submodule(path), earlier[path], next(start.buffers()).device)
         quantizers = {
@@ -52,7 +52,7 @@ def attach(model: Model, found: dict[str, Finder], start: nn.Module | None = Non
             for name, operand in operands_of(model.get_submodule(path)).named_children()
         }
         for site, quantizer in quantizers.items():
-            units = getattr(site.quantizer_in(unwrapped(start)), "equalization", None)
+            units = getattr(site.quantizer_in(start), "equalization", None)
             if units is not None and (observer := config.observer_of(quantizer)) is not None:
                 tell_length(observer, len(units.scale))
         warm_start.plan(start, model, quantizers)

@@ -18,7 +18,7 @@ from nuq_observers.nn.equalization import Equalization, folded_into
 from nuq_observers.nn.kinds import weight_view
 from nuq_observers.nn.names import join
 from nuq_observers.nn.packed import packed_weights
-from nuq_observers.nn.replicas import unwrapped
+from nuq_observers.nn.replicas import beside, unwrapped
 from nuq_observers.observers.base import equalizer_of, quantizer_of, settings_of
 from nuq_observers.packed import PackedTensor
 
@@ -26,7 +26,7 @@ from nuq_observers.packed import PackedTensor
 def plan(start: nn.Module, model: nn.Module, quantizers: dict[Site, Any]) -> dict[str, Tensor]:
     """Hands the new quantizers what they keep of `start`, and returns values for `fill`."""
     checks.module("start", start)
-    start, own = unwrapped(start), _tensors(model)
+    start, own = beside(unwrapped(start), model), _tensors(model)
     values = {
         name: tensor.detach()
         for name, tensor in _tensors(start).items()

@@ -5,10 +5,12 @@ import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from nuq_observers.nn import forwards, offload
 from nuq_observers.nn.layers import shallow_copy
+from nuq_observers.nn.names import lineage
 from nuq_observers.nn.rounding import RoundedForward
 from nuq_observers.nn.watching import WatchedForward
 
@@ -32,6 +34,32 @@ def copy_sharing(
     for original, twin in zip(model.modules(), result.modules(), strict=True):
         forwards.rebind(twin, original)
     return result
+
+
+def beside(model: Model, other: nn.Module) -> Model:
+    """`model`, or a copy, with each layer on the device where `other` runs that layer."""
+    wanted, present = _devices(other), _devices(model)
+    moves = {}
+    for name, _ in model.named_modules():
+        moves[name] = next((wanted[path] for path in (*lineage(name), "") if path in wanted), None)
+    if all(moves[name] in (None, device) for name, device in present.items()):
+        return model
+    if offload.Weights(model).are_offloaded:
+        return model  # Its hooks bring each input to its layer.
+    twin = copy_sharing(model)
+    for name, module in twin.named_modules():
+        if not name or moves[name] != moves[name.rpartition(".")[0]]:
+            module.to(moves[name])
+    return twin
+
+
+def _devices(model: nn.Module) -> dict[str, torch.device]:
+    """Where each module that holds any tensor has its first one."""
+    weights, found = offload.Weights(model), dict[str, torch.device]()
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        for path in (*lineage(name)[1:], ""):
+            found.setdefault(path, weights.home(tensor))
+    return {path: device for path, device in found.items() if device.type != "meta"}
 
 
 def own_containers(module: Model, cls: type | None = None) -> Model:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nuq_observers._support import seals
 from nuq_observers._support.tracing import statistics_mode
 from nuq_observers.fit.channels import stack_tables
 from nuq_observers.formats import compute_dtype
@@ -76,7 +77,10 @@ class StoredFit:
     Attributes:
         status: the host's copy, as of the last `read` or `write`.
         aside: levels, scale and absmax that serve in place of the buffers', if any.
+        changes: counts those of the fit in use.
     """
+
+    changes = 0
 
     def __init__(self, buffers: dict[str, Tensor], capacity: int) -> None:
         self.buffers, self.capacity = buffers, capacity
@@ -107,6 +111,11 @@ class StoredFit:
         """An exporter can ask this too, though it puts fake tensors in the buffers' place."""
         return self._tensor_read._version != self._version
 
+    @property
+    def is_sealed(self) -> bool:
+        """Whether it is certain that nothing was written since `read`, even through `.data`."""
+        return seals.is_sealed(self.buffers["status"])
+
     def tensors(self) -> list[Tensor]:
         return [self.buffers[name] for name in BUFFERS]
 
@@ -126,6 +135,7 @@ class StoredFit:
             with statistics_mode():
                 buffers.update({name: buffers[name].float() for name in BUFFERS})
         found = Status(*buffers["status"].tolist())
+        seals.seal(buffers["status"])
         self._tensor_read, self._version = buffers["status"], buffers["status"]._version
         if found == self._as_read and not was_cast:
             return False
@@ -137,6 +147,7 @@ class StoredFit:
         """Goes back to the buffers' own fit."""
         self.status = self._as_read.without_averaging() if self.is_averaged else self._as_read
         self.aside = self._copy = None
+        self.changes += 1
 
     def snapshot(self) -> Snapshot:
         """The fit in use, where no refit will overwrite it."""
@@ -197,6 +208,7 @@ class StoredFit:
         with statistics_mode():
             levels, scale, absmax = (t.to(self.device).contiguous() for t in self._padded(fit))
         self.status, self.aside = self._describe(fit), (levels, scale, absmax)
+        self.changes += 1
 
     def mean(self) -> Fit:
         """Averaged buffers as a fit: sorted levels, and scales of the size that the fits had."""

@@ -192,7 +192,8 @@ class Quantizer:
         if mode.training != self._was_training or stored.padded()[0].dtype is not torch.float32:
             return True
         if not mode.training:
-            return mode.observing or stored.is_averaged or stored.was_written_to
+            may_differ = (mode.observing or stored.is_averaged) and not stored.is_sealed
+            return may_differ or stored.was_written_to
         team = teams.current()
         return stored.was_written_to if team is None else team.rereads
 
@@ -278,8 +279,10 @@ class Quantizer:
             grid = self.traced_grid(x, _EVALUATING, learned)
             if x is None and self.stored.is_averaged and self.spec.is_weight:
                 self.stored.aside = None  # The weight itself will give a better one.
-            scale = None if grid.scale is None else grid.scale.clone()
-            return grid._replace(levels=grid.levels.clone(), scale=scale)
+            scale, stretch = None if grid.scale is None else grid.scale.clone(), grid.stretch
+            if x is None and (log_gain := self._as_trained(learned).log_gain) is not None:
+                stretch *= float(log_gain.median().exp())
+            return grid._replace(levels=grid.levels.clone(), scale=scale, stretch=stretch)
 
     @property
     def is_ready(self) -> bool:
@@ -307,7 +310,6 @@ class Quantizer:
         elif log_gain is not None:
             log_gain = log_gain.to(scale.device)
             scale = fitter.learned_scale(spec, x, levels.detach(), scale, log_gain)
-            stretch = stretch if x is not None else stretch * float(log_gain.median().exp())
         is_dynamic = rule != step.GIVEN and x is None
         return Grid(levels, None if is_dynamic else scale, spec.format, stretch)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers._support import checks
+from nuq_observers._support.devices import sent
 from nuq_observers.integer.operators.base import (
     Codes,
     Operator,
@@ -186,7 +187,8 @@ def span_matrix(spans: Tensor, length: int) -> Tensor:
 
 def pooled(x: Tensor, spans: Sequence[Tensor]) -> Tensor:
     x = x.reshape(len(x), *as_planes(tuple(x.shape[1:]), min(2, x.dim() - 1)))
-    down, across = (span_matrix(s, n).to(x) for s, n in zip(spans, x.shape[2:], strict=True))
+    matrices = map(span_matrix, spans, x.shape[2:])
+    down, across = (sent(matrix.to(x.dtype), x.device) for matrix in matrices)
     return down @ (x @ across.T)
 
 

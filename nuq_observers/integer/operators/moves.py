@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nuq_observers._support import checks
+from nuq_observers._support.devices import sent
 from nuq_observers.integer.operators.base import (
     Codes,
     Operator,
@@ -65,7 +66,7 @@ class Select(Operator):
 
     def taken(self, x: Tensor, fill: float) -> Tensor:
         for axis, indices in enumerate(self.indices):
-            indices = indices.to(x.device)
+            indices = sent(indices, x.device)
             x = x.index_select(axis + 1, indices.clamp(min=0))
             x = x.masked_fill(along(indices < 0, axis, self.shape), fill)
         return x

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nuq_observers._support.devices import in_float64
+from nuq_observers._support.devices import in_float64, sent
 from nuq_observers.integer import operators
 from nuq_observers.integer.operators import Requantizer, Shape, Window
 from nuq_observers.integer.operators.base import along
@@ -87,7 +87,7 @@ class Stage(nn.Module):
 
     @property
     def has_table(self) -> bool:
-        return bool(getattr(self, "chooses_table", False))
+        return False
 
     def table(self, tables: Tables, own: Table) -> Table:
         """If it `has_table`, that of its output. `own` is its quantizer's."""
@@ -97,7 +97,7 @@ class Stage(nn.Module):
         source = self.sources.get(position)
         if source is None or (units := units_of(source.quantizer)) is None:
             return None
-        channels = source.channels.to(units.scale.device)
+        channels = sent(source.channels, units.scale.device)
         shift = None if units.shift is None else units.shift[channels]
         return units._replace(
             scale=units.scale[channels], shift=shift, axis=self.axis - len(self.shape)
@@ -207,11 +207,11 @@ class Accumulating(Stage):
             own = in_float64(own).to(gain.device)
             gain, shift = gain * own[0], shift * own[0] + own[1]
         if (units := units_of(self.quantizer)) is not None and units.shift is not None:
-            shift = shift - shifts_of(units).to(shift.device)
+            shift = shift - in_float64(units.shift).to(shift.device)
         return gain, shift
 
     def _bias(self) -> Tensor:
-        return torch.zeros(1, device="cpu")
+        return torch.zeros(1, device=next(self.buffers(), torch.empty(0, device="cpu")).device)
 
     def _float_sums(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor | float | None]:
         """With the bias. And their step over the input's, unless that is too fine to matter."""

@@ -34,6 +34,7 @@ class Function(Stage):
     """
 
     lengths: tuple[int, ...] = ()
+    _chooses: bool | None = None
 
     def __init__(
         self, place: Place, calls: Sequence[Call], axis: int = 0, lengths: Sequence[int] = ()
@@ -76,6 +77,13 @@ class Function(Stage):
 
     def free_table(self) -> None:
         self.register_buffer("chooses_table", torch.ones(1, device="cpu"))
+        self._chooses = None
+
+    @property
+    def has_table(self) -> bool:
+        if self._chooses is None:  # Reading the buffer would make the host wait for a GPU.
+            self._chooses = bool(getattr(self, "chooses_table", False))
+        return self._chooses
 
     def table(self, tables: Tables, own: Table) -> Table:
         """`own`, or if that would erase a small input, an equal share of each input's levels."""
@@ -94,6 +102,7 @@ class Function(Stage):
             # A state of release 0.2 keeps its codes.
             state_dict.setdefault(prefix + "chooses_table", torch.zeros(1, device="cpu"))
         super()._load_from_state_dict(state_dict, prefix, *args)
+        self._chooses = None
 
 
 def _erases(own: Table, values: Tensor, source: Table) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nuq_observers._support.devices import float64_home
+from nuq_observers._support.devices import in_float64
 from nuq_observers.integer import operators
 from nuq_observers.integer.operators.accumulators import SOFTMAX_ONE, pooled
 from nuq_observers.integer.operators.base import look_up
@@ -126,6 +126,10 @@ class Softmax(Accumulating):
     def free_table(self) -> None:
         self.chooses_table = True
 
+    @property
+    def has_table(self) -> bool:
+        return getattr(self, "chooses_table", False)
+
     def table(self, tables: Tables, own: Table) -> Table:
         """From 0 to 1, as a prediction may be surer than any that calibration saw."""
         return Table(torch.arange(256, device="cpu"), 2.0**-8)
@@ -158,7 +162,8 @@ class AveragePool(Accumulating):
         (y,) = self._restored([self._sums(inputs[0] / self.divisor)])
         if self.norm is None and self.constants is None:
             return y, None
-        return y, self._input_scales(0).to(float64_home(y.device)) / self.divisor
+        units = self.input_units()
+        return y, (1 if units is None else in_float64(units.scale)) / self.divisor
 
     def _step(self, table: Table) -> Tensor:
         return table.step / self.divisor * self._input_scales(0)

@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 # Packages are installed without bytecode. Uncached, each subprocess of a test would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-kernels kernels-have-passed test-versions test-oldest test-newest test-install wheel test-wheel test-llama-cpp test-fpga fuzz lint docs gpu-check clean
+.PHONY: install demo test test-kernels kernels-have-passed test-versions test-oldest test-newest test-install wheel test-wheel test-llama-cpp test-fpga fuzz lint docs gpu-kit gpu-check clean
 
 install: $(INSTALLED)
 
@@ -107,14 +107,15 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# For a machine with a GPU, which may be offline. It uses that machine's own Python environment,
-# which needs torch, pytest, scikit-build-core and the package's dependencies.
-gpu-check: export PYTHONPATH := $(CURDIR)/build/gpu:$(PYTHONPATH)
-gpu-check: export NUQ_BACKEND := cuda
+# For a machine with a GPU, which may be offline. Beside torch, numpy and pytest it needs only
+# build/gpu-kit, which `make gpu-kit` packs on a machine with a network and nvcc.
+GPU_PYTHON ?= 3.12
+GPU_LOGS ?= build/gpu-check
+gpu-kit: $(INSTALLED)
+	$(BIN)/python tests/device/kit.py pack --python $(GPU_PYTHON) --present $(GPU_HAS)
+
 gpu-check:
-	NUQ_CUDA=ON $(PYTHON) -m pip install --quiet --no-build-isolation --no-index --no-deps \
-	    --upgrade --target build/gpu .
-	$(PYTHON) tests/device/check.py
+	$(PYTHON) tests/device/check.py --out $(GPU_LOGS) --only '$(STAGES)'
 
 clean:
 	rm -rf $(VENV) build demo-output

@@ -2,6 +2,8 @@
 
 import argparse
 import copy
+import math
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -117,24 +119,45 @@ def targets(device: str, tiny: bool) -> dict[str, tuple[float, float]]:
     return found
 
 
+def gptq(device: str, tiny: bool) -> Iterator[list[str]]:
+    """The largest layer of an 8B Llama, on 8192 tokens."""
+    inputs, outputs, tokens = (128, 32, 256) if tiny else (14336, 4096, 8192)
+    layer = nn.Linear(inputs, outputs, bias=False, device=device, dtype=torch.bfloat16)
+    mixing = torch.randn(64, inputs, device=device) / 8  # GPTQ needs correlations to work with.
+    x = torch.randn(2, tokens, inputs, device=device)
+    seen, held_out = (x + x[..., :64] @ mixing).bfloat16()
+    qconfig = nuq.qconfig(nuq.OptimalObserver.with_args(group_size=GROUP))
+    converted(nn.Linear(64, 64, device=device), 4)
+    for title, batches, recipe in (
+        ("No data", None, None),
+        ("GPTQ", seen.chunk(16), None),
+        ("The best recipe", seen.chunk(16), "best"),
+    ):
+        start = time.perf_counter()
+        packed = nuq.quantize_model(layer, qconfig, batches, recipe=recipe, progress=False)
+        error = float((packed(held_out) - (exact := layer(held_out))).norm() / exact.norm())
+        peak = torch.cuda.max_memory_allocated() / 2**30 if x.is_cuda else math.nan
+        yield [title, f"{time.perf_counter() - start:.1f}", f"{peak:.1f}", f"{error:.4f}"]
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=["targets", "gptq", "products", "elementwise"])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--tiny", action="store_true", help="only to see that it runs")
-    arguments = vars(parser.parse_args())
-    timing.set_up(arguments["device"])
-    header = [
-        "2^26 values",
-        "Share of the copy bandwidth",
-        "Times faster than torch's fake-quantize",
-    ]
-    timing.print_table(header, elementwise(**arguments))
-    header = ["Linear, times faster than float16", "1 row", "16 rows", "64 rows", "512 rows"]
-    timing.print_table(header, (products(bits, **arguments) for bits in (2, 3, 4, 8)))
-    timing.report_targets(
-        targets(**arguments), binding=not arguments["tiny"] and arguments["device"] == "cuda"
-    )
+    table, device, tiny = vars(parser.parse_args()).values()
+    timing.set_up(device)
+    if table == "targets":
+        timing.report_targets(targets(device, tiny), binding=not tiny and device == "cuda")
+    elif table == "gptq":
+        timing.print_table(["", "Seconds", "Peak so far, GiB", "Output error"], gptq(device, tiny))
+    elif table == "products":
+        header = ["Linear, times faster than float16", "1 row", "16 rows", "64 rows", "512 rows"]
+        timing.print_table(header, (products(bits, device, tiny) for bits in (2, 3, 4, 8)))
+    else:
+        header = ["2^26 values", "Share of the copy bandwidth", "Times faster than torch's"]
+        timing.print_table(header, elementwise(device, tiny))
 
 
 if __name__ == "__main__":

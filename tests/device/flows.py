@@ -4,7 +4,6 @@ import copy
 import os
 
 import chips
-import matplotlib.pyplot as plt
 import pytest
 import torch
 import torch.ao.quantization as ao
@@ -26,6 +25,7 @@ from torch.ao.quantization.quantize_fx import prepare_qat_fx
 from torch.optim.swa_utils import AveragedModel
 
 import nuq_observers as nuq
+from nuq_observers.formats.named import FORMATS
 
 DEVICE = os.environ["NUQ_TEST_DEVICE"]
 QCONFIG = nuq.qconfig(optimal(axis=0), optimal(momentum=0.1), qat=True)
@@ -121,12 +121,12 @@ class TestFlows:
 
     def test_transformers(self, tmp_path):
         transformers = pytest.importorskip("transformers", "5")
-        sizes = {"hidden_size": 320, "intermediate_size": 320, "num_hidden_layers": 1}
+        sizes = {"hidden_size": 64, "intermediate_size": 1088, "num_hidden_layers": 1}
         config = transformers.LlamaConfig(vocab_size=64, num_attention_heads=4, **sizes)
         model = transformers.LlamaForCausalLM(config).to(DEVICE).eval()
         tokens, qconfig = torch.randint(64, (4, 32)).to(DEVICE), nuq.qconfig(optimal(group_size=64))
-        batch = {"input_ids": tokens.cpu()}
-        packed = nuq.quantize_model(model, qconfig, [batch], skip=["lm_head"], progress=False)
+        options = {"skip": ["lm_head"], "error_feedback": False, "progress": False}
+        packed = nuq.quantize_model(model, qconfig, [{"input_ids": tokens.cpu()}], **options)
         assert relative_error(packed(tokens).logits, model(tokens).logits) < 0.05
         packed.save_pretrained(tmp_path)
         loaded = transformers.LlamaForCausalLM.from_pretrained(tmp_path).to(DEVICE)
@@ -138,7 +138,11 @@ class TestFlows:
         pytest.importorskip("accelerate")
         import tiny
 
-        source, config = tiny.saved(tmp_path / "float", architecture), nuq.hf.NuqConfig(8, 32)
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "num_local_experts": 2}
+        source, config = (
+            tiny.saved(tmp_path / "float", architecture, **sizes),
+            nuq.hf.NuqConfig(8, 32),
+        )
         nuq.hf.quantize_to_folder(source, tmp_path / "8", config, tiny.batches(), device=DEVICE)
         plain, packed = (tiny.Auto.from_pretrained(f).to(DEVICE) for f in (source, tmp_path / "8"))
         tokens = tiny.tokens().to(DEVICE)
@@ -193,6 +197,11 @@ class TestTools:
         model = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.Linear(32, 8)).eval()
         self.compare(errors, model, torch.randn(64, 16), rtol=0.2, atol=0)
 
+    @pytest.mark.parametrize("name", FORMATS)
+    def test_named_formats(self, name):
+        x = torch.randn(24, 256) * torch.rand(24, 1) * 7
+        self.compare(lambda x: nuq.quantize(x, name).dequantize(), x, rtol=0, atol=0)
+
     def test_compat(self):
         def rounded(x):
             module = nuq.compat.APoTFakeQuantize(b=4, k=2)
@@ -209,7 +218,8 @@ class TestTools:
             if hasattr(compressor, "refit"):
                 compressor.observe(x)
                 compressor.refit()
-            values = compressor.decompress(compressor.compress(x, seeded()))
+            sent = compressor.compress(x, seeded()).to_tensor()
+            values = compressor.decompress(nuq.compress.Message.from_tensor(sent))
             assert values.device == x.device
             error = compressor.error(x) if name == "bucket_uniform" else 0.0
             return relative_error(values, x), compressor.expected_variance(x), error
@@ -217,6 +227,8 @@ class TestTools:
         self.compare(round_trip, torch.randn(3000), rtol=0.05, atol=1e-9)
 
     def test_plots(self):
+        import matplotlib.pyplot as plt
+
         def drawn(model, x):
             prepared = train(nuq.prepare_qat(model, QCONFIG), [x])
             plots = [
@@ -230,6 +242,48 @@ class TestTools:
             return [ax.get_xlim() for ax in plots]
 
         self.compare(drawn, mlp(), torch.randn(64, 16), rtol=0.05, atol=0)
+
+
+class TestMixedDevices:
+    """Of two models, either may be on the host."""
+
+    @pytest.fixture(params=[("cpu", DEVICE), (DEVICE, "cpu")], ids="-".join)
+    def apart(self, request):
+        """The float model, the converted one, a batch, and the converted one beside the first."""
+        model, x = mlp(), torch.randn(64, 16) + 1
+        quantized = nuq.quantize_model(model, QCONFIG, [x], column_scales=True, progress=False)
+        here, there = request.param
+        return model.to(here), copy.deepcopy(quantized).to(there), x.to(here), quantized.to(here)
+
+    def test_the_report(self, apart):
+        model, quantized, x, near = apart
+        assert nuq.report(model, quantized, [x]) == nuq.report(model, near, [x])
+        assert quantized[0].bias.device != x.device
+
+    def test_a_warm_start(self, apart):
+        model, quantized, x, near = apart
+        prepared = nuq.prepare_qat(model, QCONFIG, start=quantized).eval()
+        assert {t.device for t in (*prepared.parameters(), *prepared.buffers())} == {x.device}
+        assert_same_bits(prepared(x), nuq.prepare_qat(model, QCONFIG, start=near).eval()(x))
+
+    @pytest.mark.filterwarnings("ignore:distillation did not help")
+    def test_distillation(self, apart):
+        model, quantized, x, _ = apart
+        tuned = nuq.distill(quantized, model, x.split(16), steps=2, progress=False)
+        assert relative_error(tuned(x.to(quantized[0].bias.device)), model(x)) < 0.1
+
+
+class TestCommand:
+    @pytest.mark.filterwarnings("default::UserWarning")
+    @pytest.mark.parametrize("more", [(), ("--memory", 0.01)], ids=["whole", "block by block"])
+    def test_it_samples_quantizes_and_evaluates_there(self, run_for_json, more):
+        pytest.importorskip("accelerate")
+        import writers
+
+        writers.saved("float", num_hidden_layers=1, intermediate_size=32)
+        options = "--device", DEVICE, "--tokens", 512, "--window", 16, *more
+        result = run_for_json("quantize", "float", "--out", "packed", "--bits", 8, *options)
+        assert result["block_by_block"] == bool(more) and 0 < result["kl"] < 0.01
 
 
 class TestModes:

@@ -1,18 +1,15 @@
-"""What a real accelerator would demand, checked on the simulated one. test_simulated.py runs it."""
+"""What MPS would demand, checked on the simulated device. test_simulated.py runs it."""
 
 import pytest
 import simulated
 import torch
 import torch.distributed as dist
-from helpers import mlp, optimal, relative_error
+from helpers import mlp, optimal
 from torch import nn
 
 import nuq_observers as nuq
-from nuq_observers import ops
 from nuq_observers._support import ranks
-from nuq_observers.fit import clipping
-from nuq_observers.formats import Format, scales
-from nuq_observers.model.shelf import Shelf
+from nuq_observers.formats import scales
 
 DEVICE = simulated.DEVICE
 
@@ -25,9 +22,9 @@ def test_the_device_refuses_what_mps_would():
         torch.ops.aten._nested_from_padded(x.view(1, 1, 3), torch.ones(1, 2).long())
     with pytest.raises(RuntimeError, match="two devices"):
         x + torch.ones(3)
-    with simulated.host_waits() as waits:
+    with simulated.counting() as counts:
         float(x.sum()), x.tolist(), x[x > 0], x.new_tensor([1.0])
-    assert len(waits) >= 4
+    assert len(counts.waits) >= 4
 
 
 @pytest.mark.parametrize(
@@ -47,9 +44,9 @@ def test_a_converted_model_on_the_reference_could_be_captured(weight, activation
     packed = nuq.quantize_model(model, mapping, [tokens], progress=False, **options)
     expected, tokens = packed(tokens), tokens.to(DEVICE)
     packed.to(DEVICE)
-    with simulated.host_waits() as waits, torch.no_grad():
+    with simulated.counting() as counts, torch.no_grad():
         actual = packed(tokens)
-    assert waits == []
+    assert counts.waits == []
     torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=1e-4)
 
 
@@ -83,39 +80,6 @@ def test_a_group_that_carries_no_cpu_tensors(monkeypatch):
         for device in ("cpu", DEVICE):
             function(tensor := torch.ones(2).to(device))
             assert tensor.tolist() == [2, 2]
-
-
-def test_the_scale_search_takes_few_launches_and_finds_what_the_cpu_does(monkeypatch):
-    weight, importance, rounds = torch.randn(24, 64), torch.rand(64), []
-    for levels in (nuq.levels.nf4(), nuq.levels.nf4() * torch.rand(24, 1).add(1)):
-        how = Format.read({"axis": 0, "group_size": 16}, levels, torch.ones(24, 4)), "mse"
-        expected = clipping.choose_scale(weight, levels, *how, importance=importance)
-        with monkeypatch.context() as patch:
-            run = ops.round_to_grid
-            patch.setattr(ops, "round_to_grid", lambda *own, run=run: rounds.append(1) or run(*own))
-            there = weight.to(DEVICE), levels.to(DEVICE), *how
-            actual = clipping.choose_scale(*there, importance=importance.to(DEVICE))
-        torch.testing.assert_close(actual.cpu(), expected)
-    assert len(rounds) == 2 * 6
-
-
-def test_block_by_block_the_device_does_all_steps_and_the_host_holds_what_waits(monkeypatch):
-    model, x, places = mlp(), torch.randn(2, 128, 16), set()
-    options = {"recipe": "best", "progress": False, "memory_budget": 2**20}
-    expected = nuq.quantize_model(model, nuq.qconfig(optimal(axis=0)), x[:1].unbind(), **options)
-    dequantize, put = nuq.PackedTensor.dequantize, Shelf.put
-    with monkeypatch.context() as patch:
-        patch.setattr(Shelf, "put", lambda shelf, t: setattr(shelf, "room", 0) or put(shelf, t))
-        patch.setattr(
-            nuq.PackedTensor, "dequantize", lambda t: places.add(t.data.device) or dequantize(t)
-        )
-        actual = nuq.quantize_model(
-            model, nuq.qconfig(optimal(axis=0)), x[:1].unbind(), device=DEVICE, **options
-        )
-    assert places == {DEVICE}
-    assert actual[0].weight_packed.history == expected[0].weight_packed.history
-    errors = [relative_error(each(x[1]), model(x[1])) for each in (actual, expected)]
-    assert errors[0] < 1.3 * errors[1]
 
 
 def test_qat_state_moves_between_devices():

@@ -1,16 +1,17 @@
 """A pytest plugin that adds the device "toy", whose memory and arithmetic are the CPU's.
 
-To the package it is a foreign device, so it gets the PyTorch reference and must move data itself.
-Like Apple's MPS, it refuses float64, mixed devices, and every operator for which this torch lists
-no MPS kernel.
+To the package it is a foreign device, so it must move data itself. The device refuses operands
+from the host, and counts what would cost time on a GPU. It has the limits of Apple's MPS, unless
+simulated_cuda.py gives it CUDA's ways.
 """
 
 import contextlib
+import dataclasses
 import functools
 import importlib.resources
+import traceback
 
 import torch
-import yaml
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("toy")
@@ -20,36 +21,91 @@ _ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 # These touch only a tensor's sizes and strides, so the CPU's kernels serve as they are.
 _VIEWS = "as_strided", "view", "_reshape_alias", "unfold"
 # What makes the host wait for a GPU, which no CUDA graph can hold.
-_WAITS = "_local_scalar_dense", "nonzero", "equal", "masked_select", "bincount", "_unique2"
+_WAITS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "bincount", "_unique2"}
+_WAITS |= {"unique_dim", "unique_consecutive", "histc", "repeat_interleave", "_linalg_check_errors"}
+_FREE = "empty", "empty_strided", "resize_", "_local_scalar_dense", "record_stream"
+_STAGED_BYTES = 2**16  # CUDA takes this much from the host's ordinary memory without a wait.
 _memory, _listeners = [], []
 
 
-def _mps_operators():
-    listing = importlib.resources.files("torchgen") / "packaged/ATen/native/native_functions.yaml"
-    return {
-        entry["func"].partition("(")[0].partition(".")[0].rstrip("_")
-        for entry in yaml.load(listing.read_text(), yaml.CSafeLoader)
-        if any("MPS" in keys for keys in entry.get("dispatch", ())) or "ufunc_inner_loop" in entry
-    }
+class Mps:
+    """It has no float64, and no operator for which this torch lists no MPS kernel."""
+
+    has_float64 = False
+
+    def chosen(self, name, operator, args, kwargs):
+        """The operator that the device runs for this one, and its arguments."""
+        if name.rstrip("_") not in self.operators:
+            raise NotImplementedError(f"MPS has no {operator}")
+        return operator, args
+
+    def written(self, tensor):
+        pass
+
+    @functools.cached_property
+    def operators(self):
+        import yaml
+
+        path = "packaged/ATen/native/native_functions.yaml"
+        listing = (importlib.resources.files("torchgen") / path).read_text()
+        # For convolutions, MPS has a branch of its own in torch's C++.
+        return {"convolution", "convolution_backward"} | {
+            entry["func"].partition("(")[0].partition(".")[0].rstrip("_")
+            for entry in yaml.load(listing, yaml.CSafeLoader)
+            if "ufunc_inner_loop" in entry
+            or any("MPS" in keys for keys in entry.get("dispatch", ()))
+        }
 
 
-# For convolutions, MPS has a branch of its own in torch's C++.
-_KNOWN = _mps_operators() | {"convolution", "convolution_backward"}
+ways = Mps()
+
+
+@dataclasses.dataclass
+class Counts:
+    """`waits` lists whatever makes the host wait: reads of values, and most copies."""
+
+    launches: list = dataclasses.field(default_factory=list)
+    waits: list = dataclasses.field(default_factory=list)
+    bytes_to_host: int = 0
+    bytes_from_host: int = 0
 
 
 @contextlib.contextmanager
-def host_waits():
-    """Lists whatever would break a CUDA graph: reads of values, and copies to or from the host."""
-    _listeners.append(found := [])
+def counting():
+    _listeners.append(counts := Counts())
     try:
-        yield found
+        yield counts
     finally:
         _listeners.pop()
 
 
-def _note_wait(name):
-    for found in _listeners:
-        found.append(name)
+def count(**more):
+    for counts in _listeners:
+        for key, value in more.items():
+            setattr(counts, key, getattr(counts, key) + value)
+
+
+def _wait(name):
+    """It names the package's line that is at fault."""
+    if _listeners:
+        frames = (f for f, _ in traceback.walk_stack(None))
+        own = next((f for f in frames if f.f_globals["__name__"].startswith("nuq_observers")), None)
+        count(waits=[name if own is None else f"{name} in {own.f_code.co_name}:{own.f_lineno}"])
+
+
+def _copy(source, target, non_blocking=False):
+    if source.device == target.device:
+        count(launches=["copy"])
+    elif source.is_cpu:
+        count(bytes_from_host=target.nbytes)
+        if not non_blocking or target.nbytes > _STAGED_BYTES:
+            _wait("a copy to the device")
+    else:
+        count(bytes_to_host=source.nbytes)
+        _wait("a copy to the host")
+    on_host(target).copy_(on_host(source))
+    ways.written(target)
+    return target
 
 
 def _storage_on(device, storage):
@@ -58,7 +114,7 @@ def _storage_on(device, storage):
     )
 
 
-def _on_host(tensor):
+def on_host(tensor):
     if tensor.device.type != "toy":
         return tensor
     place = tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -67,7 +123,7 @@ def _on_host(tensor):
 
 
 def _point_at(tensor, host):
-    if host.dtype is torch.float64:
+    if host.dtype is torch.float64 and not ways.has_float64:
         raise TypeError("the device has no float64")
     _memory.append(storage := host.untyped_storage())
     place = host.storage_offset(), host.shape, host.stride()
@@ -85,14 +141,10 @@ def _run(operator, *args, **kwargs):
     if name in _VIEWS or name == "set_":
         return operator.redispatch(_ON_CPU, *args, **kwargs)
     if name == "_copy_from":
-        source, target = args[:2]
-        if source.device != target.device:
-            _note_wait("a copy between host and device")
-        _on_host(target).copy_(_on_host(source))
-        return target
-    if name.rstrip("_") not in _KNOWN:
-        raise NotImplementedError(f"MPS has no {operator}")
-    hosts = {}
+        return _copy(*args, **kwargs)
+    changed = [a for a, own in zip(args, operator._schema.arguments, strict=False) if own.is_write]
+    each(ways.written, [*changed, kwargs.get("out")])
+    (operator, args), hosts = ways.chosen(name, operator, args, kwargs), {}
 
     def moved(value):
         if not isinstance(value, torch.Tensor):
@@ -101,13 +153,15 @@ def _run(operator, *args, **kwargs):
             hosts[id(value)] = value, _writable(value)
         return hosts[id(value)][1]
 
-    args, kwargs = _each(moved, args), {key: _each(moved, own) for key, own in kwargs.items()}
+    args, kwargs = each(moved, args), {key: each(moved, own) for key, own in kwargs.items()}
     tensors = [tensor for tensor, _ in hosts.values()]
     is_indexing = name.lstrip("_").removesuffix("_impl_") in ("index", "index_put")
     if any(t.is_cpu and t.dim() for t in tensors) and not is_indexing:
         raise RuntimeError(f"{operator} got tensors on two devices")
     if name in _WAITS or (is_indexing and any(t.dtype is torch.bool for t in tensors)):
-        _note_wait(name)
+        _wait(name)
+    if name not in _FREE:
+        count(launches=[name])
     if name.startswith(("bitwise_", "remainder")) and isinstance(args[-1], int):
         args = args[0], torch.tensor(args[1], dtype=args[0].dtype)  # It was a tensor in C++.
     result = operator(*args, **kwargs)
@@ -118,13 +172,13 @@ def _run(operator, *args, **kwargs):
             return host
         return _point_at(given[id(host)], host) if id(host) in given else _on_device(host)
 
-    return _each(returned, result)
+    return each(returned, result)
 
 
-def _each(function, value):
+def each(function, value):
     """This runs for every operator, and pytree is slow."""
     if isinstance(value, list | tuple):
-        return type(value)(_each(function, own) for own in value)
+        return type(value)(each(function, own) for own in value)
     return function(value)
 
 
@@ -132,7 +186,7 @@ def _writable(tensor):
     """An empty tensor may be an output, which the operator resizes."""
     if tensor.device.type == "toy" and not tensor.numel():
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
-    return _on_host(tensor)
+    return on_host(tensor)
 
 
 def _is_ours(value):

@@ -65,7 +65,8 @@ def linear(
 def change_basis(x: Tensor, column_scale: Tensor | None, width: int, back: bool) -> Tensor:
     """The reference's function, in one pass unless autograd or a tracer must follow its steps."""
     is_followed = torch.compiler.is_compiling() or needs_dispatcher((x, column_scale))
-    if width == 1 or is_followed or not x.numel():
+    is_stored = column_scale is None or column_scale.dtype is torch.bfloat16
+    if width == 1 or is_followed or not is_stored or not x.numel():
         return reference.change_basis(x, column_scale, width, back)
     columns = None if column_scale is None else column_scale.to(x.device)
     _check_basis(x, x.shape[-1], columns, width)

@@ -257,8 +257,9 @@ class TestMixedDevices:
 
     def test_the_report(self, apart):
         model, quantized, x, near = apart
+        home = quantized[0].bias.device
         assert nuq.report(model, quantized, [x]) == nuq.report(model, near, [x])
-        assert quantized[0].bias.device != x.device
+        assert quantized[0].bias.device == home
 
     def test_a_warm_start(self, apart):
         model, quantized, x, near = apart

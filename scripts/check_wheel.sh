@@ -20,6 +20,7 @@ expect() {
 
 cpu=nuq_observers/libnuq_cpu.so cuda=nuq_observers/libnuq_cuda.so
 find . -name '*.so*' -printf '%P\n' | expect "Libraries" "$cpu $cuda"
+find ./*.dist-info/licenses -type f -printf '%f\n' | expect "Licences" "LICENSE NOTICE" || status=1
 nm --dynamic --defined-only $cpu $cuda | awk 'NF == 3 && $3 !~ /^nuq_/ { print $3 }' |
     expect "Exports other than nuq_*" "" || status=1
 readelf --dynamic $cpu $cuda | awk '/RPATH|RUNPATH/ { print $NF }' |

@@ -34,30 +34,35 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Getting started:
+  - Start:
       - install.md
       - concepts.md
       - choosing.md
       - migrating.md
-      - upgrading.md
-  - Any model:
+  - Quantize:
       - ptq.md
-      - accuracy.md
+      - language-models.md
+      - command.md
+  - Train:
       - training.md
       - recipes.md
       - torch-ao.md
       - distributed.md
-      - export.md
-      - plots.md
-  - Language models:
-      - language-models.md
-      - command.md
-      - gguf.md
-  - Hardware and networks:
-      - integer.md
-      - block-floating-point.md
       - compression.md
-  - API reference:
+      - block-floating-point.md
+  - Diagnose:
+      - diagnosis.md
+  - Ship:
+      - export.md
+      - gguf.md
+      - integer.md
+  - Reference:
+      - arithmetic.md
+      - format.md
+      - benchmarks.md
+      - upgrading.md
+      - architecture.md
+  - API:
       - Overview: api.md
       - reference/models.md
       - reference/observers.md
@@ -69,8 +74,3 @@ nav:
       - reference/compress.md
       - reference/bfp.md
       - reference/compat.md
-  - Details:
-      - arithmetic.md
-      - format.md
-      - benchmarks.md
-      - architecture.md

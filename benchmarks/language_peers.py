@@ -1,4 +1,9 @@
-"""Peers from their own packages, as float models that hold the rounded weights."""
+"""Peers from their own packages, as float models that hold the rounded weights.
+
+pip install llmcompressor
+pip install --no-deps sinq auto-round==0.16.1
+pip install einops termcolor datasets py-cpuinfo pydantic requests
+"""
 
 import copy
 import functools

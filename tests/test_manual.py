@@ -4,7 +4,6 @@ import os
 import re
 import runpy
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,12 +23,6 @@ README, RECIPES = ROOT / "README.md", ROOT / "docs/recipes.md"
 PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
 # The examples find a tiny model in a folder of this name, and so download nothing.
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M"
-# An example that matches one of these is another library's call, and runs only where it can.
-PEERS = {
-    "brevitas": find_spec("brevitas"),
-    "bitsandbytes|BitsAndBytes": find_spec("bitsandbytes"),
-    "get_default_qat_qconfig": torch.backends.quantized.engine == "x86",
-}
 # Public attributes of instances. api.txt pins only those of classes.
 ATTRIBUTES = {
     "FakeQuantize.activation_post_process",
@@ -43,24 +36,19 @@ ATTRIBUTES = {
 
 
 def examples(text):
-    """The README fences as `py` those that need an extra, so that the install test skips them."""
-    return [
-        block
-        for block in re.findall(r"^```(?:python|py)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-        if all(can_run for peer, can_run in PEERS.items() if re.search(peer, block))
-    ]
+    return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def test_the_examples_run(tmp_path):
     """Each page has its own names and folder. They share a process, as importing is slow."""
     model, scripts = writers.saved(tmp_path / "model"), []
-    for number, page in enumerate(PAGES):
+    for page in PAGES:
         if page != RECIPES and (blocks := examples(page.read_text())):
-            (link := tmp_path / f"{number}-{page.stem}" / HUB_MODEL).parent.mkdir(parents=True)
+            (link := tmp_path / page.stem / HUB_MODEL).parent.mkdir(parents=True)
             link.symlink_to(model)
             scripts.append(link.parents[1] / "examples.py")
             scripts[-1].write_text("\n".join(blocks))
-    assert len(scripts) >= 15
+    assert len(scripts) == 14
     code = """
 import os, runpy, sys
 for script in sys.argv[1:]:
@@ -69,11 +57,12 @@ for script in sys.argv[1:]:
 """
     run_python(code, *scripts, env=os.environ | {"HF_HUB_OFFLINE": "1"})
 
-    folder = scripts[0].parent  # The README's.
-    assert (folder / "merged/model.safetensors").is_file()
+    assert (tmp_path / "README/levels.png").is_file()
+    assert (tmp_path / "language-models/merged/model.safetensors").is_file()
     require("arm-none-eabi-gcc", "qemu-system-arm")
-    (commands,) = re.findall(r"^```sh\n(cc .*?)^```", README.read_text(), re.DOTALL | re.MULTILINE)
-    said = output_of("sh", "-ec", f"cd '{folder}'; exec </dev/null 2>&1; {commands}")
+    guide = (ROOT / "docs/integer.md").read_text()
+    (commands,) = re.findall(r"^```sh\n(cc .*?)^```", guide, re.DOTALL | re.MULTILINE)
+    said = output_of("sh", "-ec", f"cd '{tmp_path}/integer'; exec </dev/null 2>&1; {commands}")
     assert said.count("12 of 12 golden vectors match") == 2
 
 
@@ -122,9 +111,10 @@ class TestRecipes:
         monkeypatch.chdir(tmp_path)
 
         def recipe(heading):
-            section = RECIPES.read_text().split(f"\n## {heading}")[1].split("\n## ")[0]
-            (code,), names = examples(section), {"__name__": "__main__"}
-            exec(compile(code, RECIPES, "exec"), names)
+            shared, *sections = RECIPES.read_text().split("\n## ")
+            (section,) = (section for section in sections if section.startswith(heading))
+            names = {"__name__": "__main__"}
+            exec(compile("\n".join(examples(shared + section)), RECIPES, "exec"), names)
             return names
 
         return recipe

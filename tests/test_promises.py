@@ -29,6 +29,7 @@ from helpers import (
 
 import nuq_observers as nuq
 from nuq_observers import bfp, compress, hf
+from nuq_observers.adapters.hf import sampling
 
 DATA = Path(__file__).parent / "data"
 SUBMODULES = "levels", "nn", "plot", "compress", "bfp", "compat", "pt2e", "hf", "integer"
@@ -144,9 +145,9 @@ def test_observer_state_of_version_3(equalized):
         assert_same_bits(model.state_dict()[key], state[key])
 
 
-@pytest.mark.parametrize("file", ["folder-v1", "folder-v2"])
+@pytest.mark.parametrize("file", ["folder-v1", "folder-v2", "folder-v3"])
 def test_a_folder_of_transformers(file, tmp_path):
-    """The first is from save_pretrained. The second is in shards, and has column scales."""
+    """The first is from save_pretrained. The others are in shards, and have column scales."""
     shutil.unpack_archive(DATA / f"{file}.zip", tmp_path)
     model = tiny.Auto.from_pretrained(tmp_path / "packed", dtype=torch.float32)
     expected = safetensors.torch.load_file(tmp_path / "expected.safetensors")
@@ -154,12 +155,19 @@ def test_a_folder_of_transformers(file, tmp_path):
     torch.testing.assert_close(tiny.logits(model)[0, -2:], expected["logits"])
 
 
-def test_an_unfinished_folder_of_version_1_resumes(tmp_path):
-    shutil.unpack_archive(DATA / "unfinished-v1.zip", tmp_path)
+@pytest.mark.parametrize(
+    ("file", "data"),
+    [
+        ("unfinished-v1", [{"input_ids": torch.arange(64).view(2, 32)}]),
+        ("unfinished-v2", "sampled"),
+    ],
+)
+def test_an_unfinished_folder_resumes(file, data, tmp_path, monkeypatch):
+    shutil.unpack_archive(DATA / f"{file}.zip", tmp_path)
     source, folder = tmp_path / "float", tmp_path / "packed"
     done = (first := folder / "packed-00001.safetensors").stat().st_ino, first.read_bytes()
-    batches = [{"input_ids": torch.arange(64).view(2, 32)}]
-    hf.quantize_to_folder(source, folder, hf.NuqConfig(4, 8), batches, progress=False)
+    monkeypatch.delattr(sampling.Request, "sample")  # The folder holds its text.
+    hf.quantize_to_folder(source, folder, hf.NuqConfig(4, 8), data, progress=False)
     assert (first.stat().st_ino, first.read_bytes()) == done
     logits = (tiny.logits(tiny.Auto.from_pretrained(each)) for each in (folder, source))
     assert 0 < relative_error(*logits) < 0.02
@@ -213,8 +221,9 @@ def test_a_qat_model_pickled_whole_under_version_1():
     assert_same_bits(nuq.convert(trained)(x), trained(x))
 
 
-def test_models_pickled_whole_under_version_2():
-    with gzip.open(DATA / "pickled-v2.pt.gz") as file:
+@pytest.mark.parametrize("version", [2, 3])
+def test_models_pickled_whole(version):
+    with gzip.open(DATA / f"pickled-v{version}.pt.gz") as file:
         model, converted, x, expected = torch.load(file, weights_only=False)
     for each in (converted, nuq.convert(model), model):
         torch.testing.assert_close(each(x), expected)

@@ -32,7 +32,7 @@ BATCHES, REQUIRED = "calibration batches", "rotate or column_scales"
 MODULES, SETTINGS = "modules", "settings"  # Version 1 has neither.
 # What a job of version 1 did without, if it read the model block by block.
 BARRED_IN_VERSION_1 = {OUTPUT_AWARE: "release 0.2 began this run without it"}
-_JOB_VERSION = 2
+_JOB_VERSION, _TEXT_VERSION = 2, 1
 _PART_KEY = checkpoint.MANIFEST_KEY + "_part"
 _ADMITTED = "number of batches within memory_budget"
 
@@ -68,6 +68,7 @@ def kept_text(folder: Path, inputs: dict[str, str], sample: Callable[[], Any]) -
     if all(ranks.gather("the sampled text", (path := folder / TEXT).exists())):
         with loading.open_shard(path) as file, loading.reading(path):
             before = json.loads(file.metadata()[_PART_KEY])
+            checks.version(before["version"], _TEXT_VERSION)
             for name in before["tensors"]:
                 number, _, key = name.partition(".")
                 batches[number][key] = file.get_tensor(name).clone()
@@ -79,7 +80,8 @@ def kept_text(folder: Path, inputs: dict[str, str], sample: Callable[[], Any]) -
     if ranks.place()[0] == 0 and not earlier:
         folder.mkdir(exist_ok=True)
         tensors = {f"{n}.{key}": t for n, batch in enumerate(sampled) for key, t in batch.items()}
-        files.write(path, tensors, {_PART_KEY: json.dumps(inputs | {"tensors": list(tensors)})})
+        header = inputs | {"version": _TEXT_VERSION, "tensors": list(tensors)}
+        files.write(path, tensors, {_PART_KEY: json.dumps(header)})
     return sampled
 
 

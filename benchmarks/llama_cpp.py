@@ -23,7 +23,7 @@ from nuq_observers.targets.gguf import mixes, reading
 
 THEIRS, OURS = ("llama", "imatrix"), ("text", "sampled")
 ROW = rf"({'|'.join(THEIRS + OURS)}):({'|'.join(mixes.MIXES)}|\d+%)(\+?)"
-USUAL, WINDOWS = "q4_k_m", 16
+USUAL = "q4_k_m"
 
 
 def run(*command: object) -> str:
@@ -41,7 +41,7 @@ class Files:
         self.template, self.folder = arguments.template, folder
 
     def made(self, way: str, kind: str) -> Path:
-        if not (path := self.folder / f"{way}-{kind}.gguf").exists():
+        if not (path := self.folder / f"{way}-{kind.upper()}.gguf").exists():
             (self._ours if way in OURS else self._theirs)(way, kind, path)
         return path
 
@@ -83,9 +83,9 @@ def _windows() -> list[object]:
     return ["-c", language.WINDOW, "-b", language.WINDOW, "-t", timing.THREADS, "--no-escape"]
 
 
-def in_llama_cpp(files: Files, path: Path, text: Path) -> list[str]:
+def in_llama_cpp(files: Files, path: Path, text: Path, count: int) -> list[str]:
     """Its own KL from the float file, on the second halves of the first windows, and its speed."""
-    logits, options = files.folder / "float.logits", ["--chunks", WINDOWS, *_windows()]
+    logits, options = files.folder / f"float-{count}.logits", ["--chunks", count, *_windows()]
     options += ["--kl-divergence-base", logits]
     if not logits.exists():
         run("llama-perplexity", "-m", files.float_file(), "-f", text, *options)
@@ -104,6 +104,7 @@ def main() -> None:
     parser.add_argument("--calibration", type=Path, required=True, help="other text")
     parser.add_argument("--model", default=language.MODEL)
     parser.add_argument("--template", type=Path, help="a float file from llama.cpp's converter")
+    parser.add_argument("--windows", type=int, default=16, help="of each text, to evaluate on")
     parser.add_argument("--run", action="store_true", help="also measure each file in llama.cpp")
     parser.add_argument("--folder", type=Path, default=Path("build/gguf"), help="keeps the files")
     arguments = parser.parse_args()
@@ -114,10 +115,11 @@ def main() -> None:
         peer = "imatrix", USUAL if kind.endswith("%") else kind, float_ends
         peers |= {peer: peer, (way, kind, float_ends): peer}
     (folder := arguments.folder / Path(arguments.model).name).mkdir(parents=True, exist_ok=True)
-    files, name = Files(arguments, folder), arguments.model
+    files, name, count = Files(arguments, folder), arguments.model, arguments.windows
     made = {row: files.made(*row[:2]) for row in peers}
     timing.set_up()
-    texts = language.read_windows(arguments.text, WINDOWS, name), language.manual(name)
+    manual = language.spread(language.manual(name), count)
+    texts = language.read_windows(arguments.text, count, name), manual
     model, found = language.load_model(name), {}
     original = language.Remembered(model)
 
@@ -128,10 +130,12 @@ def main() -> None:
             for end in mixes.ends_of(model) if float_ends else ():
                 quantized.set_submodule(end, model.get_submodule(end))
             found[row] = [language.quality(original, quantized, ids).kl for ids in texts]
+            del quantized  # A large model fits in memory only twice.
             ratios = (own / peer for own, peer in zip(found[row], found[peers[row]], strict=True))
             cells = [f"{way}:{kind}{float_ends}", f"{path.stat().st_size / 1e6:.1f}"]
             cells += [*(f"{kl:.4f}" for kl in found[row]), ", ".join(f"{r:.2f}" for r in ratios)]
-            yield cells + (in_llama_cpp(files, path, arguments.text) if arguments.run else [])
+            cells += in_llama_cpp(files, path, arguments.text, count) if arguments.run else []
+            yield cells
 
     header = ["", "MB", "KL", "KL on Python's manual", "Both, over those of `imatrix`"]
     timing.print_table(header + ["KL in llama.cpp", "Tokens/s"] * arguments.run, measure())

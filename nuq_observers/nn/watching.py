@@ -33,7 +33,7 @@ class _Watch(TorchFunctionMode):
         self.calls: list[Any] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = self.calls[-1]
+        call = self.calls[-1] if self.calls else None
         if call is None or ((func in MATMULS or func in FUSED) and _is_replayed()):
             return func(*args, **kwargs or {})
         return call.run(func, args, kwargs or {})

@@ -47,7 +47,7 @@ def follow(
             quantizer.equalize(x, mode, learned, weights)
     elif not (is_transformed() or is_exporting()):
         gain, gaps = (None if p is None else p.detach() for p in learned)
-        sizes = weights() if weights and mode.observing else None
+        sizes = weights() if weights is not None and mode.observing else None
         torch.ops.nuq.equalize(x.detach(), ticket_of(observer), gain, gaps, sizes, *mode)
 
 

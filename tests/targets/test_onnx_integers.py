@@ -192,3 +192,11 @@ def test_without_a_runtime_the_file_is_still_written(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="could not be verified.*pip install onnxruntime"):
         assert nuq.export_onnx(model, (x,), tmp_path / "model.onnx", verbose=False) is None
     onnx.checker.check_model(tmp_path / "model.onnx")
+
+
+def test_a_chain_of_narrow_uniform_inputs_is_not_rounded_again(tmp_path):
+    layers = nn.Conv2d(8, 16, 1), nn.ReLU(), nn.Conv2d(16, 8, 3), nn.ReLU(), nn.Flatten()
+    chain = nn.Sequential(*layers, nn.Linear(32, 16), nn.ReLU(), nn.Linear(16, 8), nn.Linear(8, 4))
+    x, uint3 = torch.randn(8, 8, 4, 4), nuq.FixedLevelsObserver.with_args(levels=torch.arange(8))
+    model = Branches({"chain": packed(chain, x, activation=uint3)})
+    Exported(model, x, tmp_path, verbose=False).assert_computes(model, x)

@@ -64,11 +64,11 @@ class Rounding:
         _, places, zero, step = self.grid
         if (top := int(places[-1])) >= len(places):
             return self._choose(write, x, places.byte())
-        if top < 255:
-            x = write("Clip", x, *sorted((-zero * step, (top - zero) * step)))
         if rest := zero - int(self.zero_point):
             x = write("Add", x, float(np.float32(rest) * np.float32(step)))
-        return write("QuantizeLinear", x, step, self.zero_point)
+        codes = write("QuantizeLinear", x, step, self.zero_point)
+        # Older releases of ONNX Runtime fail on a Clip before a negative step.
+        return codes if top == 255 else write("Clip", codes, np.uint8(0), np.uint8(top))
 
     def values(self, write: Writer, x: Any) -> Any:
         """Behind a DequantizeLinear, ONNX Runtime would round a float layer's weight to int8."""

@@ -108,3 +108,13 @@ def test_the_head_makes_up_for_its_errors_some_rows_at_a_time(tied, monkeypatch)
     ours, blind = ((x @ (own.lm_head.weight - weight).T).norm() for own in (model, plain))
     assert ours < 0.7 * blind
     assert (model.lm_head.weight_packed is model.model.embed_tokens.weight_packed) == tied
+
+
+def test_a_head_whose_input_does_not_bear_8_bits_gets_a_warning():
+    model, ids = writers.model(num_hidden_layers=1), torch.randint(writers.SIZE, (2, 64))
+    # The model computes the same, but one input now sets the step of its whole block.
+    model.model.norm.weight.data[0] *= 1000
+    model.lm_head.weight.data[:, 0] /= 1000
+    types = mixes.types_of_ends(mixes.MIXES["q4_0"], model, "q8_0")
+    with pytest.warns(UserWarning, match=r"adds about 0\.\d\d to the KL.*--embedding float"):
+        ends.pack(model, types, [{"input_ids": ids}], torch.device("cpu"))

@@ -4,6 +4,7 @@ They are the largest matrices and are often tied, so they go by themselves, some
 """
 
 import contextlib
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,18 +25,20 @@ from nuq_observers.nn.names import join
 from nuq_observers.nn.packed_weight import PackedWeight
 from nuq_observers.packed import from_parts, parts_of
 from nuq_observers.targets.gguf import mixes
-from nuq_observers.targets.gguf.blocks import preset
+from nuq_observers.targets.gguf.blocks import TYPES, preset
 
 _AT_ONCE = 2**23  # Weights. Runs of eight rows fill whole bytes.
 # An embedding cares for all its columns alike. In a tied head, that counts as much as this share of
 # a typical input's energy.
 _TIED_SHARE = 0.5
+_PROBE_TOKENS, _NOTABLE_KL = 64, 0.02
 
 
 @torch.no_grad()
 def pack(model: Any, types: Mapping[str, str], batches: Sequence[Any], device: Any) -> None:
     """In place. The head gets GPTQ on `batches`, and so does an embedding that is tied to it."""
     (embedding, head), plan = mixes.ends_of(model), Plan()
+    _warn_if_input_suffers(model, head, TYPES[types[join(head, "weight")]].width, batches, device)
     moments, samples = _inputs_of(model, head, batches, device)
     if is_tied := mixes.is_tied(model):
         moments.diagonal().add_(_TIED_SHARE * moments.diagonal().median())
@@ -51,6 +54,31 @@ def pack(model: Any, types: Mapping[str, str], batches: Sequence[Any], device: A
         weight.history = History.of("FixedLevels").explained(reasons)
     plan.layers[embedding] = LayerPlan({"weight": weight})
     plan.apply(model)
+
+
+def _warn_if_input_suffers(
+    model: Any, head: str, width: int, batches: Sequence[Any], device: Any
+) -> None:
+    """On a CPU, llama.cpp rounds a packed layer's input to int8, with a scale for each block."""
+
+    def add_rounded(layer: nn.Module, args: Any) -> Tensor:
+        blocks = args[0].unflatten(-1, (-1, width))
+        step = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        return torch.cat([args[0], ((blocks / step).round() * step).flatten(-2)], -2)
+
+    with (
+        sources.running(model, device) as (running, place),
+        running.get_submodule(head).register_forward_pre_hook(add_rounded),
+    ):
+        ids = batches[0]["input_ids"][:1, :_PROBE_TOKENS].to(place)
+        logits = running(input_ids=ids, use_cache=False).logits[0]
+    exact, rounded = logits.float().log_softmax(1).chunk(2)
+    if (kl := (exact.exp() * (exact - rounded)).nansum(1).mean()) > _NOTABLE_KL:
+        warnings.warn(
+            "llama.cpp rounds the input of a quantized head to 8 bits. For this model, that adds "
+            f"about {kl:.2f} to the KL, with a file from any tool. --embedding float avoids it.",
+            stacklevel=1,
+        )
 
 
 def _inputs_of(model: Any, head: str, batches: Sequence[Any], device: Any) -> tuple[Tensor, int]:

@@ -54,7 +54,8 @@ def test_it_improves_on_the_best_recipe_with_activations(dtype):
     model, quantized, x = task(nuq.qconfig(TWO.weight, optimal(bits=4)), dtype, recipe="best")
     with torch.inference_mode():
         result = distilled(quantized, model, x[1:].unbind(), steps=100)
-    assert relative_error(result(x[0]), model(x[0])) < relative_error(quantized(x[0]), model(x[0]))
+    expected = model(new := (torch.randn(4096, 16) + 1).to(dtype))
+    assert relative_error(result(new), expected) < relative_error(quantized(new), expected)
     changed = [k for k, t in result.state_dict().items() if not t.equal(quantized.state_dict()[k])]
     parts = "levels", "scale", "column_scale"
     assert {"0.bias", "0.activation_post_process.scale"} <= set(changed)

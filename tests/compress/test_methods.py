@@ -160,7 +160,7 @@ def test_bucket_uniform():
 @pytest.mark.parametrize("count", [1, 3, 16, 257, 70_000])
 def test_bucket_uniform_takes_any_number_of_bins(count):
     x, compressor = gradient(5000).double(), compress.create("bucket_uniform", num_levels=count)
-    edges = np.linspace(x.min(), x.max(), count + 1)
+    edges = np.linspace(float(x.min()), float(x.max()), count + 1)
     bins = np.digitize(x, edges[1:-1])
     np.testing.assert_allclose(round_trip(compressor, x), (edges[bins] + edges[bins + 1]) / 2)
     assert 0 < compressor.compress(x).nbytes - compressor.cost(x) / 8 < 32

@@ -25,7 +25,7 @@ import nuq_observers as nuq
 
 NETWORKS = {"residual": networks.small_resnet, "depthwise": networks.small_mobilenet}
 ENDS = "conv1", "fc"  # Their weights get 8 bits, as in APoT's paper.
-WIDTHS = 4, 3, 2
+WIDTHS = 4, 2
 SLOW_SAMPLES = 1000
 
 
@@ -135,10 +135,9 @@ def main() -> None:
         "--steps", type=int, nargs=2, default=(940, 300), help="in float, and of fine-tuning"
     )
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--threads", type=int, default=timing.THREADS)
     parser.add_argument("--exactness", action="store_true", help="of APoT at 4 bits, on one seed")
     arguments = parser.parse_args()
-    timing.set_up(threads=arguments.threads)
+    timing.set_up()
     (training, test), results = fashion.load(arguments.data), defaultdict(list)
 
     def trained(model: nn.Module, rate: float, steps: int, seed: int) -> nn.Module:

@@ -33,7 +33,7 @@ def ours(
         learn_scale=learn,
         learn_levels=learn,
     )
-    qconfig = nuq.qconfig(make(axis=0), make(momentum=0.05, offset=False))
+    qconfig = nuq.qconfig(make(axis=0), make())
     return nuq.prepare_qat(model, qconfig, skip=FLOAT_LAYERS)
 
 

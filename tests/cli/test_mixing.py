@@ -115,6 +115,6 @@ def test_a_head_whose_input_does_not_bear_8_bits_gets_a_warning():
     # The model computes the same, but one input now sets the step of its whole block.
     model.model.norm.weight.data[0] *= 1000
     model.lm_head.weight.data[:, 0] /= 1000
-    types = mixes.types_of_ends(mixes.MIXES["q4_0"], model, "q8_0")
+    types = mixes.types_of_ends(mixes.MIXES["q4_0"], model, "q5_1")
     with pytest.warns(UserWarning, match=r"adds about 0\.\d\d to the KL.*--embedding float"):
         ends.pack(model, types, [{"input_ids": ids}], torch.device("cpu"))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nuq_observers.adapters.hf import sources
+from nuq_observers.calibrate import outputs
 from nuq_observers.calibrate.rounding import pack_weight
 from nuq_observers.fit import narrow
 from nuq_observers.fit.feedback import Hessian
@@ -71,9 +72,8 @@ def _warn_if_input_suffers(
         running.get_submodule(head).register_forward_pre_hook(add_rounded),
     ):
         ids = batches[0]["input_ids"][:1, :_PROBE_TOKENS].to(place)
-        logits = running(input_ids=ids, use_cache=False).logits[0]
-    exact, rounded = logits.float().log_softmax(1).chunk(2)
-    if (kl := (exact.exp() * (exact - rounded)).nansum(1).mean()) > _NOTABLE_KL:
+        exact, rounded = running(input_ids=ids, use_cache=False).logits[0].chunk(2)
+    if (kl := outputs.distance(rounded, exact, "kl")) > _NOTABLE_KL:
         warnings.warn(
             "llama.cpp rounds the input of a quantized head to 8 bits. For this model, that adds "
             f"about {kl:.2f} to the KL, with a file from any tool. --embedding float avoids it.",

@@ -137,7 +137,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--exactness", action="store_true", help="of APoT at 4 bits, on one seed")
     arguments = parser.parse_args()
-    timing.set_up()
+    timing.set_up(threads=1)  # The order of sums, and so the float network, depends on it.
     (training, test), results = fashion.load(arguments.data), defaultdict(list)
 
     def trained(model: nn.Module, rate: float, steps: int, seed: int) -> nn.Module:

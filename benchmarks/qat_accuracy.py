@@ -79,7 +79,7 @@ def main() -> None:
         "--steps", type=int, nargs=2, default=(940, 300), help="in float, and of fine-tuning"
     )
     arguments = parser.parse_args()
-    timing.set_up()
+    timing.set_up(threads=1)  # The order of sums, and so the float network, depends on it.
     (training, test), results = fashion.load(arguments.data), defaultdict(list)
 
     def fine_tuned(model: nn.Module, seed: int) -> float:

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from nuq_observers._support import checks, memory
 from nuq_observers._support.devices import seeded
 from nuq_observers.adapters.hf import sources
-from nuq_observers.adapters.hf.text import as_batches, chat
+from nuq_observers.adapters.hf.text import as_batches, chat, special_tokens
 from nuq_observers.nn.replicas import unwrapped
 
 # Windows are written side by side: this many rows or tokens at least, and more if there is room.
@@ -39,8 +39,8 @@ def sample_batches(
     """Makes calibration batches from text that `model` samples at temperature 1.
 
     The model's generation_config is not used. Half of the windows start from a random token, and
-    half from the model's start token. An encoder-decoder model first answers random tokens, and
-    that answer then becomes the encoder's input.
+    half from the model's start token. No document is empty. An encoder-decoder model first answers
+    random tokens, and that answer then becomes the encoder's input.
 
     Args:
         model: a model of transformers that can generate text from text.
@@ -48,8 +48,8 @@ def sample_batches(
         generator: the source of randomness. None gives the same text on every call.
         window: the length of a sequence, if the model allows that many tokens.
         progress: shows a progress bar.
-        tokenizer: if it has a chat template, conversations take the place of the windows that
-            begin with the start token. The model writes both sides.
+        tokenizer: what it puts before a text also precedes the random tokens. If it has a chat
+            template, the other windows are conversations, of which the model writes both sides.
         device: runs the model on this device, one block at a time if it is elsewhere.
     """
     checks.integer("tokens", tokens, 2)
@@ -119,8 +119,10 @@ class Request:
                 seed = seeded(device, seed)
             writer = _Writer(own, device, seed, lambda done: report(done / (count * window)))
             writer.repeats_0_2 = self.repeats_0_2
-            if self.tokenizer is not None and self.tokenizer.chat_template:
-                writer.turns = _turns(self.tokenizer, writer.ends, window)
+            if self.tokenizer is not None:
+                writer.start = special_tokens(self.tokenizer)[0][:1]
+                if self.tokenizer.chat_template:
+                    writer.turns = _turns(self.tokenizer, writer.ends, window)
             rows = [writer.windows(min(step, count - i), window) for i in range(0, count, step)]
         report(1.0)
         columns = {key: as_batches(torch.cat([row[key] for row in rows])) for key in rows[0]}
@@ -188,8 +190,8 @@ class _Writer:
         self.model, self.device, self.generator, self.report = model, device, generator, report
         own, self.done, self.trim = model.generation_config, 0, memory.Trimmer()
         self.first_token, self.ends = own.bos_token_id, _listed(own.eos_token_id)
-        # After its end, an encoder-decoder model writes only padding.
-        self.banned = (self.ends + _listed(own.pad_token_id)) * model.config.is_encoder_decoder
+        self.pads = _listed(own.pad_token_id)
+        self.start: list[int] = []  # The tokenizer's. A model that always had one fails without it.
         self.turns: _Turns | None = None
         self.repeats_0_2 = False
         self.conversations: list[_Conversation] = []  # They take every second row.
@@ -204,6 +206,8 @@ class _Writer:
         first = self._random(count, 1)
         if self.first_token is not None:
             first[1::2] = self.first_token
+        if self.start:
+            first[:] = self.start[0]
         if self.turns is not None:
             self.conversations = [_Conversation(self.turns) for _ in range(count // 2)]
         return {"input_ids": self._continued(self._dictated(first), length)}
@@ -214,11 +218,23 @@ class _Writer:
         self.done += len(logits)
         self.report(self.done)
         self.trim()  # Each token leaves the holes of a cache that was a little shorter.
-        logits[:, self.banned] = -math.inf
+        if self.model.config.is_encoder_decoder:  # After its end, it writes only padding.
+            logits[:, self.ends + self.pads] = -math.inf
+        elif not self.repeats_0_2:
+            self._keep_writing(ids, logits)
         chosen = self._drawn(logits)
         if self.conversations:
             chosen = self._dictated(chosen)
         return logits.scatter_(1, chosen, math.inf)
+
+    def _keep_writing(self, ids: Tensor, logits: Tensor) -> None:
+        """A model that has seen padding would fill whole windows with empty documents."""
+        if self.start and ids.shape[1] == 1:
+            logits[::2] = 0  # The random tokens.
+        marks = ids.new_tensor(self.ends + self.pads + self.start + _listed(self.first_token))
+        marks = marks[(marks >= 0) & (marks < logits.shape[1])]
+        is_empty = torch.isin(ids[:, -1:], marks)
+        logits[:, marks] = logits[:, marks].masked_fill(is_empty, -math.inf)
 
     def _drawn(self, logits: Tensor) -> Tensor:
         generator = self.generator

@@ -46,6 +46,28 @@ def test_tokens_follow_the_models_own_distribution():
     assert abs(surprise.mean() - entropy.mean()) < 0.1 and entropy.mean() < 3
 
 
+@pytest.mark.parametrize("role", ["bos_token_id", "eos_token_id", "pad_token_id"])
+def test_a_model_that_would_write_empty_documents_writes_text(role):
+    """SmolLM2-1.7B follows its start token with the same again, at a chance of 99.8%."""
+    model = tiny.model()
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros(model.config.vocab_size))
+    model.lm_head.bias.data[5] = 20
+    model.generation_config = transformers.GenerationConfig()
+    assert (ids(sampled(model))[:, 1:] == 5).all()
+    setattr(model.generation_config, role, 5)
+    is_mark = ids(sampled(model)) == 5
+    assert is_mark[:, 1:].equal(~is_mark[:, :-1])
+
+
+def test_every_window_begins_as_the_tokenizers_texts_do():
+    model, tokenizer = writers.model(), writers.tokenizer("llama-bpe")
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros(writers.SIZE))
+    model.lm_head.bias.data[9], tokenizer.chat_template = 20, None
+    rows = ids(sampled(model, tokenizer=tokenizer))
+    assert (rows[:, 0] == tokenizer("a")["input_ids"][0]).all()
+    assert (rows[1::2, 1] == 9).all() and len(rows[::2, 1].unique()) > 5
+
+
 def test_attention_for_one_query_is_torchs():
     query, (key, value) = torch.randn(3, 6, 1, 8).bfloat16(), torch.randn(2, 3, 2, 9, 8).bfloat16()
     attend = torch.nn.functional.scaled_dot_product_attention
@@ -114,14 +136,20 @@ def test_a_model_that_cannot_write_is_refused():
 
 
 def test_the_config_samples_and_the_folder_reloads(tmp_path):
-    source, errors = tiny.saved(tmp_path / "float"), []
-    expected = tiny.logits(tiny.Auto.from_pretrained(source))
-    plain = {"column_scales": False}
-    for options in (plain, plain | {"calibration": "sampled"}, {"recipe": "best"}):
-        config = nuq.hf.NuqConfig(3, 32, **options)
+    source = tiny.saved(tmp_path / "float")
+    original, options = tiny.Auto.from_pretrained(source), {"skip": "lm_head", "progress": False}
+    qconfig = nuq.qconfig(nuq.OptimalObserver.with_args(bits=3, group_size=32))
+    blind = nuq.quantize_model(original, qconfig, **options)
+    batches = nuq.hf.sample_batches(original, progress=False)
+    tokens = tiny.tokens(64)  # On fewer, an error varies by a fifth with the sampled text.
+    exact = original(tokens).logits
+    for own in ({"calibration": "sampled", "column_scales": False}, {"recipe": "best"}):
+        config = nuq.hf.NuqConfig(3, 32, **own)
         model = tiny.Auto.from_pretrained(source, quantization_config=config)
-        errors.append(relative_error(tiny.logits(model), expected))
-    assert errors == sorted(errors, reverse=True) and errors[2] < 0.7 * errors[0]
+        alike = nuq.quantize_model(original, qconfig, batches, recipe=own.get("recipe"), **options)
+        assert_same_bits(tiny.logits(model), tiny.logits(alike))
+        errors = [relative_error(each(tokens).logits, exact) for each in (model, blind)]
+        assert errors[0] < 0.7 * errors[1]
     model.save_pretrained(tmp_path / "best")
     assert_same_bits(tiny.logits(tiny.Auto.from_pretrained(tmp_path / "best")), tiny.logits(model))
     saved = json.loads((tmp_path / "best" / "config.json").read_text())["quantization_config"]

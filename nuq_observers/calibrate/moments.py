@@ -26,6 +26,7 @@ _LEAST_SAMPLES = 4096
 _LEAST_VALUES, _MOST_PIXELS = 2**21, 2**15
 # The rows of one product. The rounding of its sums to bfloat16 then stays below the damping.
 _CHUNK = 1024
+_FIRST_PARTS = 16  # A window's first token counts as much as one in this many of its tokens.
 
 
 def wanted(kind: Kind, columns: int) -> int:
@@ -117,21 +118,39 @@ def is_wide(matrix_shape: tuple[int, ...]) -> bool:
 class DenseMoments:
     """Those of a Linear whose input is not rounded, which is where large models spend their time.
 
+    A language model gives a window's first token huge activations, which its last layers cancel
+    again. A small error there is a large one in the output, so those tokens are kept apart.
+
     Attributes:
         is_shareable: whether they serve other weights than the one that they were measured for.
     """
 
-    def __init__(self, both: Inputs, matrix: Tensor, dtype: torch.dtype) -> None:
+    def __init__(
+        self, both: Inputs, matrix: Tensor, dtype: torch.dtype, is_text: bool = False
+    ) -> None:
         columns, self.is_shareable = matrix.shape[1], not is_wide(matrix.shape)
         self.dtype = dtype = dtype if narrow.pays(columns**2) else torch.float32
+        self.is_text = is_text
         self.own = matrix.new_zeros(columns, columns, dtype=torch.float32)
         self.drift = self.own.new_zeros(self.own.shape if self.is_shareable else matrix.shape)
         weight, samples = None if self.is_shareable else matrix.to(dtype), 0
-        for own, difference in _chunks(both, columns, dtype):
-            narrow.add_upper_squares(self.own, own)
-            samples += own.shape[1]
+        share, unit = _share_and_unit(ROWS, None, both, columns)
+        rest, firsts = _without_first_tokens(both, min(share, 1)) if is_text else (both, [])
+
+        def add_drift(own: Tensor, difference: Tensor | None) -> None:
             if difference is not None:
+                difference, own = difference.to(dtype), own.to(dtype)
                 self.drift += (difference.T if weight is None else weight @ difference.T) @ own.T
+
+        for own, difference in _chunks(rest, share, unit, dtype):
+            narrow.add_upper_squares(self.own, own)
+            add_drift(own, difference)
+            samples += own.shape[1]
+        steady = [self.own.new_empty(0, columns, device="cpu")]
+        for own, difference in _chunks(firsts, 1, unit, torch.float32):
+            add_drift(own, difference)
+            steady.append(own.T.cpu())
+        self.steady = torch.cat(ranks.gather("first tokens", torch.cat(steady))).to(matrix.device)
         narrow.mirror(self.own)
         for sums in (self.own, self.drift):
             ranks.add_up(sums)
@@ -139,15 +158,15 @@ class DenseMoments:
         self._plain: Hessian | None = None
 
     def energy(self) -> Tensor:
-        return self.own.diagonal()
+        return self.own.diagonal() + self.steady.square().sum(0)
 
-    def hessian(self, matrix: Tensor, basis: Basis, is_text: bool = False) -> Hessian:
+    def hessian(self, matrix: Tensor, basis: Basis) -> Hessian:
         """For this matrix, which is not yet in `basis`. Unless they are shareable, only once."""
         if basis.steps or self._plain is None:
             own = _in_basis(self.own.clone() if self.is_shareable else self.own, basis)
-            hessian = Hessian(
-                own[None], None, self.samples, basis.rotation, None, self.dtype, is_text
-            )
+            steady = basis.inputs(self.steady)[None] if len(self.steady) else None
+            known = self.samples, basis.rotation, None, self.dtype, self.is_text, steady
+            hessian = Hessian(own[None], None, *known)
             self._plain = None if basis.steps else hessian
         else:
             hessian = self._plain
@@ -158,11 +177,25 @@ class DenseMoments:
         return hessian.pulled(basis.inputs(pull)[None])
 
 
+def _without_first_tokens(both: Inputs, share: float) -> tuple[Inputs, Inputs]:
+    """The rest, and the first tokens, weighted against this `share` of the rest."""
+    rest, firsts = list[Any](), list[Any]()
+    for plain, own in both:
+        if own.dim() != 3 or own.shape[1] < _FIRST_PARTS or plain.shape != own.shape:
+            rest.append((plain, own))
+            continue
+        gain = math.sqrt(share * own.shape[1] / _FIRST_PARTS)
+        parts = [(x[:, 1:], x[:, 0].float() * gain) for x in (plain, own)[plain is own :]]
+        rest.append((parts[0][0], parts[-1][0]))
+        firsts.append((parts[0][1], parts[-1][1]))
+    return rest, firsts
+
+
 def _chunks(
-    both: Inputs, columns: int, dtype: torch.dtype
+    both: Inputs, share: float, unit: float, dtype: torch.dtype
 ) -> Iterator[tuple[Tensor, Tensor | None]]:
     """The quantized model's inputs as columns, and how the float model's differ, as rows."""
-    how = _share_and_unit(ROWS, None, both, columns)
+    how = share, unit
     owns, differences = list[Tensor](), list[Tensor | None]()
     for number, (plain, quantized) in enumerate(both, 1):
         own, difference = rows_of(ROWS, None, quantized, *how)[0], None

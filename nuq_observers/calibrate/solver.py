@@ -86,7 +86,7 @@ class Solver:
         if kind.is_dense and not stop.rounds_input:
             dense = self._dense_moments(stop.name, both, matrix)
             basis = self.basis(weight, matrix, dense.energy())
-            hessian = dense.hessian(matrix, basis, self.is_text)
+            hessian = dense.hessian(matrix, basis)
             del dense
         else:
             self.forget()
@@ -119,7 +119,7 @@ class Solver:
         if self._shared is not None and all(ranks.gather(name, same)):
             return self._shared
         self._shared = None  # Two must never be held at once.
-        moments = DenseMoments(both, matrix, self.dtype)
+        moments = DenseMoments(both, matrix, self.dtype, self.is_text)
         self._shared = moments if moments.is_shareable else None
         return moments
 

@@ -21,6 +21,7 @@ _BLOCK = 96  # Columns that one native sweep covers. Matrix products carry its e
 _DAMPING = 0.01
 # Times the root of the scarcity. Other text has other correlations, and a text repeats its tokens.
 _TEXT_DAMPING = 0.8
+_STEADY_DAMPING = 0.004  # The spacing of bfloat16.
 _RESCUE = 1e-6  # Of the largest energy: about the rounding error of sums in float32.
 _RESTORED = 0.3
 _DRIFT_SHARE = 0.75
@@ -43,6 +44,8 @@ class Hessian:
         powers: of a convolution whose input is rounded, the sum of each row's squared outputs on x.
         dtype: that of the solver's large products. Only float32 serves several groups.
         is_text: whether the samples are tokens, whose correlations count for less.
+        steady: further samples, as (groups, samples, columns), that are no matter of chance. They
+            are hardly damped, so that errors along them are cancelled in full.
     """
 
     def __init__(
@@ -54,12 +57,14 @@ class Hessian:
         powers: Tensor | None = None,
         dtype: torch.dtype = torch.float32,
         is_text: bool = False,
+        steady: Tensor | None = None,
     ) -> None:
         self.pull: Tensor | None = None
         self.dtype, self._narrowed = dtype, dict[Any, Any]()
         diagonal = moments.diagonal(0, 1, 2)
         self.powers, self.undamped = powers, diagonal.clone()
-        self.order = diagonal.argsort(dim=-1, descending=True, stable=True)
+        energy = 0.0 if steady is None else steady.square().sum(1)
+        self.order = (diagonal + energy).argsort(dim=-1, descending=True, stable=True)
         # With few samples the correlations are mostly chance, and count for less.
         scarcity = diagonal.shape[-1] / max(samples, 1)
         # A rotation gathers alike inputs in a few columns. The others would then seem free to take
@@ -69,7 +74,9 @@ class Hessian:
         # Neighbouring pixels are rounded alike, so it takes many more of them to average that out.
         more = scarcity / 4 if powers is None else 2 * scarcity
         more = max(more, _TEXT_DAMPING * math.sqrt(scarcity) * is_text)
-        diagonal.copy_(damped(diagonal, more).maximum(least))
+        diagonal.copy_(damped(diagonal, more).maximum(least) + _STEADY_DAMPING * energy)
+        if steady is not None:
+            moments.baddbmm_(steady.mT, steady)
         self.in_given_order, self.drift = moments, drift
         groups = torch.arange(len(moments), device=moments.device)[:, None, None]
         self.matrix = moments[groups, self.order[..., None], self.order[:, None]]

@@ -91,8 +91,7 @@ class _Lowering:
 
     def encoded(self, x: Any, table: Table) -> Any:
         codes = self.codes(x, 2 / table.step, table.integers[1:] + table.integers[:-1])
-        top = len(table.integers) - 1
-        return codes if top == 255 else self.write("Clip", codes, np.uint8(0), np.uint8(top))
+        return self.write.clip_bytes(codes, 0, len(table.integers) - 1)
 
     def values(self, codes: Any, table: Tensor, step: float = 1.0, slack: float = 0) -> Any:
         if (line := _as_line(table, slack)) is None:
@@ -115,8 +114,7 @@ class _Lowering:
     def limited(self, op: operators.Accumulator, codes: Any) -> Any:
         """Older releases of ONNX Runtime have no Min or Max for bytes."""
         if len((limits := op.requantizer.limits).unique(dim=0)) == 1:
-            ends = limits[0].tolist()
-            return codes if ends == [0, 255] else self.write("Clip", codes, *map(np.uint8, ends))
+            return self.write.clip_bytes(codes, *limits[0].tolist())
         low, high = (along(end.int(), op.axis, op.shape) for end in limits.T)
         codes = self.write("Max", self.write("Cast", codes, to=INT32), low)
         return self.write("Cast", self.write("Min", codes, high), to=ir.DataType.UINT8)

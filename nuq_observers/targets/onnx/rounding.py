@@ -67,8 +67,7 @@ class Rounding:
         if rest := zero - int(self.zero_point):
             x = write("Add", x, float(np.float32(rest) * np.float32(step)))
         codes = write("QuantizeLinear", x, step, self.zero_point)
-        # Older releases of ONNX Runtime fail on a Clip before a negative step.
-        return codes if top == 255 else write("Clip", codes, np.uint8(0), np.uint8(top))
+        return write.clip_bytes(codes, 0, top)
 
     def values(self, write: Writer, x: Any) -> Any:
         """Behind a DequantizeLinear, ONNX Runtime would round a float layer's weight to int8."""

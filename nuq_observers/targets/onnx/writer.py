@@ -53,6 +53,11 @@ class Writer:
         flat = self("GatherElements", table, self("Reshape", index, [-1]))
         return self("Reshape", flat, self("Shape", index))
 
+    def clip_bytes(self, codes: Any, low: int, high: int) -> Any:
+        """Only if needed: older releases of ONNX Runtime fail on a Clip before a negative step."""
+        is_whole = (low, high) == (0, 255)
+        return codes if is_whole else self("Clip", codes, np.uint8(low), np.uint8(high))
+
     def channels_last(self, x: Any, rank: int) -> Any:
         return (
             self.last[x] if x in self.last else self("Transpose", x, perm=[0, *range(2, rank), 1])

@@ -158,7 +158,8 @@ class DenseMoments:
         self._plain: Hessian | None = None
 
     def energy(self) -> Tensor:
-        return self.own.diagonal() + self.steady.square().sum(0)
+        """First tokens count for less here: finer steps for them are coarser ones for the rest."""
+        return self.own.diagonal() + self.steady.square().sum(0) / _FIRST_PARTS
 
     def hessian(self, matrix: Tensor, basis: Basis) -> Hessian:
         """For this matrix, which is not yet in `basis`. Unless they are shareable, only once."""
@@ -185,9 +186,9 @@ def _without_first_tokens(both: Inputs, share: float) -> tuple[Inputs, Inputs]:
             rest.append((plain, own))
             continue
         gain = math.sqrt(share * own.shape[1] / _FIRST_PARTS)
-        parts = [(x[:, 1:], x[:, 0].float() * gain) for x in (plain, own)[plain is own :]]
-        rest.append((parts[0][0], parts[-1][0]))
-        firsts.append((parts[0][1], parts[-1][1]))
+        later, first = own[:, 1:], own[:, 0].float() * gain
+        rest.append((later if plain is own else plain[:, 1:], later))
+        firsts.append((first if plain is own else plain[:, 0].float() * gain, first))
     return rest, firsts
 
 
@@ -195,12 +196,11 @@ def _chunks(
     both: Inputs, share: float, unit: float, dtype: torch.dtype
 ) -> Iterator[tuple[Tensor, Tensor | None]]:
     """The quantized model's inputs as columns, and how the float model's differ, as rows."""
-    how = share, unit
     owns, differences = list[Tensor](), list[Tensor | None]()
     for number, (plain, quantized) in enumerate(both, 1):
-        own, difference = rows_of(ROWS, None, quantized, *how)[0], None
+        own, difference = rows_of(ROWS, None, quantized, share, unit)[0], None
         if plain is not quantized and plain.shape == quantized.shape:
-            difference = _difference(rows_of(ROWS, None, plain, *how)[0], own)
+            difference = _difference(rows_of(ROWS, None, plain, share, unit)[0], own)
         owns.append(own.to(dtype))
         differences.append(None if difference is None else difference.to(dtype))
         if number < len(both) and sum(map(len, owns)) < _CHUNK:

@@ -37,6 +37,34 @@ def test_huge_constant_inputs_under_rotation():
     assert relative_error(quantized(layer, GROUPS, [x], rotate=True)(x), layer(x)) < 0.05
 
 
+class Sink(nn.Module):
+    """Like a language model, it has one direction that only a window's first token takes."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.layer = normal_layer(256)
+        self.register_buffer("table", torch.randn(4096, 256))
+        self.register_buffer("first", size * torch.randn(256) * (torch.arange(256) % 4 == 0))
+
+    def forward(self, ids):
+        x = self.table[ids.long()]
+        x[:, 0] = self.first + x[:, 0] / 100
+        return self.layer(x)
+
+
+@pytest.mark.parametrize("options", [{}, {"rotate": True, "column_scales": True}], ids=len)
+@pytest.mark.parametrize("size", [2, 30])
+def test_the_first_token_of_text_comes_out_right_at_little_cost_to_the_others(size, options):
+    model, (seen, later) = Sink(size), torch.randint(4096, (2, 32, 256))
+    # As floats, the same batches are not taken for text.
+    text, other = (quantized(model, GROUPS, [x], **options)(later) for x in (seen, seen.float()))
+    exact = model(later)
+    assert relative_error(text[:, 0], exact[:, 0]) < 0.5 * relative_error(other[:, 0], exact[:, 0])
+    assert relative_error(text[:, 1:], exact[:, 1:]) < 1.1 * relative_error(
+        other[:, 1:], exact[:, 1:]
+    )
+
+
 def test_a_hessian_that_will_not_factor_is_damped_more():
     good, bad = torch.eye(3), torch.tensor([[1.0, 1.1, 0], [1.1, 1, 0], [0, 0, 2]])
     hessian = feedback.Hessian(torch.stack([good, bad]), None, 1000)

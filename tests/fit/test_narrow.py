@@ -25,6 +25,22 @@ def test_a_linears_moments_are_those_of_any_layer(rows, basis):
         assert relative_error(*moves) < 10 * bound
 
 
+@pytest.mark.parametrize("rows", [8, 200], ids=["wide", "tall"])
+def test_a_first_token_counts_as_a_sixteenth_of_its_window(rows):
+    weight, shapes = torch.randn(rows, 64), [(3, 256), (5, 64), (7, 15)]
+    xs = [torch.randn(*shape, 64) for shape in shapes]
+    both = [(x + 0.1 * torch.randn_like(x), x) for x in xs[:2]] + [(xs[2], xs[2])]
+    # The same tokens without their windows, and the first ones again and again.
+    flat = [
+        tuple(torch.cat([x.flatten(0, 1), x[:, 0].repeat(again, 1)]) for x in pair)
+        for pair, again in zip(both, (15, 3, 0), strict=True)
+    ]
+    actual, expected = (DenseMoments(own, weight, torch.float32, True) for own in (both, flat))
+    assert len(actual.steady) == 8 and not len(expected.steady)
+    assert relative_error(actual.own + actual.steady.T @ actual.steady, expected.own) < 1e-10
+    assert relative_error(actual.drift, expected.drift) < 1e-10
+
+
 def test_a_pass_sees_a_weight_that_has_changed():
     layer, x = nn.Linear(320, 256).requires_grad_(False), torch.randn(2, 16, 320)
     mode = narrow.NarrowProducts()

@@ -8,14 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from nuq_observers._support import checks
 from nuq_observers.cli import paths
 from nuq_observers.cli.arguments import UsageError
-from nuq_observers.storage import files
+from nuq_observers.storage import files, loading
 from nuq_observers.targets.gguf import budget, mixes
 from nuq_observers.targets.gguf.blocks import TYPES
 
 BY_SIZE = "a mix chosen for its size"
 _WITHOUT_MIX = mixes.MIXES["q8_0"]
+_VERSION = 1  # Of the file that keeps a choice.
 
 
 class Types:
@@ -87,13 +89,18 @@ class Types:
             names = mixes.ends_of(model)
             units += [names] if mixes.is_tied(model) else [(name,) for name in names]
         asked = [room := self.options.size - beside, list(map(list, units))]
-        stored = json.loads(kept.read_bytes()) if resumes and kept.exists() else {}
+        stored = {}
+        if resumes and kept.exists():
+            with loading.reading(kept):
+                checks.version((stored := json.loads(kept.read_bytes()))["version"], _VERSION)
         types = stored["types"] if stored.get("asked") == asked else None
         types = types or budget.choose(model, units, batches, room)
         if not resumes:
             kept.parent.mkdir(exist_ok=True)
             with files.replacing(kept) as partial:
-                partial.write_text(json.dumps({"asked": asked, "types": types}))
+                partial.write_text(
+                    json.dumps({"version": _VERSION, "asked": asked, "types": types})
+                )
         self.inner = {name: types[name] for name in self.inner}
         self.chosen_ends = {name: types.get(name, own) for name, own in ends.items()}
 

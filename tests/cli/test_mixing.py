@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import json
 import signal
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import writers
 import nuq_observers as nuq
 from nuq_observers import cli
 from nuq_observers.adapters.hf import evaluation, sampling
+from nuq_observers.cli import paths
 from nuq_observers.targets.gguf import budget, ends, mixes
 
 pytestmark = pytest.mark.filterwarnings("default::UserWarning")
@@ -58,6 +60,22 @@ def test_several_formats_share_their_text_and_resume(quantize, monkeypatch):
     quantize("--format", "q5_k_m", *sizes)
     assert Path("x.gguf").read_bytes() == Path("x-Q5_K_M.gguf").read_bytes()
     assert "x-Q8_0.gguf exists" in quantize("--format", "q4_0", "q8_0", code=1)
+
+
+def test_a_choice_of_types_of_version_1_is_kept(quantize, monkeypatch):
+    writers.saved("float", num_hidden_layers=1)
+    stored = json.loads((Path(__file__).parents[1] / "data" / "types-v1.json").read_text())
+    with monkeypatch.context() as patch:
+        patch.setattr(budget, "choose", lambda *_: stored["types"])
+        patch.setattr(evaluation, "compare", lambda *_: signal.raise_signal(signal.SIGTERM))
+        quantize("--size", "90kB", *TEXT, code=130)
+    monkeypatch.delattr(budget, "choose")
+    kept = Path(".x.gguf.unfinished", paths.TYPES)
+    stored["asked"][0] = json.loads(kept.read_text())["asked"][0]  # Tokenizers differ in size.
+    kept.write_text(json.dumps(stored | {"version": 2}))
+    assert "format version is 2" in quantize("--size", "90kB", *TEXT, code=1)
+    kept.write_text(json.dumps(stored))
+    assert quantize("--size", "90kB", *TEXT)["types"] == {"q8_0": 6, "q5_1": 3}
 
 
 def test_a_size_is_kept_and_spent_where_it_counts(quantize, monkeypatch):
